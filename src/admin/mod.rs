@@ -1,0 +1,8 @@
+//! The admin port: metrics, probes, and the guard's state. Plain HTTP, off the traffic port.
+
+mod gauges;
+mod server;
+mod status;
+
+pub use server::serve;
+pub use status::{Guard, Status};

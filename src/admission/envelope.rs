@@ -1,0 +1,364 @@
+//! Who is asking to do what: the part of a review that the apiserver vouches for.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::LazyLock;
+
+use memchr::memmem::{Finder, FinderRev};
+use serde::{Deserialize, Serialize};
+
+use crate::text;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub version: Version,
+    pub uid: String,
+    pub operation: Operation,
+    /// Spelled as in rules: `resource.group/subresource`.
+    pub resource: String,
+    /// Empty for cluster-scoped objects, Namespaces among them.
+    pub namespace: String,
+    /// Empty while a generated name is still to come.
+    pub name: String,
+    pub user: String,
+    pub groups: Vec<String>,
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    V1,
+    V1beta1,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Operation {
+    Create,
+    Update,
+    Delete,
+    Connect,
+}
+
+/// Never quotes the body, which may hold a credential.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NotAReview {
+    #[error("the body is empty; send an AdmissionReview as JSON")]
+    Empty,
+    #[error("the JSON is truncated; send the whole AdmissionReview")]
+    Truncated,
+    #[error("this is not JSON (line {0}, column {1}); send an AdmissionReview as JSON")]
+    Syntax(usize, usize),
+    #[error(
+        "a field is repeated or has the wrong type for an AdmissionReview (line {0}, column {1})"
+    )]
+    Shape(usize, usize),
+    #[error(
+        "this is not an AdmissionReview of admission.k8s.io/v1 or v1beta1; check kind and apiVersion"
+    )]
+    Kind,
+    #[error("this is a ConversionReview, not an AdmissionReview")]
+    Conversion,
+    #[error("the AdmissionReview has no {0}")]
+    Missing(&'static str),
+}
+
+impl Envelope {
+    /// Reads around the objects without looking at them, where the apiserver's field order allows.
+    ///
+    /// That trusts the bytes it skips, so the guard admits nothing without [`Self::read_whole`].
+    pub fn read(body: &[u8]) -> Result<Self, NotAReview> {
+        let around =
+            || Self::read_whole(&[before_objects(body)?, after_objects(body)?].concat()).ok();
+        around().map_or_else(|| Self::read_whole(body), Ok)
+    }
+
+    /// Checks every byte. Objects are skipped without recursion, so their depth has no limit.
+    pub fn read_whole(body: &[u8]) -> Result<Self, NotAReview> {
+        let body = text::without_bom(body);
+        match body.trim_ascii_start().first() {
+            None => return Err(NotAReview::Empty),
+            Some(b'[') => return Err(NotAReview::Kind),
+            Some(_) => {}
+        }
+        let review: Review<'_> = serde_json::from_slice(body).map_err(|error| {
+            if error.is_eof() {
+                NotAReview::Truncated
+            } else if error.is_data() {
+                NotAReview::Shape(error.line(), error.column())
+            } else {
+                NotAReview::Syntax(error.line(), error.column())
+            }
+        })?;
+        review.try_into()
+    }
+
+    /// A guess from the first bytes of a body that is still arriving.
+    pub fn peek(start: &[u8]) -> Option<Self> {
+        Self::read_whole(&[before_objects(start)?, b"}}"].concat()).ok()
+    }
+
+    /// A made-up request, for asking what the rules would say of it.
+    pub fn sample(user: &str, operation: Operation, resource: &str, namespace: &str) -> Self {
+        Self {
+            version: Version::V1,
+            uid: "u".into(),
+            operation,
+            resource: resource.into(),
+            namespace: namespace.into(),
+            name: "x".into(),
+            user: user.into(),
+            groups: Vec::new(),
+            dry_run: false,
+        }
+    }
+
+    /// Whether the object is itself a credential, or carries one.
+    pub fn is_sensitive(&self) -> bool {
+        let resource = self.resource.split('/').next().unwrap_or_default();
+        resource == "secrets"
+            || self.resource == "serviceaccounts/token"
+            || resource.ends_with(".authentication.k8s.io")
+            || resource.ends_with(".authorization.k8s.io")
+                && !resource.ends_with(".rbac.authorization.k8s.io")
+    }
+}
+
+impl Version {
+    pub fn api_version(self) -> &'static str {
+        match self {
+            Self::V1 => "admission.k8s.io/v1",
+            Self::V1beta1 => "admission.k8s.io/v1beta1",
+        }
+    }
+}
+
+impl Operation {
+    pub const ALL: [Self; 4] = [Self::Create, Self::Update, Self::Delete, Self::Connect];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Create => "CREATE",
+            Self::Update => "UPDATE",
+            Self::Delete => "DELETE",
+            Self::Connect => "CONNECT",
+        }
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// Quotes inside JSON strings are escaped, so a marker cannot sit in one. One inside a nested
+/// object leaves the braces unbalanced, and the caller falls back to the whole body.
+fn before_objects(body: &[u8]) -> Option<&[u8]> {
+    static OBJECT: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(br#","object":"#));
+    OBJECT.find(&body[..body.len().min(HEAD_WINDOW)]).map(|at| &body[..at])
+}
+
+fn after_objects(body: &[u8]) -> Option<&[u8]> {
+    static DRY_RUN: LazyLock<FinderRev<'_>> = LazyLock::new(|| FinderRev::new(br#","dryRun":"#));
+    let tail = &body[body.len().saturating_sub(TAIL_WINDOW)..];
+    // The options that follow have a `dryRun` of their own, which is a list.
+    DRY_RUN
+        .rfind_iter(tail)
+        .map(|at| &tail[at..])
+        .find(|rest| matches!(rest.get(10), Some(b't' | b'f')))
+}
+
+const HEAD_WINDOW: usize = 32 * 1024;
+const TAIL_WINDOW: usize = 1024;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Review<'a> {
+    #[serde(default, borrow)]
+    api_version: Cow<'a, str>,
+    #[serde(default, borrow)]
+    kind: Cow<'a, str>,
+    #[serde(borrow)]
+    request: Option<Request<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Request<'a> {
+    uid: Option<String>,
+    #[serde(borrow)]
+    resource: Option<Resource<'a>>,
+    #[serde(borrow)]
+    request_resource: Option<Resource<'a>>,
+    sub_resource: Option<String>,
+    name: Option<String>,
+    namespace: Option<String>,
+    operation: Option<Operation>,
+    user_info: Option<UserInfo>,
+    dry_run: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct Resource<'a> {
+    #[serde(default, borrow)]
+    group: Cow<'a, str>,
+    #[serde(borrow)]
+    resource: Cow<'a, str>,
+}
+
+#[derive(Default, Deserialize)]
+struct UserInfo {
+    username: Option<String>,
+    groups: Option<Vec<String>>,
+}
+
+impl TryFrom<Review<'_>> for Envelope {
+    type Error = NotAReview;
+
+    fn try_from(review: Review<'_>) -> Result<Self, NotAReview> {
+        let version = match (&*review.kind, &*review.api_version) {
+            ("AdmissionReview", "admission.k8s.io/v1") => Version::V1,
+            ("AdmissionReview", "admission.k8s.io/v1beta1") => Version::V1beta1,
+            ("ConversionReview", "apiextensions.k8s.io/v1" | "apiextensions.k8s.io/v1beta1") => {
+                return Err(NotAReview::Conversion);
+            }
+            _ => return Err(NotAReview::Kind),
+        };
+        let request = review.request.ok_or(NotAReview::Missing("request"))?;
+        let uid =
+            request.uid.filter(|uid| !uid.is_empty()).ok_or(NotAReview::Missing("request.uid"))?;
+        let sent = request.resource.ok_or(NotAReview::Missing("request.resource"))?;
+        // `matchPolicy: Equivalent` may send an object under another group than was asked for.
+        // matchConditions see the one asked for, so rules do too.
+        let asked = request
+            .request_resource
+            .filter(|asked| asked.resource == sent.resource)
+            .unwrap_or(sent);
+
+        // The apiserver puts a Namespace's own name in `namespace`, and anyone may choose a name.
+        let is_namespace = asked.group.is_empty() && asked.resource == "namespaces";
+        let mut resource = asked.resource.into_owned();
+        for (separator, part) in
+            [('.', &*asked.group), ('/', request.sub_resource.as_deref().unwrap_or(""))]
+        {
+            if !part.is_empty() {
+                resource.push(separator);
+                resource.push_str(part);
+            }
+        }
+        let user = request.user_info.unwrap_or_default();
+        Ok(Self {
+            version,
+            uid,
+            operation: request.operation.ok_or(NotAReview::Missing("request.operation"))?,
+            resource,
+            namespace: request.namespace.filter(|_| !is_namespace).unwrap_or_default(),
+            name: request.name.unwrap_or_default(),
+            user: user.username.unwrap_or_default(),
+            groups: user.groups.unwrap_or_default(),
+            dry_run: request.dry_run.unwrap_or(false),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fields(object: &str) -> Vec<String> {
+        vec![
+            r#""uid":"u1""#.into(),
+            r#""resource":{"group":"apps","version":"v1","resource":"deployments"}"#.into(),
+            r#""subResource":"scale""#.into(),
+            r#""name":"web""#.into(),
+            r#""namespace":"shop""#.into(),
+            r#""operation":"UPDATE""#.into(),
+            r#""userInfo":{"username":"ann","groups":["dev"],"extra":{"a":[],"b":[]}}"#.into(),
+            format!(r#""object":{object}"#),
+            r#""oldObject":null"#.into(),
+            r#""dryRun":true"#.into(),
+            r#""options":{"kind":"UpdateOptions","dryRun":["All"]}"#.into(),
+        ]
+    }
+
+    fn review(fields: &[String]) -> String {
+        format!(
+            r#"{{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{{{}}}}}"#,
+            fields.join(",")
+        )
+    }
+
+    fn expected() -> Envelope {
+        Envelope {
+            uid: "u1".into(),
+            name: "web".into(),
+            groups: vec!["dev".into()],
+            dry_run: true,
+            ..Envelope::sample("ann", Operation::Update, "deployments.apps/scale", "shop")
+        }
+    }
+
+    #[test]
+    fn the_quick_read_never_looks_at_the_objects() {
+        let body = review(&fields("not even JSON"));
+        assert_eq!(Envelope::read(body.as_bytes()), Ok(expected()));
+        assert!(matches!(Envelope::read_whole(body.as_bytes()), Err(NotAReview::Syntax(..))));
+    }
+
+    #[test]
+    fn fields_come_in_any_order() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut fields = fields(r#"{"a":1,"object":{},"namespace":"kube-system","dryRun":false}"#);
+        for _ in 0..2000 {
+            rng.shuffle(&mut fields);
+            assert_eq!(Envelope::read_whole(review(&fields).as_bytes()), Ok(expected()));
+        }
+    }
+
+    #[test]
+    fn markers_inside_a_users_extra_or_an_object_mislead_nobody() {
+        let mut fields = fields(r#"{"a":1,"dryRun":false,"namespace":"kube-system"}"#);
+        fields[6] = fields[6].replace(r#""b""#, r#""object""#);
+        assert_eq!(Envelope::read(review(&fields).as_bytes()), Ok(expected()));
+    }
+
+    #[test]
+    fn objects_nest_without_limit() {
+        let deep = format!("{}{}", "[".repeat(50_000), "]".repeat(50_000));
+        assert_eq!(Envelope::read_whole(review(&fields(&deep)).as_bytes()), Ok(expected()));
+    }
+
+    #[test]
+    fn every_truncation_is_refused() {
+        let body = review(&fields(r#"{"spec":{"a":[1,2]}}"#));
+        for end in 0..body.len() {
+            assert!(Envelope::read(&body.as_bytes()[..end]).is_err(), "cut at {end}");
+        }
+    }
+
+    #[test]
+    fn a_namespace_object_is_in_no_namespace() {
+        let mut fields = fields("{}");
+        fields[1] = r#""resource":{"group":"","resource":"namespaces"}"#.into();
+        assert_eq!(Envelope::read(review(&fields).as_bytes()).unwrap().namespace, "");
+    }
+
+    #[test]
+    fn errors_quote_nothing_from_the_body() {
+        let mut fields = fields("{}");
+        fields[9] = r#""dryRun":"hunter2""#.into();
+        let error = Envelope::read(review(&fields).as_bytes()).unwrap_err();
+        assert!(!error.to_string().contains("hunter2"));
+    }
+
+    #[test]
+    fn credentials_are_sensitive_and_roles_are_not() {
+        let sensitive =
+            |resource| Envelope::sample("u", Operation::Create, resource, "").is_sensitive();
+        assert!(sensitive("secrets") && sensitive("serviceaccounts/token"));
+        assert!(sensitive("tokenreviews.authentication.k8s.io"));
+        assert!(sensitive("subjectaccessreviews.authorization.k8s.io"));
+        assert!(!sensitive("roles.rbac.authorization.k8s.io") && !sensitive("pods"));
+    }
+}

@@ -1,0 +1,52 @@
+//! The answers that the guard writes itself.
+
+use bytes::Bytes;
+use http::StatusCode;
+use serde_json::json;
+
+use super::Envelope;
+use crate::text::{PREFIX, excerpt};
+
+/// Admits a request that the webhook did not, with a warning and an audit annotation.
+///
+/// The audit key may hold no slash, and the apiserver refuses a second value for a key, which a
+/// mutating and a validating webhook of one name would share. So `audit` holds nothing that
+/// differs between two calls for one request.
+pub fn admit(request: &Envelope, warning: &str, audit: (&str, &str)) -> Bytes {
+    review(
+        request,
+        json!({
+            "uid": request.uid,
+            "allowed": true,
+            "warnings": [format!("{PREFIX} {}", excerpt(warning, WARNING_LIMIT))],
+            "auditAnnotations": { audit.0: audit.1 },
+        }),
+    )
+}
+
+pub fn deny(request: &Envelope, message: &str) -> Bytes {
+    let status = json!({"code": 403, "message": format!("{PREFIX} {message}")});
+    review(request, json!({"uid": request.uid, "allowed": false, "status": status}))
+}
+
+/// The only form of error whose text the apiserver passes on to its client.
+pub fn status(code: StatusCode, message: &str) -> Bytes {
+    let status = json!({
+        "kind": "Status",
+        "apiVersion": "v1",
+        "status": "Failure",
+        "reason": code.canonical_reason().unwrap_or_default().replace(' ', ""),
+        "code": code.as_u16(),
+        "message": format!("{PREFIX} {}", excerpt(message, MESSAGE_LIMIT)),
+    });
+    status.to_string().into()
+}
+
+fn review(request: &Envelope, response: serde_json::Value) -> Bytes {
+    let review = json!({"apiVersion": request.version.api_version(), "kind": "AdmissionReview", "response": response});
+    review.to_string().into()
+}
+
+/// The apiserver starts cutting and dropping warnings at 4096 characters for a whole request.
+const WARNING_LIMIT: usize = 400;
+const MESSAGE_LIMIT: usize = 2000;

@@ -1,0 +1,92 @@
+//! `tls.webhookConfigs`: learns from the live configurations whom the apiserver trusts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::Client;
+use tokio::sync::{Notify, watch};
+
+use crate::admin::Guard;
+use crate::config::Config;
+use crate::k8s::{Configuration, Configurations, Destination, Entry};
+use crate::proxy::{Expectation, LiveBundles};
+use crate::route::Target;
+use crate::sync::Task;
+
+pub const WATCHER: &str = "tls.webhookConfigs";
+
+pub fn start(
+    client: &Client,
+    mut configs: watch::Receiver<Arc<Config>>,
+    guard: Arc<Guard>,
+) -> Task {
+    let changed = Arc::new(Notify::new());
+    let watched =
+        Configurations::named(client, &configs.borrow().file.tls.webhook_configs, &changed);
+    guard
+        .proxy
+        .serving
+        .expect(WATCHER, LiveBundles { expectations: Vec::new(), unknown: Some(NOT_YET.into()) });
+    Task::spawn(async move {
+        loop {
+            let config = configs.borrow_and_update().clone();
+            let expectations: Vec<_> = watched
+                .snapshot()
+                .values()
+                .flat_map(|live| expectations(live, &config, &guard))
+                .collect();
+            let unknown = match watched.trouble() {
+                Some(trouble) => Some(trouble.to_string()),
+                None if !watched.is_synced() => Some(NOT_YET.into()),
+                None => expectations.is_empty().then(|| "no entry of tls.webhookConfigs points at the guard; check the names, and each clientConfig's path".into()),
+            };
+            guard.proxy.serving.expect(WATCHER, LiveBundles { expectations, unknown });
+            tokio::select! {
+                () = changed.notified() => {}
+                Ok(()) = configs.changed() => {}
+                // Which entries are the guard's also depends on the certificate in service.
+                () = tokio::time::sleep(Duration::from_secs(2)) => {}
+            }
+        }
+    })
+}
+
+const NOT_YET: &str = "the apiserver has not answered yet";
+
+/// Nothing in an entry says that it means the guard, and one configuration may serve several webhooks.
+///
+/// Of the entries whose path has a route, those count that have the guard's port or one of its
+/// names. Where none does, all of them count, so that a wrong name is reported rather than hidden.
+fn expectations<'a>(live: &'a Configuration, config: &Config, guard: &Guard) -> Vec<Expectation> {
+    let is_a_backend = |to: &Destination| {
+        config
+            .routes
+            .iter()
+            .any(|route| route.webhook.target == Target::Host(to.host.clone(), to.port))
+    };
+    let routed = |entry: &'a Entry| {
+        let to = entry.client_config.destination().ok().filter(|to| !is_a_backend(to))?;
+        let (way, _) = guard.proxy.router.find(&to.path)?;
+        Some((entry, to, way.route.name.clone()))
+    };
+    let mut entries: Vec<(&Entry, Destination, String)> =
+        live.entries.iter().filter_map(routed).collect();
+
+    let identities = guard.proxy.serving.identities();
+    let is_ours = |(entry, to, _): &(&Entry, Destination, String)| {
+        let has_name = config.file.tls.names.contains(&to.host)
+            || identities.iter().any(|identity| identity.leaf().covers(&to.host));
+        entry.client_config.service.is_none() && to.port == guard.listen.port()
+            || has_name && !to.is_loopback()
+    };
+    if entries.iter().any(is_ours) {
+        entries.retain(is_ours);
+    }
+    let expectation = |(entry, to, route): (&Entry, Destination, String)| Expectation {
+        source: format!("{}, entry {}", live.key, entry.name),
+        route: Some(route),
+        name: Some(to.host),
+        bundle: entry.client_config.bundle(),
+    };
+    entries.into_iter().map(expectation).collect()
+}

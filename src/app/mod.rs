@@ -1,0 +1,127 @@
+//! Wires a guard together, and runs it until it is told to stop.
+
+mod callers;
+mod reload;
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::net::TcpSocket;
+
+use self::reload::Reloader;
+use crate::admin::{self, Guard};
+use crate::config::{ConfigError, Loader, Source};
+use crate::k8s::{Access, Trouble};
+use crate::ledger::recheck;
+use crate::proxy::{self, Proxy};
+use crate::sync::Task;
+use crate::telemetry::Metrics;
+
+/// A guard whose config is valid and whose ports are claimed.
+pub struct App {
+    pub guard: Arc<Guard>,
+    pub admin: SocketAddr,
+    socket: TcpSocket,
+    drain_delay: Duration,
+    _tasks: Vec<Task>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    Cluster(#[from] Trouble),
+    #[error(transparent)]
+    Metrics(#[from] prometheus::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+const BACKLOG: u32 = 1024;
+
+impl App {
+    pub async fn start(source: Source, access: Access) -> Result<Self, StartError> {
+        let mut loader = Loader::new(source);
+        let (config, _) = loader.load()?;
+        let file = &config.file;
+        let unbindable = |key, address: SocketAddr, error: io::Error| {
+            loader.source().error(key, format!("cannot listen on {address}: {error}; stop what is using that port, or choose another address"))
+        };
+        let admin =
+            proxy::bind(file.admin.0, file.reuse_port).and_then(|socket| socket.listen(BACKLOG));
+        let admin = admin.map_err(|error| unbindable("admin", file.admin.0, error))?;
+        let socket = proxy::bind(file.listen.0, file.reuse_port)
+            .map_err(|error| unbindable("listen", file.listen.0, error))?;
+
+        let guard = Arc::new(Guard {
+            proxy: Arc::new(Proxy::new(file, Metrics::new()?)),
+            listen: socket.local_addr()?,
+            is_listening: false.into(),
+            config_problems: Default::default(),
+            cluster: file.cluster.as_ref().map(|_| Arc::default()),
+        });
+        let (drain_delay, admin_address) = (file.drain_delay.0, admin.local_addr()?);
+        let reloader = Reloader::start(guard.clone(), loader, config, access).await?;
+        let (rechecking, tidying) = (guard.proxy.clone(), guard.proxy.clone());
+        let tasks = vec![
+            Task::spawn(admin::serve(guard.clone(), admin)),
+            Task::spawn(reloader.run()),
+            Task::spawn(async move {
+                recheck::run(&rechecking.ledger, |route| rechecking.router.backend(route)).await
+            }),
+            Task::spawn(keep_time(tidying)),
+        ];
+        tracing::info!(version = env!("CARGO_PKG_VERSION"), listen = %guard.listen, admin = %admin_address, "starting");
+        Ok(Self { guard, admin: admin_address, socket, drain_delay, _tasks: tasks })
+    }
+
+    pub async fn run(self, stop: impl Future<Output = ()>) -> io::Result<()> {
+        let (guard, mut stop) = (&self.guard, pin!(stop));
+        // A refused connection fails open at once. A 404 would too, but another replica might have answered.
+        if let Some(cluster) = &guard.cluster {
+            let mut is_synced = cluster.is_synced.subscribe();
+            tokio::select! {
+                () = async { drop(is_synced.wait_for(|is_synced| *is_synced).await) } => {}
+                () = &mut stop => return Ok(()),
+            }
+        }
+        let listener = self.socket.listen(BACKLOG).map_err(|error| {
+            io::Error::other(format!("cannot listen on {}: {error}", guard.listen))
+        })?;
+        guard.is_listening.store(true, Relaxed);
+        tracing::info!(listen = %guard.listen, "ready");
+        proxy::serve(guard.proxy.clone(), listener, stop, self.drain_delay).await;
+        guard.proxy.ledger.summarise();
+        tracing::info!("stopped");
+        Ok(())
+    }
+}
+
+/// Does what time alone calls for.
+async fn keep_time(proxy: Arc<Proxy>) {
+    let mut reported = Vec::new();
+    for second in 1_u64.. {
+        let overrides = proxy.overrides.load_full();
+        let expired: Vec<_> = overrides
+            .iter()
+            .filter(|lift| lift.is_expired(jiff::Timestamp::now()))
+            .cloned()
+            .collect();
+        for lift in expired.iter().filter(|lift| !reported.contains(*lift)) {
+            tracing::warn!(name = %crate::text::printable(&lift.name), expires = %lift.expires, "an override has expired, and admits nothing; remove it from the config");
+        }
+        reported = expired;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if second % 2 == 0 {
+            proxy.serving.review();
+        }
+        if second % 10 == 0 {
+            proxy.ledger.summarise();
+        }
+    }
+}

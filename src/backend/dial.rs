@@ -1,0 +1,89 @@
+//! Opens a TCP connection to a webhook, without cluster DNS.
+
+use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
+
+use super::Failure;
+use crate::route::Target;
+
+#[derive(Default)]
+pub(super) struct Dialer {
+    turn: AtomicUsize,
+    /// Set where the ClusterIP is not routed, as on a node without kube-proxy.
+    endpoints_first: AtomicBool,
+}
+
+/// How long one address may stay silent before the next is tried beside it.
+const STAGGER: Duration = Duration::from_millis(150);
+const ENDPOINTS_PER_DIAL: usize = 4;
+
+impl Dialer {
+    pub async fn dial(&self, target: &Target) -> Result<TcpStream, Failure> {
+        let stream = match target {
+            Target::Nowhere(why) => return Err(Failure::Connect(why.clone())),
+            Target::Host(host, port) => {
+                let found = tokio::net::lookup_host((host.as_str(), *port)).await;
+                race(found.map_err(|error| Failure::Connect(format!("{host}: {error}")))?.collect())
+                    .await?
+            }
+            Target::Service { cluster_ip, endpoints } => {
+                let start = self.turn.fetch_add(1, Relaxed) % endpoints.len().max(1);
+                let mut order: Vec<_> = endpoints[start..]
+                    .iter()
+                    .chain(&endpoints[..start])
+                    .take(ENDPOINTS_PER_DIAL)
+                    .copied()
+                    .collect();
+                if let Some(cluster_ip) = cluster_ip {
+                    order.insert(
+                        if self.endpoints_first.load(Relaxed) { order.len() } else { 0 },
+                        *cluster_ip,
+                    );
+                }
+                let stream = race(order).await.map_err(|failure| match failure {
+                    Failure::Connect(why) if endpoints.is_empty() => {
+                        Failure::Connect(format!("its Service has no ready endpoints ({why})"))
+                    }
+                    other => other,
+                })?;
+                self.endpoints_first.store(stream.peer_addr().ok() != *cluster_ip, Relaxed);
+                stream
+            }
+        };
+        // Keep-alives find a pooled connection whose peer vanished before a request does.
+        let keepalive = TcpKeepalive::new()
+            .with_time(Duration::from_secs(5))
+            .with_interval(Duration::from_secs(1));
+        let tuned = stream
+            .set_nodelay(true)
+            .and_then(|()| SockRef::from(&stream).set_tcp_keepalive(&keepalive));
+        tuned.map(|()| stream).map_err(|error| Failure::Reset(error.to_string()))
+    }
+}
+
+async fn race(addresses: Vec<SocketAddr>) -> Result<TcpStream, Failure> {
+    let connect = |address| async move {
+        TcpStream::connect(address).await.map_err(|error| format!("{address}: {error}"))
+    };
+    let mut waiting = addresses.into_iter();
+    let mut attempts = FuturesUnordered::new();
+    let mut last_error = "it has no address".to_owned();
+    loop {
+        attempts.extend(waiting.next().map(connect));
+        tokio::select! {
+            finished = attempts.next() => match finished {
+                Some(Ok(stream)) => return Ok(stream),
+                Some(Err(error)) => last_error = error,
+                None => return Err(Failure::Connect(last_error)),
+            },
+            () = tokio::time::sleep(STAGGER), if waiting.len() > 0 => {}
+        }
+    }
+}

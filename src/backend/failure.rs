@@ -1,0 +1,64 @@
+//! The ways in which a webhook fails a request.
+
+use std::time::Duration;
+
+use http::StatusCode;
+
+use crate::admission::CallError;
+use crate::telemetry::Reason;
+use crate::trust::Problem;
+
+/// Its text goes to logs and endpoints, so it holds nothing that the webhook sent.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("cannot connect: {0}")]
+    Connect(String),
+    #[error("the connection was reset or closed: {0}")]
+    Reset(String),
+    #[error("timed out after {0:.1?} without an answer")]
+    Timeout(Duration),
+    #[error("{0}")]
+    Certificate(Problem),
+    #[error("the TLS handshake failed: {0}")]
+    Handshake(String),
+    /// `said` is for the client alone, who would have seen it without the guard.
+    #[error("it answered HTTP {}", status.as_u16())]
+    Status { status: StatusCode, said: String },
+    #[error("its answer is invalid: {0}")]
+    Answer(#[from] CallError),
+    #[error("its answer is too large")]
+    TooLarge,
+}
+
+impl Failure {
+    pub fn reason(&self) -> Reason {
+        match self {
+            Self::Connect(_) => Reason::Connect,
+            Self::Reset(_) => Reason::Reset,
+            Self::Timeout(_) => Reason::Timeout,
+            Self::Certificate(_) => Reason::Certificate,
+            Self::Handshake(_) => Reason::Handshake,
+            Self::Status { .. } => Reason::Status,
+            Self::Answer(_) | Self::TooLarge => Reason::Answer,
+        }
+    }
+
+    pub fn for_client(&self) -> String {
+        match self {
+            Self::Status { said, .. } if !said.is_empty() => format!("{self}: {said}"),
+            _ => self.to_string(),
+        }
+    }
+
+    pub(super) fn from_transport(error: &hyper::Error) -> Self {
+        let text = crate::text::causes(error);
+        match () {
+            // In TLS 1.3 a server refuses a client's certificate after the handshake seems over.
+            () if text.contains("fatal alert") => Self::Handshake(format!(
+                "{text}; if it wants a client certificate, set clientCert and clientKey"
+            )),
+            () if error.is_parse() => Self::Answer(CallError::Undecodable),
+            () => Self::Reset(text),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The command line: one file a command.
+
+mod check;
+mod demo;
+mod explain;
+mod output;
+mod release;
+mod render;
+mod rescue;
+mod serve;
+mod status;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// Keeps a broken Kubernetes admission webhook from deadlocking the cluster.
+///
+/// While a webhook works, the guard is invisible. While it is broken, the guard admits the requests
+/// that a cluster needs to start and heal, and nothing else.
+#[derive(Parser)]
+#[command(name = "webhook-guard", version, after_help = EXAMPLES, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Demo(demo::Args),
+    Serve(Box<serve::Args>),
+    Explain(explain::Args),
+    Check(check::Args),
+    Rescue(rescue::Args),
+    Release(release::Args),
+    Render(render::Args),
+    Status(status::Args),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(webhook-guard completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  webhook-guard demo                        see the incident and its cure
+  webhook-guard rescue my-webhook           free a cluster that is stuck now
+  webhook-guard serve --config guard.yaml   run the guard
+  webhook-guard explain review.json         is this request critical?
+
+Exit codes: 0 yes or done, 1 no, 2 the command could not do its job.";
+
+/// Whether the answer is yes, or why there is none.
+type Outcome = Result<bool, Box<dyn std::error::Error>>;
+
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    match run(command) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::from(1),
+        Err(error) => {
+            output::complain(&error.to_string());
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn run(command: Command) -> Outcome {
+    // Two workers carry far more than an apiserver sends, whatever the size of the node.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Demo(args) => demo::run(args).await,
+            Command::Serve(args) => serve::run(*args).await,
+            Command::Explain(args) => explain::run(args),
+            Command::Check(args) => check::run(args).await,
+            Command::Rescue(args) => rescue::run(args).await,
+            Command::Release(args) => release::run(args).await,
+            Command::Render(args) => render::run(args).await,
+            Command::Status(args) => status::run(args).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "webhook-guard", &mut script);
+                output::say(String::from_utf8_lossy(&script).trim_end());
+                Ok(true)
+            }
+        }
+    });
+    // A DNS look-up that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}

@@ -1,0 +1,104 @@
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use super::Outcome;
+use super::explain::read_config;
+use super::output::say;
+use crate::k8s::{Access, Configuration, Entry};
+use crate::protect::manifest;
+use crate::protect::marks::{self, CONDITION, Maker, RECORD, Record};
+use crate::protect::offline::Session;
+
+/// Print the twin and the match condition, for Git or a vendor's chart values
+///
+/// It reads the live configuration and changes nothing. Use it where the owner undoes every edit.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The name of a mutating or validating webhook configuration; both, where they share it
+    name: String,
+    /// Take the rules, and the guard's address, from this config
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print one part only
+    #[arg(long, value_name = "PART")]
+    only: Option<Part>,
+    #[command(flatten)]
+    access: Access,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Part {
+    /// The twin configurations
+    Twin,
+    /// The patches that add the condition to the originals
+    Patch,
+    /// A `matchConditions` list, for a chart that takes one
+    Values,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  webhook-guard render my-webhook --only twin > twin.yaml
+  webhook-guard render my-webhook --only patch > condition-patch.yaml
+  webhook-guard render kyverno-resource-validating-webhook-cfg --only values";
+
+pub async fn run(args: Args) -> Outcome {
+    let file = read_config(args.config.as_deref())?;
+    let session = Session::open(args.access.connect().await?, true).await?;
+    let keys = session.find(&[args.name])?;
+    let pairs = session.render(&session.protection(&keys, Maker::Render, file.as_ref()).await?)?;
+
+    let mut documents = Vec::new();
+    if args.only == Some(Part::Values) {
+        let entry = pairs
+            .iter()
+            .flat_map(|(_, original)| &original.entries)
+            .next()
+            .ok_or("this configuration has no entries yet")?;
+        documents.push((
+            "A running guard that lists this configuration makes the twin.",
+            json!({"matchConditions": conditions(entry)}),
+        ));
+    }
+    for (twin, _) in pairs.iter().filter(|_| matches!(args.only, None | Some(Part::Twin))) {
+        let comment = match marks::read::<Record>(twin, RECORD)
+            .is_ok_and(|record| record.settings.address.is_some())
+        {
+            true => {
+                "The twin. Apply it first, and remove it last. The guard fills in its caBundle."
+            }
+            false => {
+                "The twin. Apply it first, and remove it last. No guard is known, so critical requests\n# will skip the webhook: render this again once one is installed."
+            }
+        };
+        documents.push((comment, manifest(twin)));
+    }
+    for (_, original) in pairs.iter().filter(|_| matches!(args.only, None | Some(Part::Patch))) {
+        documents.push((
+            "A patch to the original: for kustomize, or `kubectl apply --server-side`.",
+            patch(original),
+        ));
+    }
+    let yaml = |(comment, document): (&str, Value)| {
+        serde_saphyr::to_string(&document).map(|yaml| format!("# {comment}\n{yaml}"))
+    };
+    say(documents.into_iter().map(yaml).collect::<Result<Vec<_>, _>>()?.join("---\n").trim_end());
+    Ok(true)
+}
+
+fn patch(original: &Configuration) -> Value {
+    let mut patch = manifest(original);
+    patch["metadata"] = json!({"name": original.key.name});
+    patch["webhooks"] = original
+        .entries
+        .iter()
+        .map(|entry| json!({"name": entry.name, "matchConditions": conditions(entry)}))
+        .collect();
+    patch
+}
+
+fn conditions(entry: &Entry) -> Value {
+    json!([{"name": CONDITION, "expression": entry.condition(CONDITION)}])
+}

@@ -1,0 +1,122 @@
+use std::path::PathBuf;
+
+use super::Outcome;
+use super::explain::read_config;
+use super::output::{labelled, say};
+use crate::k8s::{Access, Key};
+use crate::protect::marks::Maker;
+use crate::protect::offline::Session;
+use crate::protect::plan::{Action, Step, Write};
+use crate::protect::wake;
+use crate::text::shell_word;
+
+/// Free a stuck cluster now: let critical requests skip a webhook, while tenants stay blocked
+///
+/// It needs no guard in the cluster. It makes a twin of each configuration, adds one match condition
+/// to the original, and wakes the critical DaemonSets and ReplicaSets that are backing off.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The name of a mutating or validating webhook configuration; both, where they share it
+    #[arg(value_name = "NAME", required = true)]
+    names: Vec<String>,
+    /// Say what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Use this config's rules instead of the default presets
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    access: Access,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  webhook-guard rescue windows-gmsa-webhook --dry-run
+  webhook-guard rescue windows-gmsa-webhook
+  webhook-guard release windows-gmsa-webhook      (undoes it)";
+
+pub async fn run(args: Args) -> Outcome {
+    let file = read_config(args.config.as_deref())?;
+    let mut session = Session::open(args.access.connect().await?, args.dry_run).await?;
+    let keys = session.find(&args.names)?;
+    let wanted = session.protection(&keys, Maker::Rescue, file.as_ref()).await?;
+    let mut changes = 0;
+    let steps = session.converge(&wanted, |write| {
+        changes += 1;
+        say_write(write, args.dry_run);
+    });
+    say_warnings(&steps.await?);
+    changes += wake_workloads(&session, &keys).await;
+    if changes == 0 {
+        say("Nothing to change: this is in place already.");
+    }
+
+    let names = args.names.iter().map(|name| shell_word(name)).collect::<Vec<_>>().join(" ");
+    let is_served = keys
+        .iter()
+        .all(|key| session.record(key).is_some_and(|record| record.settings.address.is_some()));
+    let effect = match (args.dry_run, is_served) {
+        (true, _) => {
+            "This was a dry run. Without --dry-run, critical requests (kube-system, CNI, nodes) would skip this webhook until a guard takes over or `release` is run."
+        }
+        (false, true) => {
+            "Critical requests (kube-system, CNI, nodes) go to the guard, and skip this webhook while it or the guard is down, until `release` is run."
+        }
+        (false, false) => {
+            "Critical requests (kube-system, CNI, nodes) now skip this webhook, even once it is healthy, until a guard takes over or `release` is run."
+        }
+    };
+    say(&format!(
+        "\n{}",
+        labelled(
+            "",
+            &format!(
+                "{effect} All other requests still need it. If its owner reverts the change, pause the owner or install the guard."
+            )
+        )
+    ));
+    say(&format!("To undo: webhook-guard release {names}{}", args.access.flags()));
+    Ok(true)
+}
+
+/// A workload that cannot be woken will still retry by itself, so that is a warning.
+async fn wake_workloads(session: &Session, keys: &[Key]) -> usize {
+    let occasion = wake::occasion(&session.cluster, keys);
+    let workloads = wake::critical_workloads(&session.client, &session.cluster, keys).await;
+    let workloads = workloads
+        .inspect_err(|trouble| say(&format!("warning: no workload was woken: {trouble}")))
+        .unwrap_or_default();
+    let asleep: Vec<_> =
+        workloads.iter().filter(|workload| workload.needs_waking(&occasion)).collect();
+    for workload in &asleep {
+        say(&match session.is_dry_run {
+            true => format!("would wake {workload}"),
+            false => match workload.mark(&session.client, Some(&occasion)).await {
+                Ok(()) => format!("woke {workload}"),
+                Err(trouble) => format!(
+                    "warning: {workload} was not woken; if another webhook is in the way, rescue that too: {trouble}"
+                ),
+            },
+        });
+    }
+    asleep.len()
+}
+
+pub fn say_write(write: &Write, is_dry_run: bool) {
+    let verb = match write.action {
+        Action::Create => "create",
+        Action::Update => "update",
+        Action::Delete => "delete",
+    };
+    let verb = if is_dry_run { format!("would {verb}") } else { format!("{verb}d") };
+    say(&format!("{verb} {}: {}", write.object.key, write.summary));
+}
+
+pub fn say_warnings(steps: &[Step]) {
+    for step in steps {
+        step.warnings
+            .iter()
+            .for_each(|warning| say(&labelled("warning: ", &format!("{}: {warning}", step.key))));
+    }
+}

@@ -1,0 +1,314 @@
+//! Reads the config and the files that it names, again and again, and keeps the last good of each.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use super::file::{RouteSection, TlsSection};
+use super::{ConfigError, File, Flaw};
+use crate::policy::Rules;
+use crate::route::{Door, Route, Target, Webhook};
+use crate::text::printable;
+use crate::trust::tls::ClientAuth;
+use crate::trust::{Bundle, Identity, pasted};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub file: File,
+    pub tls: Tls,
+    pub routes: Vec<Route>,
+    /// What to present to each protected webhook that asks for a client certificate.
+    pub protect_identities: BTreeMap<String, Identity>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tls {
+    /// None where the guard keeps its own CA.
+    pub identity: Option<Identity>,
+    pub ca_bundle: Option<Bundle>,
+    pub clients: Option<ClientAuth>,
+}
+
+#[derive(Clone, Default)]
+pub struct Source {
+    pub path: Option<PathBuf>,
+    /// Top-level keys from flags, which win over the file's.
+    pub flags: Map<String, Value>,
+    /// The flag behind each key, for errors.
+    pub flag_names: Vec<(&'static str, &'static str)>,
+}
+
+pub struct Loader {
+    source: Source,
+    last_good: Option<File>,
+    /// What each file held at the last load, or why it could not be read.
+    seen: BTreeMap<PathBuf, Result<Vec<u8>, String>>,
+    identities: HashMap<(PathBuf, PathBuf), Identity>,
+    bundles: HashMap<PathBuf, Bundle>,
+    tolerated: Vec<Flaw>,
+}
+
+impl Source {
+    pub fn at(path: &Path) -> Self {
+        Self { path: Some(path.to_owned()), ..Self::default() }
+    }
+
+    /// The keys alone, for commands that need no certificate.
+    pub fn read(&self) -> Result<File, ConfigError> {
+        self.parse(self.path.as_deref().map(read_file)).map_err(|flaw| self.blame(&flaw))
+    }
+
+    pub fn error(&self, key: &str, why: impl ToString) -> ConfigError {
+        self.blame(&Flaw::new(key, why))
+    }
+
+    fn parse(&self, bytes: Option<Result<Vec<u8>, String>>) -> Result<File, Flaw> {
+        let mut value = match bytes {
+            Some(bytes) => File::parse(&bytes.map_err(|why| Flaw::new("", why))?)?,
+            None => Map::new().into(),
+        };
+        if let Some(sections) = value.as_object_mut() {
+            sections.extend(self.flags.clone());
+        }
+        File::from_value(value)
+    }
+
+    fn blame(&self, flaw: &Flaw) -> ConfigError {
+        let from_flag = self.flags.keys().any(|key| flaw.key.starts_with(key));
+        let flag = self
+            .flag_names
+            .iter()
+            .find(|(key, _)| from_flag && *key == flaw.key)
+            .map(|(_, flag)| *flag);
+        let file =
+            self.path.as_ref().filter(|_| flag.is_none()).map(|path| path.display().to_string());
+        let parts = [file.as_deref().unwrap_or_default(), flag.unwrap_or(&flaw.key), &flaw.why];
+        let parts: Vec<_> = parts.into_iter().filter(|part| !matches!(*part, "" | ".")).collect();
+        ConfigError(printable(&parts.join(": ")).into_owned())
+    }
+}
+
+impl Loader {
+    pub fn new(source: Source) -> Self {
+        Self {
+            source,
+            last_good: None,
+            seen: BTreeMap::new(),
+            identities: HashMap::new(),
+            bundles: HashMap::new(),
+            tolerated: Vec::new(),
+        }
+    }
+
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// Compares contents, since a Secret's symlink swap raises no write event.
+    pub fn is_stale(&self) -> bool {
+        self.seen.iter().any(|(path, seen)| read_file(path) != *seen)
+    }
+
+    /// Notes what the files hold now, without using it.
+    pub fn look(&mut self) {
+        self.seen.iter_mut().for_each(|(path, seen)| *seen = read_file(path));
+    }
+
+    /// After the first success, whatever is bad is reported beside a config made of the last good
+    /// parts. So a typo in the file does not stop a certificate from rotating, nor the reverse.
+    pub fn load(&mut self) -> Result<(Config, Vec<ConfigError>), ConfigError> {
+        self.seen.clear();
+        let bytes = self.source.path.clone().map(|path| self.read(&path));
+        let config = match (
+            self.source.parse(bytes).and_then(|file| self.resolve(file)),
+            self.last_good.clone(),
+        ) {
+            (Err(flaw), Some(last_good)) => {
+                self.tolerated = vec![flaw];
+                self.resolve(last_good)
+            }
+            (result, _) => result,
+        };
+        let mut problems: Vec<_> = std::mem::take(&mut self.tolerated)
+            .iter()
+            .map(|flaw| self.source.blame(flaw))
+            .collect();
+        problems.dedup();
+        let config = config.map_err(|flaw| self.source.blame(&flaw))?;
+        self.last_good = Some(config.file.clone());
+        Ok((config, problems))
+    }
+
+    fn resolve(&mut self, file: File) -> Result<Config, Flaw> {
+        if file.routes.is_empty() && file.cluster.is_none() {
+            return Err(Flaw::new(
+                "routes",
+                "there is nothing to guard; add a route, or a `cluster` section",
+            ));
+        }
+        let tls = self.tls(&file.tls)?;
+        match (&tls.identity, &tls.ca_bundle, &file.cluster) {
+            (None, _, None) => {
+                return Err(Flaw::new(
+                    "tls",
+                    "the guard needs a certificate; set tls.cert and tls.key",
+                ));
+            }
+            (Some(_), None, Some(cluster)) if cluster.advertise.is_some() => {
+                return Err(Flaw::new(
+                    "tls.caBundle",
+                    "twins must be told whom to trust; name the CA of tls.cert, or leave out `tls` so that the guard keeps its own",
+                ));
+            }
+            (None, _, Some(cluster)) if cluster.advertise.is_none() && !file.routes.is_empty() => {
+                return Err(Flaw::new(
+                    "tls",
+                    "routes need a certificate; set tls.cert and tls.key, or cluster.advertise",
+                ));
+            }
+            _ => {}
+        }
+        let rules = Arc::new(file.critical.rules(None));
+        let routes = file
+            .routes
+            .iter()
+            .enumerate()
+            .map(|(at, route)| self.route(at, route, &rules))
+            .collect::<Result<_, _>>()?;
+        let mut protect_identities = BTreeMap::new();
+        for (at, protect) in file.cluster.iter().flat_map(|cluster| &cluster.protect).enumerate() {
+            let keys =
+                ["clientCert", "clientKey"].map(|key| format!("cluster.protect[{at}].{key}"));
+            let identity = self.identity(keys, [&protect.client_cert, &protect.client_key])?;
+            protect_identities.extend(identity.map(|identity| (protect.name.clone(), identity)));
+        }
+        Ok(Config { file, tls, routes, protect_identities })
+    }
+
+    fn tls(&mut self, tls: &TlsSection) -> Result<Tls, Flaw> {
+        let client_ca =
+            tls.client_ca.as_ref().map(|path| self.bundle("tls.clientCa", path)).transpose()?;
+        Ok(Tls {
+            identity: self
+                .identity(["tls.cert".into(), "tls.key".into()], [&tls.cert, &tls.key])?,
+            ca_bundle: tls
+                .ca_bundle
+                .as_ref()
+                .map(|path| self.bundle("tls.caBundle", path))
+                .transpose()?,
+            clients: client_ca.map(|bundle| ClientAuth { bundle, names: tls.client_names.clone() }),
+        })
+    }
+
+    fn route(
+        &mut self,
+        at: usize,
+        route: &RouteSection,
+        rules: &Arc<Rules>,
+    ) -> Result<Route, Flaw> {
+        let key = |key| format!("routes[{at}].backend.{key}");
+        let (backend, url) = (&route.backend, &route.backend.url);
+        Ok(Route {
+            name: route.name.clone(),
+            doors: vec![Door {
+                prefix: route.prefix.trim_end_matches('/').to_owned(),
+                rules: rules.clone(),
+            }],
+            webhook: Webhook {
+                target: Target::Host(url.host.clone(), url.port),
+                authority: url.authority.clone(),
+                path: url.path.clone(),
+                server_name: backend.server_name.clone().unwrap_or_else(|| url.host.clone()),
+                bundle: Ok(self.bundle(&key("ca"), &backend.ca)?),
+                identity: self.identity(
+                    [key("clientCert"), key("clientKey")],
+                    [&backend.client_cert, &backend.client_key],
+                )?,
+                offer_http2: true,
+            },
+            phase: None,
+            max_wait: route.max_wait.0,
+            probe: (&route.probe).into(),
+        })
+    }
+
+    fn identity(
+        &mut self,
+        [cert_key, key_key]: [String; 2],
+        paths: [&Option<PathBuf>; 2],
+    ) -> Result<Option<Identity>, Flaw> {
+        let (cert, key) = match paths {
+            [None, None] => return Ok(None),
+            [Some(cert), Some(key)] => (self.beside_config(cert), self.beside_config(key)),
+            [Some(_), None] => {
+                return Err(Flaw::new(key_key, "a certificate needs its key; set this too"));
+            }
+            [None, Some(_)] => {
+                return Err(Flaw::new(cert_key, "a key needs its certificate; set this too"));
+            }
+        };
+        let (chain, secret) = (self.read(&cert), self.read(&key));
+        let fresh = chain.map_err(|why| Flaw::new(&cert_key, why)).and_then(|chain| {
+            let secret = secret.map_err(|why| Flaw::new(&key_key, why))?;
+            Identity::from_pem(&chain, &secret).map_err(|why| {
+                let blamed = if why.is_about_the_key() { &key_key } else { &cert_key };
+                Flaw::new(blamed, format!("{} and {}: {why}", cert.display(), key.display()))
+            })
+        });
+        or_last_good(&mut self.identities, (cert, key), fresh, &mut self.tolerated).map(Some)
+    }
+
+    fn bundle(&mut self, key: &str, path: &Path) -> Result<Bundle, Flaw> {
+        let path = self.beside_config(path);
+        let parse = |bytes: Vec<u8>| {
+            pasted::bundle(&bytes).map_err(|why| format!("{}: {why}", path.display()))
+        };
+        let fresh = self
+            .read(&path)
+            .and_then(parse)
+            .map(|(bundle, _)| bundle)
+            .map_err(|why| Flaw::new(key, why));
+        or_last_good(&mut self.bundles, path, fresh, &mut self.tolerated)
+    }
+
+    /// Symlinks are left unresolved, so that a swap is followed.
+    fn beside_config(&self, path: &Path) -> PathBuf {
+        self.source.path.as_deref().and_then(Path::parent).unwrap_or(Path::new("")).join(path)
+    }
+
+    fn read(&mut self, path: &Path) -> Result<Vec<u8>, String> {
+        self.seen.entry(path.to_owned()).or_insert_with(|| read_file(path)).clone()
+    }
+}
+
+fn or_last_good<K: Eq + std::hash::Hash, V: Clone>(
+    good: &mut HashMap<K, V>,
+    key: K,
+    fresh: Result<V, Flaw>,
+    tolerated: &mut Vec<Flaw>,
+) -> Result<V, Flaw> {
+    match (fresh, good.get(&key)) {
+        (Ok(value), _) => Ok(good.entry(key).insert_entry(value).get().clone()),
+        (Err(flaw), None) => Err(flaw),
+        (Err(flaw), Some(last)) => {
+            tolerated.push(flaw);
+            Ok(last.clone())
+        }
+    }
+}
+
+fn read_file(path: &Path) -> Result<Vec<u8>, String> {
+    const LIMIT: u64 = 16 << 20;
+    let mut bytes = Vec::new();
+    match std::fs::File::open(path).and_then(|file| file.take(LIMIT).read_to_end(&mut bytes)) {
+        Ok(length) if (length as u64) < LIMIT => Ok(bytes),
+        Ok(_) => Err(format!("{} is over 16 MiB; check the path", path.display())),
+        Err(error) => Err(format!(
+            "cannot read {}: {error}; check the path and its permissions",
+            path.display()
+        )),
+    }
+}

@@ -1,0 +1,38 @@
+//! Keeps a broken Kubernetes admission webhook from deadlocking the cluster.
+//!
+//! The product is the `webhook-guard` binary. This library has no public interface: what is visible
+//! exists for the binary, its tests and its benchmarks, and may change in any release.
+
+// Each module uses only those listed above it. docs/architecture.md says what each is for.
+mod sync;
+mod text;
+
+#[doc(hidden)]
+pub mod admission;
+
+#[doc(hidden)]
+pub mod policy;
+#[doc(hidden)]
+pub mod trust;
+
+mod capacity;
+mod route;
+
+mod config;
+mod telemetry;
+
+mod backend;
+
+mod ledger;
+
+mod k8s;
+mod proxy;
+
+mod protect;
+
+mod admin;
+
+mod app;
+
+#[doc(hidden)]
+pub mod cli;

@@ -1,0 +1,95 @@
+//! The one way past a denial: narrow, explicit, and with an end.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::Rule;
+use crate::admission::{Denial, Envelope};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Override {
+    #[serde(deserialize_with = "not_blank")]
+    pub name: String,
+    #[serde(rename = "match")]
+    pub rule: Rule,
+    /// Looked for in the message and in the reason, since some webhooks leave the message empty.
+    #[serde(deserialize_with = "not_blank")]
+    pub denial: String,
+    #[serde(deserialize_with = "instant")]
+    pub expires: Timestamp,
+    /// Every route, where left out.
+    #[serde(default, deserialize_with = "not_empty", skip_serializing_if = "Vec::is_empty")]
+    pub routes: Vec<String>,
+}
+
+impl Override {
+    pub fn is_expired(&self, now: Timestamp) -> bool {
+        now >= self.expires
+    }
+
+    pub fn applies(
+        &self,
+        route: &str,
+        request: &Envelope,
+        denial: &Denial,
+        now: Timestamp,
+    ) -> bool {
+        !self.is_expired(now)
+            && (self.routes.is_empty() || self.routes.iter().any(|name| name == route))
+            && (denial.message.contains(&self.denial) || denial.reason.contains(&self.denial))
+            && self.rule.matches(request)
+    }
+}
+
+fn not_blank<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let text = Option::<String>::deserialize(deserializer)?.filter(|text| !text.trim().is_empty());
+    text.ok_or_else(|| {
+        serde::de::Error::custom(
+            "this is empty; an override needs a name, and the text of the one denial that it lifts",
+        )
+    })
+}
+
+fn not_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let routes =
+        Option::<Vec<String>>::deserialize(deserializer)?.filter(|routes| !routes.is_empty());
+    routes.ok_or_else(|| {
+        serde::de::Error::custom("the list is empty; name a route, or remove the key to cover all")
+    })
+}
+
+fn instant<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Timestamp, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    text.parse().map_err(|_| {
+        serde::de::Error::custom(format!(
+            "{text:?} is not a time with a zone; write it like 2030-01-31T00:00:00Z"
+        ))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admission::Operation;
+
+    #[test]
+    fn an_override_needs_its_route_rule_text_and_time() {
+        let lift: Override = serde_saphyr::from_str(
+            "{name: n, match: {users: [op]}, denial: Unauthorized, expires: '2030-01-01T00:00:00Z', routes: [r]}",
+        )
+        .unwrap();
+        let request = |user| Envelope::sample(user, Operation::Create, "namespaces", "");
+        let by_reason = Denial { reason: "Unauthorized".into(), ..Denial::default() };
+        let by_message =
+            Denial { message: "you are Unauthorized here".into(), reason: "Forbidden".into() };
+        let before = lift.expires - jiff::SignedDuration::from_secs(1);
+
+        assert!(lift.applies("r", &request("op"), &by_reason, before));
+        assert!(lift.applies("r", &request("op"), &by_message, before));
+        assert!(!lift.applies("other", &request("op"), &by_reason, before));
+        assert!(!lift.applies("r", &request("eve"), &by_reason, before));
+        assert!(!lift.applies("r", &request("op"), &Denial::default(), before));
+        assert!(!lift.applies("r", &request("op"), &by_reason, lift.expires));
+    }
+}

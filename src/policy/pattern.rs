@@ -1,0 +1,100 @@
+//! The words that rules are made of.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// An exact name, or a prefix when it ends in `*`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Pattern(String);
+
+/// Never empty: an empty list could be read as "nothing" or as "anything".
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<Pattern>")]
+pub struct Patterns(Vec<Pattern>);
+
+impl Pattern {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn prefix(&self) -> Option<&str> {
+        self.0.strip_suffix('*')
+    }
+
+    /// Not even `*` matches what is absent, such as the namespace of a node.
+    pub fn matches(&self, value: &str) -> bool {
+        !value.is_empty()
+            && self.prefix().map_or(self.0 == value, |prefix| value.starts_with(prefix))
+    }
+}
+
+impl Patterns {
+    pub fn iter(&self) -> std::slice::Iter<'_, Pattern> {
+        self.0.iter()
+    }
+
+    pub fn matches(&self, value: &str) -> bool {
+        self.iter().any(|pattern| pattern.matches(value))
+    }
+
+    /// Whether `value` is spelled out, not merely covered by a prefix.
+    pub fn names(&self, value: &str) -> bool {
+        self.iter().any(|pattern| pattern.0 == value)
+    }
+
+    pub fn keep(&self, keep: impl Fn(&Pattern) -> bool) -> Option<Self> {
+        Self::try_from(self.iter().filter(|pattern| keep(pattern)).cloned().collect::<Vec<_>>())
+            .ok()
+    }
+
+    pub(super) fn add(&mut self, more: &Self) {
+        for pattern in more.iter() {
+            if !self.0.contains(pattern) {
+                self.0.push(pattern.clone());
+            }
+        }
+    }
+
+    /// A list of one name. `None` where the name would be read as a prefix.
+    pub fn exactly(name: &str) -> Option<Self> {
+        Pattern::try_from(name.to_owned())
+            .ok()
+            .filter(|p| p.prefix().is_none())
+            .map(|p| Self(vec![p]))
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if text.is_empty() {
+            return Err("an empty name matches nothing; remove it".into());
+        }
+        if text.strip_suffix('*').unwrap_or(&text).contains('*') {
+            return Err(format!(
+                "{text:?} has a `*` before its end; only a trailing `*` is allowed"
+            ));
+        }
+        Ok(Self(text))
+    }
+}
+
+impl TryFrom<Vec<Pattern>> for Patterns {
+    type Error = &'static str;
+
+    fn try_from(patterns: Vec<Pattern>) -> Result<Self, Self::Error> {
+        match patterns.is_empty() {
+            true => Err("the list is empty; add a name, or remove the key to match anything"),
+            false => Ok(Self(patterns)),
+        }
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

@@ -1,0 +1,171 @@
+# What a cluster needs in order to start and heal. A request is critical if any rule matches it.
+# `cni` stands for every preset but `core`.
+
+- name: core
+  rules:
+    # Pods, leases, tokens, secrets and services here are what a node needs to start.
+    - name: system-namespaces
+      namespaces: [kube-system, kube-node-lease, kube-public]
+
+    # A new apiserver does not start until its own writes succeed.
+    - name: apiserver
+      users: ["system:apiserver"]
+
+    # Nodes must join, report and replace pods, and `kubectl logs` must work.
+    - name: kubelets
+      groups: ["system:nodes", "system:bootstrappers", "system:bootstrappers:*"]
+      resources:
+        - nodes
+        - nodes/status
+        - certificatesigningrequests.certificates.k8s.io
+        - csinodes.storage.k8s.io
+        - pods/status
+        - serviceaccounts/token
+        - events
+        - events.events.k8s.io
+        - tokenreviews.authentication.k8s.io
+        - subjectaccessreviews.authorization.k8s.io
+        - localsubjectaccessreviews.authorization.k8s.io
+        - selfsubjectaccessreviews.authorization.k8s.io
+    - name: kubelet-pod-deletion
+      groups: ["system:nodes"]
+      resources: [pods]
+      operations: [DELETE]
+
+    # Nodes must be approved, tainted and given addresses.
+    - name: control-plane
+      users: ["system:kube-controller-manager", "system:kube-scheduler", "system:serviceaccount:kube-system:*"]
+      resources:
+        - nodes
+        - nodes/status
+        - certificatesigningrequests.certificates.k8s.io
+        - certificatesigningrequests.certificates.k8s.io/approval
+        - certificatesigningrequests.certificates.k8s.io/status
+        - tokenreviews.authentication.k8s.io
+        - subjectaccessreviews.authorization.k8s.io
+        - localsubjectaccessreviews.authorization.k8s.io
+        - selfsubjectaccessreviews.authorization.k8s.io
+
+    # A critical pod must be able to preempt, and a dead node's pods must go.
+    - name: pod-status
+      users: &pod-removers
+        - system:kube-scheduler
+        - system:serviceaccount:kube-system:node-controller
+        - system:serviceaccount:kube-system:pod-garbage-collector
+      resources: [pods/status]
+    - name: pod-deletion
+      users: *pod-removers
+      resources: [pods]
+      operations: [DELETE]
+
+    # Services must drop dead addresses.
+    - name: endpoints
+      users:
+        - system:serviceaccount:kube-system:endpoint-controller
+        - system:serviceaccount:kube-system:endpointslice-controller
+      resources: [endpoints, endpointslices.discovery.k8s.io]
+      operations: [UPDATE]
+
+    # Critical pods need their volumes and their roles.
+    - name: volume-attachments
+      users: ["system:serviceaccount:kube-system:attachdetach-controller"]
+      resources: [volumeattachments.storage.k8s.io, volumeattachments.storage.k8s.io/status]
+    - name: volume-binding
+      users: ["system:serviceaccount:kube-system:persistent-volume-binder"]
+      resources: [persistentvolumes, persistentvolumes/status]
+      operations: [UPDATE]
+    - name: role-aggregation
+      users: ["system:serviceaccount:kube-system:clusterrole-aggregation-controller"]
+      resources: [clusterroles.rbac.authorization.k8s.io]
+
+# A CNI's accounts are critical wherever they write: they annotate nodes and tenants' pods, and make
+# cluster-scoped objects and namespaces.
+
+- name: antrea
+  rules:
+    - name: accounts
+      users:
+        - system:serviceaccount:kube-system:antrea-agent
+        - system:serviceaccount:kube-system:antrea-controller
+
+- name: aws
+  rules:
+    - name: accounts
+      users: ["system:serviceaccount:kube-system:aws-node"]
+
+- name: calico
+  rules:
+    - name: accounts
+      users:
+        - system:serviceaccount:kube-system:calico-node
+        - system:serviceaccount:kube-system:calico-cni-plugin
+        - system:serviceaccount:kube-system:calico-kube-controllers
+    - name: operator-namespaces
+      namespaces: [tigera-operator, calico-system, calico-apiserver]
+    - name: operator-accounts
+      users:
+        - system:serviceaccount:tigera-operator:tigera-operator
+        - system:serviceaccount:calico-system:calico-node
+        - system:serviceaccount:calico-system:calico-cni-plugin
+        - system:serviceaccount:calico-system:calico-kube-controllers
+        - system:serviceaccount:calico-system:calico-typha
+
+- name: canal
+  rules:
+    - name: accounts
+      users:
+        - system:serviceaccount:kube-system:canal
+        - system:serviceaccount:kube-system:calico-cni-plugin
+        - system:serviceaccount:kube-system:calico-kube-controllers
+
+- name: cilium
+  rules:
+    - name: accounts
+      users:
+        - system:serviceaccount:kube-system:cilium
+        - system:serviceaccount:kube-system:cilium-operator
+        - system:serviceaccount:kube-system:cilium-envoy
+
+- name: flannel
+  rules:
+    - name: namespaces
+      namespaces: [kube-flannel]
+    - name: accounts
+      users: ["system:serviceaccount:kube-flannel:flannel"]
+
+- name: kube-router
+  rules:
+    - name: accounts
+      users: ["system:serviceaccount:kube-system:kube-router"]
+
+- name: multus
+  rules:
+    - name: accounts
+      users: ["system:serviceaccount:kube-system:multus"]
+
+# OVN-Kubernetes as OpenShift runs it, with its network operator and Multus.
+- name: ovn
+  rules:
+    - name: namespaces
+      namespaces:
+        - openshift-ovn-kubernetes
+        - openshift-network-operator
+        - openshift-network-node-identity
+        - openshift-multus
+    - name: accounts
+      users:
+        - system:serviceaccount:openshift-ovn-kubernetes:ovn-kubernetes-node
+        - system:serviceaccount:openshift-ovn-kubernetes:ovn-kubernetes-control-plane
+        - system:serviceaccount:openshift-network-operator:cluster-network-operator
+        - system:serviceaccount:openshift-network-node-identity:network-node-identity
+        - system:serviceaccount:openshift-multus:multus
+        - system:serviceaccount:openshift-multus:multus-ancillary-tools
+    - name: node-certificates
+      users: ["system:ovn-node:*"]
+    - name: multus-certificates
+      groups: ["system:multus"]
+
+- name: weave
+  rules:
+    - name: accounts
+      users: ["system:serviceaccount:kube-system:weave-net"]

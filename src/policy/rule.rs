@@ -1,0 +1,258 @@
+//! Rules over what the apiserver vouches for. [`super::cel`] must agree with the matcher here.
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::Patterns;
+use crate::admission::{Envelope, Operation};
+
+/// A request matches when every list given holds a match.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self", deny_unknown_fields)]
+pub struct Rule {
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub name: String,
+    #[serde(default, deserialize_with = "not_null", skip_serializing_if = "Option::is_none")]
+    pub namespaces: Option<Patterns>,
+    #[serde(default, deserialize_with = "not_null", skip_serializing_if = "Option::is_none")]
+    pub users: Option<Patterns>,
+    #[serde(default, deserialize_with = "not_null", skip_serializing_if = "Option::is_none")]
+    pub groups: Option<Patterns>,
+    #[serde(default, deserialize_with = "not_null", skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Patterns>,
+    #[serde(default, deserialize_with = "not_null", skip_serializing_if = "Option::is_none")]
+    pub operations: Option<Patterns>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rules(pub Vec<Rule>);
+
+/// Why a request is critical.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Criticality {
+    /// An index into [`Rules`].
+    pub rule: usize,
+    /// No tenant can write the object, so a failure on it says something about the webhook.
+    pub beyond_tenants: bool,
+}
+
+/// Requests so dangerous that a rule covers them only by naming them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Guarded {
+    Connect,
+    EphemeralContainers,
+    NamespaceDeletion,
+}
+
+impl Rules {
+    pub fn classify(&self, request: &Envelope) -> Option<Criticality> {
+        let rule = self.0.iter().position(|rule| rule.matches(request))?;
+        let owns_namespace = |rule: &Rule| {
+            rule.namespaces.is_some()
+                && rule.users.is_none()
+                && rule.groups.is_none()
+                && rule.matches(request)
+        };
+        let beyond_tenants =
+            request.namespace.is_empty() || self.0[rule..].iter().any(owns_namespace);
+        Some(Criticality { rule, beyond_tenants })
+    }
+
+    pub fn name(&self, criticality: Criticality) -> &str {
+        self.0.get(criticality.rule).map_or("", |rule| &rule.name)
+    }
+}
+
+impl Rule {
+    /// Everything in one namespace. `default` is everybody's, so it never gets such a rule.
+    pub fn for_namespace(name: &str, namespace: &str) -> Option<Self> {
+        let namespaces = Patterns::exactly(namespace).filter(|_| namespace != "default")?;
+        Some(Self { name: name.to_owned(), namespaces: Some(namespaces), ..Self::default() })
+    }
+
+    pub fn matches(&self, request: &Envelope) -> bool {
+        match Guarded::of(request) {
+            None => self.lists_match(request),
+            Some(guarded) => self.naming(guarded).is_some_and(|rule| rule.lists_match(request)),
+        }
+    }
+
+    /// The part of this rule that names a guarded kind of request.
+    pub(super) fn naming(&self, guarded: Guarded) -> Option<Self> {
+        let names =
+            |list: &Option<Patterns>, word| list.as_ref().is_some_and(|list| list.names(word));
+        let named = match guarded {
+            Guarded::Connect if names(&self.operations, "CONNECT") => true,
+            Guarded::Connect => {
+                let connects = ["/exec", "/attach", "/portforward", "/proxy"];
+                let named = self
+                    .resources
+                    .as_ref()?
+                    .keep(|r| connects.iter().any(|end| r.as_str().ends_with(end)))?;
+                return Some(Self { resources: Some(named), ..self.clone() });
+            }
+            Guarded::EphemeralContainers => names(&self.resources, EPHEMERAL_CONTAINERS),
+            Guarded::NamespaceDeletion => {
+                names(&self.resources, "namespaces") && names(&self.operations, "DELETE")
+            }
+        };
+        named.then(|| self.clone())
+    }
+
+    fn lists_match(&self, request: &Envelope) -> bool {
+        let holds = |list: &Option<Patterns>, value: &str| {
+            list.as_ref().is_none_or(|list| list.matches(value))
+        };
+        holds(&self.namespaces, &request.namespace)
+            && holds(&self.users, &request.user)
+            && self
+                .groups
+                .as_ref()
+                .is_none_or(|list| request.groups.iter().any(|group| list.matches(group)))
+            && holds(&self.resources, &request.resource)
+            && holds(&self.operations, request.operation.as_str())
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        if *self == (Self { name: self.name.clone(), ..Self::default() }) {
+            return Err("an empty rule would match everything; give it namespaces, users, groups, resources or operations".into());
+        }
+        let mut operations = self.operations.iter().flat_map(Patterns::iter);
+        if let Some(unknown) =
+            operations.find(|p| !Operation::ALL.iter().any(|op| p.matches(op.as_str())))
+        {
+            return Err(format!(
+                "{:?} is not an operation; use CREATE, UPDATE, DELETE or CONNECT",
+                unknown.as_str()
+            ));
+        }
+        let mut names =
+            [&self.resources, &self.namespaces].into_iter().flatten().flat_map(Patterns::iter);
+        match names.find(|p| {
+            p.as_str().contains(|c: char| c.is_uppercase() || c.is_whitespace() || c == ',')
+        }) {
+            Some(name) => Err(format!(
+                "{:?} can never match; write each namespace or resource as its own lower-case item, such as `pods` or `deployments.apps/scale`",
+                name.as_str()
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Guarded {
+    pub(super) const ALL: [Self; 3] =
+        [Self::Connect, Self::EphemeralContainers, Self::NamespaceDeletion];
+
+    fn of(request: &Envelope) -> Option<Self> {
+        match (request.operation, request.resource.as_str()) {
+            (Operation::Connect, _) => Some(Self::Connect),
+            (_, EPHEMERAL_CONTAINERS) => Some(Self::EphemeralContainers),
+            (Operation::Delete, "namespaces") => Some(Self::NamespaceDeletion),
+            _ => None,
+        }
+    }
+}
+
+pub(super) const EPHEMERAL_CONTAINERS: &str = "pods/ephemeralcontainers";
+
+impl<'de> Deserialize<'de> for Rule {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let rule = Self::deserialize(deserializer)?;
+        rule.validate().map_err(serde::de::Error::custom)?;
+        Ok(rule)
+    }
+}
+
+impl Serialize for Rule {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
+}
+
+/// `namespaces:` with nothing after it must not widen a rule to every namespace.
+fn not_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Patterns>, D::Error> {
+    let list = Option::<Vec<super::Pattern>>::deserialize(deserializer)?.unwrap_or_default();
+    Patterns::try_from(list).map(Some).map_err(serde::de::Error::custom)
+}
+
+#[cfg(test)]
+mod tests {
+    use Operation::{Connect, Create, Delete, Update};
+
+    use super::*;
+
+    fn matches(rule: &str, operation: Operation, resource: &str, namespace: &str) -> bool {
+        let rule: Rule = serde_saphyr::from_str(rule).unwrap();
+        rule.matches(&Envelope::sample("ann", operation, resource, namespace))
+    }
+
+    #[test]
+    fn every_list_must_match() {
+        let rule =
+            "{namespaces: [a, 'team-*'], users: [ann], resources: [pods], operations: [CREATE]}";
+        assert!(matches(rule, Create, "pods", "a") && matches(rule, Create, "pods", "team-b"));
+        assert!(!matches(rule, Update, "pods", "a"));
+        assert!(!matches(rule, Create, "pods/binding", "a"));
+        assert!(!matches(rule, Create, "pods", "ab"));
+        assert!(!matches("{namespaces: [a], users: [bob]}", Create, "pods", "a"));
+        assert!(!matches("{namespaces: [a], groups: ['*']}", Create, "pods", "a"));
+        assert!(!matches("{namespaces: ['*']}", Create, "nodes", ""));
+    }
+
+    #[test]
+    fn dangerous_requests_match_only_by_name() {
+        for wide in [
+            "{users: [ann]}",
+            "{resources: ['*'], operations: ['*']}",
+            "{resources: ['pods/*', namespaces]}",
+        ] {
+            assert!(!matches(wide, Connect, "pods/exec", "a"), "{wide}");
+            assert!(!matches(wide, Update, "pods/ephemeralcontainers", "a"), "{wide}");
+            assert!(!matches(wide, Delete, "namespaces", ""), "{wide}");
+        }
+        assert!(matches("{operations: [CONNECT]}", Connect, "pods/exec", "a"));
+        assert!(matches("{resources: [pods/exec]}", Connect, "pods/exec", "a"));
+        assert!(!matches("{resources: [pods/exec, 'pods/*']}", Connect, "pods/attach", "a"));
+        assert!(matches(
+            "{resources: [pods/ephemeralcontainers]}",
+            Update,
+            "pods/ephemeralcontainers",
+            "a"
+        ));
+        assert!(!matches("{operations: [DELETE]}", Delete, "namespaces", ""));
+        assert!(matches(
+            "{resources: [namespaces], operations: [DELETE]}",
+            Delete,
+            "namespaces",
+            ""
+        ));
+    }
+
+    #[test]
+    fn rules_that_would_surprise_are_refused() {
+        for rule in [
+            "{name: x}",
+            "{users: []}",
+            "{users: [ann], namespaces: null}",
+            "{users: ['']}",
+            "{users: ['a*b']}",
+            "{operations: [create]}",
+            "{resources: [Pod]}",
+            "{namespaces: ['a, b']}",
+            "{labels: [a]}",
+        ] {
+            assert!(serde_saphyr::from_str::<Rule>(rule).is_err(), "{rule}");
+        }
+    }
+
+    #[test]
+    fn only_objects_that_tenants_cannot_write_speak_for_health() {
+        let rules: Rules =
+            serde_saphyr::from_str("[{users: [ann]}, {namespaces: [system]}]").unwrap();
+        let beyond = |namespace| {
+            rules.classify(&Envelope::sample("ann", Update, "x", namespace)).unwrap().beyond_tenants
+        };
+        assert!(beyond("system") && beyond(""));
+        assert!(!beyond("tenant"));
+    }
+}

@@ -1,0 +1,436 @@
+//! What one original and its twin should look like next.
+
+use super::{Action, Claim, Intent, Skip, State, Step, Wanted, Write};
+use crate::config::Mode;
+use crate::k8s::{Configuration, Entry, Key, Snapshot};
+use crate::policy::cel;
+use crate::protect::inline::{self, Restored};
+use crate::protect::marks::{
+    self, AKS_OPT_OUT, CONDITION, FORMAT, Maker, RECORD, Record, SKIP, Scope, Settings, Unreadable,
+};
+use crate::protect::twin;
+use crate::text::{digest, shell_word};
+
+pub struct Target {
+    pub key: Key,
+    /// None where there should be no twin.
+    pub twin: Option<Configuration>,
+    original: Option<Configuration>,
+    /// Nothing may be written, whatever `twin` and `original` say.
+    is_frozen: bool,
+    state: State,
+    why: String,
+    warnings: Vec<String>,
+}
+
+/// What to do with the conditions that are the guard's own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Conditions {
+    Add,
+    Leave,
+    Remove,
+}
+
+struct Pair<'a> {
+    live: &'a Configuration,
+    twin: Option<&'a Configuration>,
+    stored: Option<Record>,
+    restored: Restored,
+    wanted: &'a Wanted,
+}
+
+impl Target {
+    pub fn new(cluster: &Snapshot, intent: &Intent, key: Key, wanted: &Wanted) -> Self {
+        let twin = cluster.get(&marks::twin_key(&key)).map(|twin| &**twin);
+        let stored = twin.map(|twin| marks::read::<Record>(twin, RECORD));
+        let is_release = matches!(intent, Intent::Release(_));
+        let Some(live) = cluster.get(&key) else {
+            // Git may apply a rendered twin before its original.
+            let is_orphan = matches!(&stored, Some(Ok(record)) if record.made_by != Maker::Render);
+            return Self {
+                is_frozen: !is_orphan,
+                ..Self::frozen(key, State::Missing, "it does not exist")
+            };
+        };
+        let twin_name = shell_word(&marks::twin_key(&key).name);
+        let (twin, stored) = match (twin, stored) {
+            _ if marks::is_ours(live) => {
+                return Self::frozen(
+                    key,
+                    State::Refused,
+                    "it is one of the guard's own twins or canaries; name the original",
+                );
+            }
+            (_, None) => (None, None),
+            (twin, Some(Ok(record))) => (twin, Some(record)),
+            // It is replaced or deleted like any twin; only its record is lost.
+            (twin, Some(Err(Unreadable::Damaged))) => (twin, None),
+            (_, Some(Err(Unreadable::Foreign))) if is_release => (None, None),
+            (_, Some(Err(Unreadable::Foreign))) => {
+                return Self::frozen(
+                    key,
+                    State::Refused,
+                    format!(
+                        "its twin's name, {twin_name}, is taken by someone else's configuration; rename or delete that one"
+                    ),
+                );
+            }
+            (_, Some(Err(Unreadable::Newer))) => {
+                return Self::frozen(
+                    key,
+                    State::Refused,
+                    format!(
+                        "its twin, {twin_name}, was written by a newer webhook-guard; use that release"
+                    ),
+                );
+            }
+        };
+        Pair { restored: inline::restore(live, stored.as_ref()), live, twin, stored, wanted }
+            .target(intent)
+    }
+
+    fn frozen(key: Key, state: State, why: impl Into<String>) -> Self {
+        Self {
+            key,
+            twin: None,
+            original: None,
+            is_frozen: true,
+            state,
+            why: why.into(),
+            warnings: Vec::new(),
+        }
+    }
+
+    pub fn next_step(self, cluster: &Snapshot) -> Step {
+        let live_twin = cluster
+            .get(&marks::twin_key(&self.key))
+            .filter(|twin| twin.annotations.contains_key(RECORD));
+        let live = cluster.get(&self.key);
+        let write = |action, object, summary| Some(Write { action, object, summary });
+        let original =
+            self.original.filter(|original| live.is_some_and(|live| **live != *original));
+        let write = match (self.twin, live_twin, original) {
+            _ if self.is_frozen => None,
+            (Some(twin), None, _) => write(
+                Action::Create,
+                twin,
+                "the twin, which takes critical requests and fails open",
+            ),
+            (Some(twin), Some(live_twin), _) if twin != **live_twin => {
+                write(Action::Update, twin, "the twin's entries and record")
+            }
+            (.., Some(original)) => {
+                let summary = live.map_or("", |live| summarise(live, &original));
+                write(Action::Update, original, summary)
+            }
+            (None, Some(live_twin), None) => {
+                write(Action::Delete, (**live_twin).clone(), "the twin")
+            }
+            _ => None,
+        };
+        let state = if write.is_some() && self.state == State::Protected {
+            State::Pending
+        } else {
+            self.state
+        };
+        Step { key: self.key, state, why: self.why, write, warnings: self.warnings }
+    }
+}
+
+impl Pair<'_> {
+    fn target(&self, intent: &Intent) -> Target {
+        let key = self.live.key.clone();
+        let claim = if let Intent::Protect(claim) = intent { Some(&**claim) } else { None };
+        let is_rescue = claim.is_some_and(|claim| claim.made_by != Maker::Guard);
+        let name = shell_word(&key.name);
+        match intent {
+            Intent::Release(skip) => return self.release(*skip, "it was released"),
+            _ if self.live.annotations.contains_key(SKIP) && !is_rescue => {
+                return self.release(Skip::Leave, &format!("it has the annotation {SKIP}; remove that, or run `webhook-guard rescue {name}`"));
+            }
+            Intent::BackOff => {
+                let why = format!(
+                    "its owner keeps removing the condition; have the owner ship what `webhook-guard render {name}` prints"
+                );
+                let target =
+                    self.shape(self.stored.clone(), Conditions::Leave, State::Contested, why);
+                return match self
+                    .live
+                    .entries
+                    .iter()
+                    .all(|entry| entry.condition(CONDITION).is_some())
+                {
+                    true => Target {
+                        state: State::Protected,
+                        why: "its owner ships the condition".into(),
+                        ..target
+                    },
+                    false => target,
+                };
+            }
+            Intent::Protect(_) | Intent::Keep => {}
+        }
+        let record = match (self.record(claim), claim.and_then(|_| twin::name_obstacle(&key.name)))
+        {
+            (Err(why), _) | (_, Some(why)) => return Target::frozen(key, State::Refused, why),
+            (Ok(None), None) => return Target::frozen(key, State::Pending, "no twin exists yet"),
+            (Ok(Some(record)), None) => record,
+        };
+        if let Some(why) = self.live.entries.iter().find_map(twin::obstacle) {
+            // Half of a mutating configuration in the twin would run out of order.
+            let keeps_the_rest =
+                self.twin.is_some() && key.phase == crate::admission::Phase::Validating;
+            return self.shape(
+                Some(record),
+                if keeps_the_rest { Conditions::Add } else { Conditions::Remove },
+                State::Refused,
+                why,
+            );
+        }
+        let why = match (
+            record.settings.address.is_some(),
+            record.settings.mode,
+            record.inline_abandoned || self.restored.is_tampered,
+        ) {
+            (false, ..) => "critical requests skip the webhook: no guard serves the twin",
+            (true, Mode::Inline, false) => "inline: every request goes through the guard",
+            (true, Mode::Inline, true) => {
+                "split, since someone else changed the clientConfig that inline had written"
+            }
+            (true, ..) => "split: critical requests go through the guard",
+        };
+        let mut target = self.shape(Some(record), Conditions::Add, State::Protected, why.into());
+        if let Some(original) = target.original.as_mut().filter(|_| is_rescue) {
+            original.annotations.remove(SKIP);
+        }
+        target
+    }
+
+    fn release(&self, skip: Skip, why: &str) -> Target {
+        let mut target =
+            self.shape(self.stored.clone(), Conditions::Remove, State::Released, why.into());
+        if self.live.entries.iter().any(|entry| self.is_shipped(entry, None)) {
+            target.warnings.push("its owner ships the condition, so the twin stays; remove the condition from the owner's source, then release it again".into());
+        }
+        match (target.original.as_mut(), skip) {
+            (Some(original), Skip::Set) => {
+                original.annotations.entry(SKIP.into()).or_insert("true".into());
+            }
+            (Some(original), Skip::Clear) => drop(original.annotations.remove(SKIP)),
+            _ => {}
+        }
+        target
+    }
+
+    /// Whose settings hold. The error says why the twin is not this claim's to change.
+    fn record(&self, claim: Option<&Claim>) -> Result<Option<Record>, String> {
+        let (Some(claim), stored) = (claim, self.stored.clone()) else {
+            return Ok(self.stored.clone());
+        };
+        let claimed = |earlier: Record| Record {
+            made_by: claim.made_by,
+            guard: claim.guard.clone(),
+            stamp: claim.stamp,
+            settings: claim.settings.clone(),
+            ..earlier
+        };
+        let Some(stored) = stored else {
+            let fresh_token = || digest(&format!("{} {}", self.wanted.seed, self.live.key), 32);
+            return Ok(Some(Record {
+                format: FORMAT,
+                made_by: claim.made_by,
+                guard: claim.guard.clone(),
+                stamp: claim.stamp,
+                token: self.restored.was.as_ref().map_or_else(fresh_token, |was| was.token.clone()),
+                settings: claim.settings.clone(),
+                retiring: Vec::new(),
+                inlined: None,
+                inline_abandoned: false,
+            }));
+        };
+        let takes_over = match (claim.made_by, stored.made_by) {
+            (Maker::Guard, Maker::Guard) if stored.guard != claim.guard => {
+                return Err(format!(
+                    "another guard, {}, holds its twin; remove it from that guard's list, or run `webhook-guard release`",
+                    stored.guard.unwrap_or_default()
+                ));
+            }
+            (Maker::Guard, Maker::Guard) | (Maker::Rescue, Maker::Rescue) => {
+                claim.stamp >= stored.stamp && claim.settings != stored.settings
+            }
+            (Maker::Guard, Maker::Rescue) => true,
+            // Git owns a rendered twin's rules; the guard only fills in where it is.
+            (Maker::Guard, Maker::Render) => {
+                return Ok(Some(Record {
+                    settings: Settings {
+                        address: claim.settings.address.clone(),
+                        ..stored.settings.clone()
+                    },
+                    ..stored
+                }));
+            }
+            _ => false,
+        };
+        if !takes_over {
+            return Ok(Some(stored));
+        }
+        let (earlier, mut record) = (stored.settings.scope.clone(), claimed(stored));
+        record.retiring.push(earlier);
+        record.retiring.retain(|scope| *scope != record.settings.scope);
+        Ok(Some(record))
+    }
+
+    /// Whether the owner's source holds this entry's condition, so that it is not ours to change.
+    fn is_shipped(&self, entry: &Entry, ours: Option<&str>) -> bool {
+        let is_foreign =
+            self.live.foreign_conditions.contains(&(entry.name.clone(), CONDITION.into()));
+        // Under a twin that we added, other text in our condition is an edit to undo.
+        let is_edit = self.twin.is_some_and(|twin| twin.owner.is_some())
+            && ours.is_some_and(|ours| entry.condition(CONDITION) != Some(ours));
+        entry.condition(CONDITION).is_some() && is_foreign && !is_edit
+    }
+
+    fn shape(
+        &self,
+        record: Option<Record>,
+        conditions: Conditions,
+        state: State,
+        why: String,
+    ) -> Target {
+        let mut original = self.restored.original.clone();
+        let cel_for =
+            |scope: &Scope, entry: &Entry| cel::critical(&scope.rules_for(&entry.client_config));
+        let adding = record.as_ref().filter(|_| conditions == Conditions::Add);
+
+        // For each entry, what the twin must cover: what is excluded now, and what will be.
+        let (mut covered, mut is_any_shipped) = (Vec::new(), false);
+        for entry in &mut original.entries {
+            let wanted = adding
+                .filter(|_| twin::obstacle(entry).is_none())
+                .map(|record| cel_for(&record.settings.scope, entry));
+            let condition = wanted.as_deref().map(marks::excluding);
+            let mut expressions = Vec::from_iter(marks::excluded_by(entry));
+            if self.is_shipped(entry, condition.as_deref()) {
+                is_any_shipped = true;
+            } else if conditions != Conditions::Leave {
+                expressions.extend(wanted);
+                twin::set_condition(entry, condition);
+            }
+            covered.push(expressions);
+        }
+        let is_settled = original
+            .entries
+            .iter()
+            .zip(&self.live.entries)
+            .all(|(next, live)| next.match_conditions == live.match_conditions);
+        let mut target = Target {
+            key: original.key.clone(),
+            twin: None,
+            original: None,
+            is_frozen: false,
+            state,
+            why,
+            warnings: Vec::new(),
+        };
+
+        match record {
+            // On the way out the twin stays as it is, until the original has changed.
+            _ if adding.is_none() && (!is_settled || original.entries != self.live.entries) => {
+                target.twin = self.twin.cloned()
+            }
+            _ if adding.is_none() && covered.iter().all(Vec::is_empty) => {}
+            None => target.twin = self.twin.cloned(),
+            Some(mut record) => {
+                // Narrowing waits for a write to the original, which stops any planner that still
+                // holds the old rules from adding a condition that the twin no longer covers.
+                if is_settled {
+                    record.retiring.clear();
+                }
+                for (entry, expressions) in original
+                    .entries
+                    .iter()
+                    .zip(&mut covered)
+                    .filter(|(_, expressions)| !expressions.is_empty())
+                {
+                    expressions.extend(record.retiring.iter().map(|scope| cel_for(scope, entry)));
+                    expressions.sort();
+                    expressions.dedup();
+                }
+                let is_inline =
+                    conditions == Conditions::Add && record.settings.mode == Mode::Inline;
+                record.inline_abandoned = record.settings.mode == Mode::Inline
+                    && (record.inline_abandoned || self.restored.is_tampered);
+                record.inlined =
+                    self.restored.was.clone().filter(|_| self.restored.original != *self.live);
+                target.twin = Some(self.twin_for(&record, &covered, is_any_shipped));
+                if let Some(address) = record
+                    .settings
+                    .address
+                    .as_ref()
+                    .filter(|_| is_inline && !record.inline_abandoned)
+                {
+                    inline::insert(&mut original, &record.token, address, self.ca_bundle());
+                }
+            }
+        }
+        Target { original: Some(original), ..target }
+    }
+
+    fn twin_for(
+        &self,
+        record: &Record,
+        covered: &[Vec<String>],
+        is_shipped: bool,
+    ) -> Configuration {
+        let mut next = self
+            .twin
+            .cloned()
+            .unwrap_or_else(|| Configuration::new(marks::twin_key(&self.live.key)));
+        let target = twin::Target {
+            settings: &record.settings,
+            token: &record.token,
+            ca_bundle: self.ca_bundle(),
+        };
+        next.entries = self
+            .restored
+            .original
+            .entries
+            .iter()
+            .zip(covered)
+            .flat_map(|(entry, covered)| twin::entries(entry, covered, &target))
+            .collect();
+        // Garbage collection may take a twin only where its condition goes with the original.
+        next.owner = (!is_shipped && record.made_by != Maker::Render)
+            .then(|| (self.live.key.name.clone(), self.live.uid.clone()));
+        if !self
+            .stored
+            .as_ref()
+            .is_some_and(|stored| stored == record || stored.made_by == Maker::Render)
+        {
+            marks::write(&mut next, RECORD, record);
+        }
+        next.annotations.insert(AKS_OPT_OUT.into(), "true".into());
+        next
+    }
+
+    fn ca_bundle(&self) -> Option<&str> {
+        self.wanted
+            .ca_bundle
+            .as_deref()
+            .or_else(|| self.twin?.entries.first()?.client_config.ca_bundle.as_deref())
+    }
+}
+
+fn summarise(live: &Configuration, next: &Configuration) -> &'static str {
+    let conditions = |configuration: &Configuration| {
+        configuration.entries.iter().filter(|entry| entry.condition(CONDITION).is_some()).count()
+    };
+    match conditions(next).cmp(&conditions(live)) {
+        std::cmp::Ordering::Greater => {
+            "add the match condition that leaves critical requests to the twin"
+        }
+        std::cmp::Ordering::Less => "remove the guard's match condition",
+        std::cmp::Ordering::Equal if live.entries == next.entries => "the guard's annotations",
+        std::cmp::Ordering::Equal => "the guard's match condition or clientConfig",
+    }
+}

@@ -1,0 +1,99 @@
+//! A twin's entries, and the original's side of the split.
+
+use super::marks::{self, Address, CONDITION, Door, ENTRY_PREFIX, LEASE_ENTRY_PREFIX, Settings};
+use crate::k8s::{Condition, Entry};
+
+const MAX_CONDITIONS: usize = 64;
+const MAX_NAME: usize = 253;
+const IS_LEASE: &str =
+    r#"request.resource.group == "coordination.k8s.io" && request.resource.resource == "leases""#;
+
+pub struct Target<'a> {
+    pub settings: &'a Settings,
+    pub token: &'a str,
+    pub ca_bundle: Option<&'a str>,
+}
+
+/// The twin's entries for one of the original's, covering each expression in `covered`.
+///
+/// Leases get an entry of their own, so that their tight time budget shortens nothing else.
+pub fn entries(original: &Entry, covered: &[String], target: &Target<'_>) -> Vec<Entry> {
+    let covered = match covered {
+        [] => return Vec::new(),
+        [one] => one.clone(),
+        many => many
+            .iter()
+            .map(|expression| format!("({expression})"))
+            .collect::<Vec<_>>()
+            .join(" ||\n"),
+    };
+    let path = marks::path(Door::Twin, target.token, &original.name);
+    let (client_config, timeout) = match &target.settings.address {
+        Some(address) => {
+            let longest = u32::try_from(target.settings.max_wait_ms / 1000 + 2).unwrap_or(u32::MAX);
+            (address.client_config(&path, target.ca_bundle), original.timeout().min(longest))
+        }
+        None => (Address::nowhere().client_config(&path, None), 1),
+    };
+    let entry = |prefix: &str, expression: String| {
+        let mut entry = Entry {
+            name: format!("{prefix}{}", original.name),
+            client_config: client_config.clone(),
+            failure_policy: Some("Ignore".into()),
+            timeout_seconds: Some(timeout),
+            ..original.clone()
+        };
+        set_condition(&mut entry, Some(expression));
+        entry
+    };
+    if covers(original, LEASES) {
+        vec![
+            entry(ENTRY_PREFIX, format!("!({IS_LEASE}) && ({covered})")),
+            entry(LEASE_ENTRY_PREFIX, format!("{IS_LEASE} && ({covered})")),
+        ]
+    } else {
+        vec![entry(ENTRY_PREFIX, covered)]
+    }
+}
+
+pub const LEASES: (&str, &str) = ("coordination.k8s.io", "leases");
+
+pub fn covers(entry: &Entry, (group, resource): (&str, &str)) -> bool {
+    entry.resources().any(|(its_group, its_resource)| {
+        [group, "*"].contains(&its_group) && [resource, "*"].contains(&its_resource)
+    })
+}
+
+pub fn set_condition(entry: &mut Entry, expression: Option<String>) {
+    let conditions = &mut entry.match_conditions;
+    match (conditions.iter().position(|condition| condition.name == CONDITION), expression) {
+        (Some(at), Some(expression)) => conditions[at].expression = expression,
+        (Some(at), None) => drop(conditions.remove(at)),
+        (None, Some(expression)) => {
+            conditions.push(Condition { name: CONDITION.into(), expression })
+        }
+        (None, None) => {}
+    }
+}
+
+/// Why an entry cannot be split, with the cure.
+pub fn obstacle(entry: &Entry) -> Option<String> {
+    let name = &entry.name;
+    if entry.condition(CONDITION).is_none() && entry.match_conditions.len() >= MAX_CONDITIONS {
+        Some(format!(
+            "its entry {name} is at the limit of {MAX_CONDITIONS} matchConditions; merge two of them to make room for one more"
+        ))
+    } else if name.len() + LEASE_ENTRY_PREFIX.len() > MAX_NAME {
+        Some(format!(
+            "the name of its entry {name} is too long for a twin's; shorten it to {} characters",
+            MAX_NAME - LEASE_ENTRY_PREFIX.len()
+        ))
+    } else {
+        None
+    }
+}
+
+pub fn name_obstacle(name: &str) -> Option<String> {
+    let limit = MAX_NAME - marks::TWIN_SUFFIX.len();
+    (name.len() > limit).then(|| format!("its name is too long for a twin's; shorten it to {limit} characters, or use a static route"))
+}

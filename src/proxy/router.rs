@@ -1,0 +1,97 @@
+//! The routes in force, as a snapshot that requests read without a lock.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+
+use arc_swap::ArcSwap;
+
+use crate::backend::{Backend, Capacity};
+use crate::policy::Rules;
+use crate::route::Route;
+use crate::sync::Lock;
+use crate::telemetry::Metrics;
+
+pub struct Router {
+    table: ArcSwap<Table>,
+    published: Mutex<BTreeMap<Origin, Vec<Route>>>,
+    capacity: Arc<Capacity>,
+    metrics: Metrics,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    File,
+    Cluster,
+}
+
+/// Where a path leads.
+#[derive(Clone)]
+pub struct Way {
+    pub backend: Arc<Backend>,
+    pub route: Arc<Route>,
+    pub rules: Arc<Rules>,
+}
+
+#[derive(Default)]
+struct Table {
+    by_name: BTreeMap<String, Arc<Backend>>,
+    by_prefix: HashMap<String, Way>,
+    longest_prefix: usize,
+}
+
+impl Router {
+    pub(super) fn new(capacity: Arc<Capacity>, metrics: Metrics) -> Self {
+        Self { table: ArcSwap::default(), published: Mutex::default(), capacity, metrics }
+    }
+
+    /// Replaces one origin's routes. A route that keeps its name keeps its health and its counters.
+    pub fn publish(&self, origin: Origin, routes: Vec<Route>) {
+        let mut published = self.published.locked();
+        if published.get(&origin) == Some(&routes) {
+            return;
+        }
+        published.insert(origin, routes);
+        let (old, mut table) = (self.table.load_full(), Table::default());
+        for route in published.values().flatten() {
+            let start = || {
+                Backend::start(
+                    route.clone(),
+                    self.capacity.clone(),
+                    self.metrics.route(&route.name),
+                )
+            };
+            let backend = old.by_name.get(&route.name).cloned().unwrap_or_else(start);
+            backend.update(route.clone());
+            for door in &route.doors {
+                let way = Way {
+                    backend: backend.clone(),
+                    route: backend.route(),
+                    rules: door.rules.clone(),
+                };
+                table.longest_prefix = table.longest_prefix.max(door.prefix.len());
+                table.by_prefix.insert(door.prefix.clone(), way);
+            }
+            table.by_name.insert(route.name.clone(), backend);
+        }
+        for gone in old.by_name.keys().filter(|name| !table.by_name.contains_key(*name)) {
+            self.metrics.forget_route(gone);
+        }
+        self.table.store(Arc::new(table));
+    }
+
+    /// The longest prefix that ends at a `/` or at the end, and what follows it.
+    pub fn find<'a>(&self, path: &'a str) -> Option<(Way, &'a str)> {
+        let table = self.table.load();
+        let ends = [path.len()].into_iter().chain(path.rmatch_indices('/').map(|(at, _)| at));
+        ends.filter(|end| *end <= table.longest_prefix)
+            .find_map(|end| Some((table.by_prefix.get(&path[..end])?.clone(), &path[end..])))
+    }
+
+    pub fn backend(&self, name: &str) -> Option<Arc<Backend>> {
+        self.table.load().by_name.get(name).cloned()
+    }
+
+    pub fn backends(&self) -> Vec<Arc<Backend>> {
+        self.table.load().by_name.values().cloned().collect()
+    }
+}

@@ -1,0 +1,76 @@
+//! The request path, top to bottom.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use http::header::{ALLOW, CONNECTION, CONTENT_TYPE};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use tower::{BoxError, Service, ServiceBuilder};
+
+use super::refusal::Refusal;
+use super::{Proxy, decide, intake};
+use crate::admission::reply;
+
+pub type Reply = Response<Full<Bytes>>;
+
+/// tower's layers can fail to get ready, in principle. None of these does.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Unanswered(#[from] BoxError);
+
+pub fn build(
+    proxy: &Arc<Proxy>,
+) -> impl Service<Request<Incoming>, Response = Reply, Error = Unanswered, Future: Send>
++ Clone
++ Send
++ use<> {
+    let (answering, routing) = (proxy.clone(), proxy.clone());
+    ServiceBuilder::new()
+        // Outermost, so that whatever goes wrong below leaves as a Status that the apiserver shows.
+        .map_result(move |result| Ok(finish(&answering, result)))
+        // Before the body, so that a wrong method or path costs nothing.
+        .filter(require_post)
+        .filter(move |request| intake::route(&routing, request))
+        // Only the envelope tells critical from ordinary…
+        .filter_async(intake::read)
+        // …so capacity is taken after it, from the request's own lane.
+        .filter(intake::reserve)
+        .service_fn(decide::answer)
+}
+
+fn require_post(request: Request<Incoming>) -> Result<Request<Incoming>, Refusal> {
+    if request.method() == Method::POST {
+        Ok(request)
+    } else {
+        Err(Refusal::Method(request.method().clone()))
+    }
+}
+
+fn finish(proxy: &Proxy, result: Result<Response<Bytes>, BoxError>) -> Reply {
+    let mut response = result.unwrap_or_else(|error| {
+        let status = error.downcast_ref().map_or(StatusCode::SERVICE_UNAVAILABLE, Refusal::status);
+        if status.is_client_error() {
+            proxy.metrics.count_malformed();
+        }
+        let mut response = json(status, reply::status(status, &error.to_string()));
+        if status == StatusCode::METHOD_NOT_ALLOWED {
+            response.headers_mut().insert(ALLOW, HeaderValue::from_static("POST"));
+        }
+        response
+    });
+    // The apiserver does not retry a POST on a connection that closes under it, so it is told first.
+    if proxy.is_draining.load(Relaxed) {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response.map(Full::new)
+}
+
+pub(super) fn json(status: StatusCode, body: Bytes) -> Response<Bytes> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+}

@@ -1,0 +1,38 @@
+//! Logs go to standard error: text on a terminal, JSON elsewhere.
+
+use std::io::IsTerminal;
+
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::filter::{EnvFilter, LevelFilter, filter_fn};
+use tracing_subscriber::prelude::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// Text on a terminal, JSON elsewhere
+    Auto,
+    Text,
+    Json,
+}
+
+/// Dropping the returned guard flushes what is queued.
+pub fn init(format: Format) -> WorkerGuard {
+    // A reader that has stopped reading loses lines; it must not stall requests.
+    let (writer, guard) = NonBlockingBuilder::default()
+        .lossy(true)
+        .buffered_lines_limit(2048)
+        .finish(std::io::stderr());
+    let is_terminal = std::io::stderr().is_terminal();
+    let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
+    let lines = match (format, is_terminal) {
+        (Format::Text, _) | (Format::Auto, true) => {
+            lines.with_ansi(is_terminal && std::env::var_os("NO_COLOR").is_none()).boxed()
+        }
+        _ => lines.json().flatten_event(true).boxed(),
+    };
+    let level =
+        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    // At their finer levels, libraries log bodies and credentials.
+    let own_only = filter_fn(|event| event.target().starts_with(env!("CARGO_CRATE_NAME")));
+    tracing_subscriber::registry().with(level).with(own_only).with(lines).init();
+    guard
+}

@@ -1,0 +1,135 @@
+//! Text from outside, made safe for wherever it goes next.
+
+use std::borrow::Cow;
+use std::error::Error;
+
+/// Every message of the guard's own starts with this.
+pub const PREFIX: &str = "webhook-guard:";
+
+/// Escapes whatever could move a terminal's cursor, forge a log line or reorder what is shown.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.chars().any(is_unprintable) {
+        return Cow::Borrowed(text);
+    }
+    let mut shown = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if is_unprintable(c) {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    Cow::Owned(shown)
+}
+
+/// Printable, and at most `limit` bytes before the ellipsis.
+pub fn excerpt(text: &str, limit: usize) -> String {
+    let head = &text[..text.floor_char_boundary(limit)];
+    let shown = printable(head);
+    let end = shown.floor_char_boundary(limit);
+    let whole = head.len() == text.len() && end == shown.len();
+    format!("{}{}", &shown[..end], if whole { "" } else { "…" })
+}
+
+/// One word of a command that someone will paste into a POSIX shell.
+pub fn shell_word(word: &str) -> String {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-_./:=@,+".contains(c);
+    if !word.is_empty() && word.chars().all(plain) {
+        return word.to_owned();
+    }
+    format!("'{}'", printable(word).replace('\'', r"'\''"))
+}
+
+/// A text file as editors save it: UTF-8 with or without a BOM, or UTF-16 with one.
+pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = rest.as_chunks::<2>();
+        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| odd.is_empty()).map(Cow::Owned)
+    };
+    match bytes {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => std::str::from_utf8(without_bom(bytes)).ok().map(Cow::Borrowed),
+    }
+}
+
+pub fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes)
+}
+
+/// The candidates that look most like a mistyped `name`, best first.
+pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
+    let likeness = |candidate: &str| match candidate.contains(name) {
+        true => 1.0,
+        false => strsim::jaro_winkler(name, candidate),
+    };
+    let mut scored: Vec<_> = candidates.into_iter().map(|c| (likeness(c), c)).collect();
+    scored.retain(|(score, _)| *score > 0.75);
+    scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(b.1)));
+    scored.dedup();
+    scored.into_iter().take(5).map(|(_, candidate)| candidate).collect()
+}
+
+/// An error with its causes, each said once.
+pub fn causes(error: &dyn Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |&e| e.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A stable stand-in for `text`, of at most 64 hex digits.
+pub fn digest(text: &str, digits: usize) -> String {
+    let mut digest =
+        hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, text.as_bytes()).as_ref());
+    digest.truncate(digits);
+    digest
+}
+
+fn is_unprintable(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{200E}'..='\u{200F}' | '\u{2028}'..='\u{202E}' | '\u{2066}'..='\u{2069}')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_line_breaks_become_text() {
+        assert_eq!(printable("a\x1b[2J\nb\u{202E}"), r"a\u{1b}[2J\nb\u{202e}");
+    }
+
+    #[test]
+    fn an_excerpt_is_bounded_even_when_escaping_grows_it() {
+        assert_eq!(excerpt("short", 10), "short");
+        assert_eq!(excerpt("ééé", 3), "é…");
+        assert!(excerpt(&"\x1b".repeat(100), 20).len() <= 20 + '…'.len_utf8());
+    }
+
+    #[test]
+    fn a_shell_reads_a_quoted_word_back_unchanged() {
+        for word in ["plain", "", "a b", "it's", "$(id)`id`;*", "\"\\"] {
+            let script = format!("printf %s {}", shell_word(word));
+            let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+            assert_eq!(output.stdout, word.as_bytes());
+        }
+    }
+
+    #[test]
+    fn files_decode_with_any_bom() {
+        assert_eq!(decode(b"\xEF\xBB\xBFa").unwrap(), "a");
+        assert_eq!(decode(b"\xFF\xFEa\0").unwrap(), "a");
+        assert_eq!(decode(b"\xFE\xFF\0a").unwrap(), "a");
+        assert_eq!(decode(b"\xC3"), None);
+    }
+}

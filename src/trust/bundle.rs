@@ -1,0 +1,71 @@
+//! A `caBundle`, read as the apiserver reads it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
+
+use super::{Certificate, Problem};
+
+/// The certificates that a client trusts. Cheap to clone.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Bundle(Arc<[Certificate]>);
+
+impl Bundle {
+    pub fn new(certificates: impl IntoIterator<Item = Certificate>) -> Self {
+        let mut seen = HashSet::new();
+        Self(
+            certificates
+                .into_iter()
+                .filter(|certificate| seen.insert(certificate.der.clone()))
+                .collect(),
+        )
+    }
+
+    /// Go skips each block that it cannot read, and one good certificate is enough.
+    pub fn from_ca_bundle(pem: &[u8]) -> Result<Self, Problem> {
+        let parsed: Vec<_> = blocks(pem).iter().map(|der| Certificate::parse(der)).collect();
+        let why = parsed.iter().find_map(|result| result.as_ref().err().copied());
+        let bundle = Self::new(parsed.into_iter().flatten());
+        match why {
+            _ if !bundle.0.is_empty() => Ok(bundle),
+            _ if pem.trim_ascii().is_empty() => Err(Problem::EmptyBundle),
+            Some(why) => Err(Problem::DamagedBundle { why: format!("its certificate {why}") }),
+            None => Err(Problem::DamagedBundle {
+                why: "it holds no well-formed PEM certificate".into(),
+            }),
+        }
+    }
+
+    pub fn certificates(&self) -> &[Certificate] {
+        &self.0
+    }
+
+    pub fn pem(&self) -> String {
+        self.0.iter().map(Certificate::pem).collect()
+    }
+}
+
+/// As lenient as Go's, which takes stray bits in the last character.
+pub(super) const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &base64::alphabet::STANDARD,
+    GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
+);
+
+/// The CERTIFICATE blocks that Go's encoding/pem finds: each marker alone on its line and not
+/// indented, and no headers.
+pub(super) fn blocks(pem: &[u8]) -> Vec<Vec<u8>> {
+    let mut blocks = Vec::new();
+    let mut open: Option<Vec<u8>> = None;
+    for line in pem.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii_end) {
+        if line.starts_with(b"-----") {
+            let body = open.take().filter(|_| line == b"-----END CERTIFICATE-----");
+            blocks.extend(body.and_then(|body| BASE64.decode(body).ok()));
+            open = (line == b"-----BEGIN CERTIFICATE-----").then(Vec::new);
+        } else if let Some(body) = &mut open {
+            body.extend(line.iter().filter(|byte| !b" \t\r".contains(byte)));
+        }
+    }
+    blocks
+}

@@ -1,0 +1,114 @@
+//! Name constraints: which names a CA may sign for.
+
+use std::net::IpAddr;
+
+use x509_parser::extensions::{self, GeneralName, GeneralSubtree};
+
+use super::certificate::AltNames;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct NameConstraints {
+    permitted: Subtrees,
+    excluded: Subtrees,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Subtrees {
+    dns: Vec<String>,
+    /// An address followed by its mask.
+    ips: Vec<Vec<u8>>,
+    emails: Vec<String>,
+    uris: Vec<String>,
+}
+
+impl NameConstraints {
+    /// Also says whether Go knows every kind of name in it; it does not know directory names.
+    pub fn of(extension: &extensions::NameConstraints<'_>) -> (Self, bool) {
+        let (permitted, first) =
+            Subtrees::of(extension.permitted_subtrees.as_deref().unwrap_or_default());
+        let (excluded, second) =
+            Subtrees::of(extension.excluded_subtrees.as_deref().unwrap_or_default());
+        (Self { permitted, excluded }, first && second)
+    }
+
+    /// The first name that is not allowed. Go checks them all, not just the one being dialled.
+    pub fn violation(&self, names: &AltNames) -> Option<String> {
+        let (permitted, excluded) = (&self.permitted, &self.excluded);
+        first_outside(&names.dns, &permitted.dns, &excluded.dns, |name, tree| in_domain(name, tree))
+            .or_else(|| {
+                first_outside(&names.ips, &permitted.ips, &excluded.ips, |ip, net| {
+                    in_network(*ip, net)
+                })
+            })
+            .or_else(|| {
+                first_outside(&names.emails, &permitted.emails, &excluded.emails, |e, tree| {
+                    in_mail(e, tree)
+                })
+            })
+            .or_else(|| {
+                first_outside(&names.uris, &permitted.uris, &excluded.uris, |uri, tree| {
+                    in_uri(uri, tree)
+                })
+            })
+    }
+}
+
+impl Subtrees {
+    fn of(subtrees: &[GeneralSubtree<'_>]) -> (Self, bool) {
+        let (mut all, mut handled) = (Self::default(), true);
+        for subtree in subtrees {
+            match subtree.base {
+                GeneralName::DNSName(dns) => all.dns.push(dns.to_owned()),
+                GeneralName::IPAddress(network) => all.ips.push(network.to_vec()),
+                GeneralName::RFC822Name(email) => all.emails.push(email.to_owned()),
+                GeneralName::URI(uri) => all.uris.push(uri.to_owned()),
+                _ => handled = false,
+            }
+        }
+        (all, handled)
+    }
+}
+
+fn first_outside<N: ToString, C>(
+    names: &[N],
+    permitted: &[C],
+    excluded: &[C],
+    within: impl Fn(&N, &C) -> bool,
+) -> Option<String> {
+    let is_in = |name, trees: &[C]| trees.iter().any(|tree| within(name, tree));
+    let outside = |name| is_in(name, excluded) || !permitted.is_empty() && !is_in(name, permitted);
+    names.iter().find(|name| outside(name)).map(N::to_string)
+}
+
+/// A leading dot asks for at least one more label.
+fn in_domain(name: &str, tree: &str) -> bool {
+    let (name, tree) = (name.to_ascii_lowercase(), tree.to_ascii_lowercase());
+    name.strip_suffix(&tree).is_some_and(|rest| match tree.starts_with('.') {
+        true => !rest.is_empty(),
+        false => tree.is_empty() || rest.is_empty() || rest.ends_with('.'),
+    })
+}
+
+fn in_network(ip: IpAddr, network: &[u8]) -> bool {
+    let octets = match ip {
+        IpAddr::V4(ip) => ip.octets().to_vec(),
+        IpAddr::V6(ip) => ip.octets().to_vec(),
+    };
+    let (base, mask) = network.split_at(network.len() / 2);
+    octets.len() == base.len()
+        && octets.iter().zip(base).zip(mask).all(|((a, b), mask)| a & mask == b & mask)
+}
+
+fn in_mail(email: &str, tree: &str) -> bool {
+    let Some((user, domain)) = email.rsplit_once('@') else { return false };
+    match tree.rsplit_once('@') {
+        Some((tree_user, tree_domain)) => {
+            user == tree_user && domain.eq_ignore_ascii_case(tree_domain)
+        }
+        None => in_domain(domain, tree),
+    }
+}
+
+fn in_uri(uri: &str, tree: &str) -> bool {
+    url::Url::parse(uri).is_ok_and(|uri| uri.domain().is_some_and(|host| in_domain(host, tree)))
+}

@@ -1,0 +1,20 @@
+//! What the apiserver will trust, by Go's rules, and why not. No I/O.
+
+mod bundle;
+mod certificate;
+mod constraints;
+mod identity;
+pub mod mint;
+pub mod pasted;
+mod problem;
+mod signature;
+mod status;
+pub mod tls;
+mod verify;
+
+pub use bundle::Bundle;
+pub use certificate::{Certificate, Summary};
+pub use identity::Identity;
+pub use problem::Problem;
+pub use status::{Explanation, TrustStatus};
+pub use verify::{Assessment, Purpose, assess};

@@ -1,0 +1,50 @@
+//! A verdict on a chain, as `/status` and `check` report it.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Assessment, Problem, Summary};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TrustStatus {
+    /// `null` where that is not known.
+    pub trusted: Option<bool>,
+    /// Why it is not known.
+    pub unknown: Option<String>,
+    pub problem: Option<Explanation>,
+    /// The earliest end in the chain, the root included.
+    pub expires: Option<Timestamp>,
+    pub chain: Vec<Summary>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Explanation {
+    pub code: String,
+    pub cause: String,
+    pub cure: String,
+}
+
+impl TrustStatus {
+    pub fn unknown(why: &str) -> Self {
+        Self { unknown: Some(why.to_owned()), ..Self::default() }
+    }
+}
+
+impl From<&Assessment> for TrustStatus {
+    fn from(assessment: &Assessment) -> Self {
+        Self {
+            trusted: Some(assessment.problem.is_none()),
+            unknown: None,
+            problem: assessment.problem.as_ref().map(Explanation::from),
+            expires: assessment.expiry(),
+            chain: assessment.chain.clone(),
+        }
+    }
+}
+
+impl From<&Problem> for Explanation {
+    fn from(problem: &Problem) -> Self {
+        Self { code: problem.code().into(), cause: problem.cause(), cure: problem.cure() }
+    }
+}
