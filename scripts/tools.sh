@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Puts the programs that the cluster tests need in .tools/bin, unless they are there already.
+# They come from conda-forge, through micromamba, mamba or conda; micromamba is downloaded if need be.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+tools=$PWD/.tools
+
+installer() {
+  command -v micromamba || command -v mamba || command -v conda || {
+    if [ ! -x "$tools-installer/micromamba" ]; then
+      local platform
+      case "$(uname -s)-$(uname -m)" in
+        Linux-x86_64) platform=linux-64 ;;
+        Linux-aarch64) platform=linux-aarch64 ;;
+        *) echo "the cluster tests run on Linux only; 'cargo test' runs the rest" >&2 && exit 2 ;;
+      esac
+      mkdir -p "$tools-installer"
+      curl -fsSL -o "$tools-installer/micromamba" \
+        "https://github.com/mamba-org/micromamba-releases/releases/latest/download/micromamba-$platform" || {
+        echo "cannot download micromamba; install it (or mamba, or conda) and run this again" >&2 && exit 2
+      }
+      chmod +x "$tools-installer/micromamba"
+    fi
+    echo "$tools-installer/micromamba"
+  }
+}
+
+install() { # folder package...
+  local folder=$1 program
+  shift
+  [ "$(cat "$folder/.packages" 2>/dev/null)" != "$*" ] || return 0
+  program=$(installer)
+  rm -rf "$folder"
+  "$program" create --quiet --yes --prefix "$folder" --override-channels --channel conda-forge "$@" ||
+    { echo "cannot install $* from conda-forge; check the network" >&2 && exit 2; }
+  echo "$*" >"$folder/.packages"
+}
+
+install "$tools" kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2
+# An apiserver from before matchConditions, to test that the guard refuses it.
+install "$tools-old" kubernetes-server=1.25.3
+ln -sf "$tools-old/bin/kube-apiserver" "$tools/bin/kube-apiserver-1.25"

@@ -1,0 +1,4 @@
+//! The guard behind a real kube-apiserver, which is the judge of anything about Kubernetes.
+
+mod outages;
+mod split;

@@ -1,0 +1,164 @@
+//! A guard with a `cluster` section, running with the documented RBAC and nothing more.
+
+use serde_json::{Value, json};
+
+use super::apiserver::{Cluster, MUTATING, VALIDATING, entry};
+use super::guard::{Guard, Setup};
+use super::webhook::Webhook;
+use super::{wait_for, wait_until};
+
+pub const CANARY: &str = "0--webhook-guard-canary";
+
+impl Cluster {
+    /// Grants the user `guard` what docs/rbac.yaml lists, for these configurations.
+    pub fn grant_documented_rbac(&self, names: &[&str]) {
+        let list = |suffix: &str| {
+            json!(names.iter().map(|name| format!("{name}{suffix}")).collect::<Vec<_>>())
+                .to_string()
+        };
+        let text = include_str!("../../../docs/rbac.yaml")
+            .replace("[my-webhook]", &list(""))
+            .replace("[my-webhook--guard]", &list("--guard"));
+        for role in serde_saphyr::from_multiple::<Value>(&text).unwrap() {
+            self.grant("guard", &role);
+        }
+    }
+
+    /// Creates a Role or ClusterRole, and binds `user` to it.
+    pub fn grant(&self, user: &str, role: &Value) {
+        let (kind, metadata) = (role["kind"].as_str().unwrap(), &role["metadata"]);
+        let place = metadata["namespace"]
+            .as_str()
+            .map(|namespace| format!("/namespaces/{namespace}"))
+            .unwrap_or_default();
+        let path = format!("/apis/rbac.authorization.k8s.io/v1{place}/{}", kind.to_lowercase());
+        self.create(&format!("{path}s"), role);
+        let binding = json!({"metadata": metadata, "roleRef": {"kind": kind, "name": metadata["name"]}, "subjects": [{"kind": "User", "name": user}]});
+        self.create(&format!("{path}bindings"), &binding);
+    }
+
+    /// A mutating and a validating configuration named `name`, as a vendor would ship them.
+    pub fn install(&self, name: &str, webhook: &Webhook, more: &Value) {
+        let entry_name = format!("{name}.example.com");
+        self.configure(
+            MUTATING,
+            name,
+            &[entry(&entry_name, webhook.client_config("/mutate"), more.clone())],
+        );
+        self.configure(
+            VALIDATING,
+            name,
+            &[entry(&entry_name, webhook.client_config("/validate"), more.clone())],
+        );
+    }
+
+    pub fn configuration(&self, kind: &str, name: &str) -> Option<Value> {
+        Some(self.get(&format!("{kind}/{name}")))
+            .filter(|reply| reply.status != 404)
+            .map(|reply| reply.ok().json())
+    }
+
+    /// The guard's condition on a configuration's first entry.
+    pub fn condition(&self, kind: &str, name: &str) -> Option<String> {
+        let conditions = self.configuration(kind, name)?["webhooks"][0]["matchConditions"].take();
+        let ours =
+            conditions.as_array()?.iter().find(|condition| condition["name"] == "webhook-guard")?;
+        ours["expression"].as_str().map(str::to_owned)
+    }
+
+    /// Every webhook configuration's name and version: equal only if nothing was written in between.
+    pub fn versions(&self) -> Vec<String> {
+        let items = |kind| self.get(kind).ok().json()["items"].as_array().unwrap().clone();
+        let version = |item: Value| {
+            format!(
+                "{}@{}",
+                item["metadata"]["name"].as_str().unwrap(),
+                item["metadata"]["resourceVersion"].as_str().unwrap()
+            )
+        };
+        [MUTATING, VALIDATING].into_iter().flat_map(items).map(version).collect()
+    }
+
+    /// Waits until the apiserver has seen every earlier write of a configuration. Its watch is in
+    /// order, so it has once a new one takes effect.
+    pub fn await_admission(&self) {
+        let name = format!("00-marker-{}", fastrand::u32(..));
+        let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["podtemplates"], "operations": ["CREATE"]}]);
+        let template =
+            json!({"metadata": {"name": "marker"}, "template": super::apiserver::pod("marker")});
+        for kind in [MUTATING, VALIDATING] {
+            let selector = json!({"matchLabels": {"marker": name}});
+            self.configure(
+                kind,
+                &name,
+                &[entry(
+                    &format!("{name}.example.com"),
+                    json!({"url": "https://127.0.0.1:1"}),
+                    json!({"rules": rules, "objectSelector": selector}),
+                )],
+            );
+            let mut template = template.clone();
+            template["metadata"]["labels"] = json!({"marker": name});
+            // Either the marker refuses it, or a dead webhook that runs earlier does.
+            wait_until("the apiserver sees the marker", || {
+                !self
+                    .request(
+                        None,
+                        "POST",
+                        "/api/v1/namespaces/kube-system/podtemplates?dryRun=All",
+                        &template,
+                    )
+                    .is_ok()
+            });
+            self.delete(&format!("{kind}/{name}"));
+        }
+    }
+}
+
+impl Setup {
+    /// Protects each of `names` in `mode`, and is reached on loopback.
+    pub fn protecting(cluster: &Cluster, names: &[&str], mode: &str) -> Self {
+        let setup = Self::new().kubeconfig(&cluster.kubeconfig("guard"));
+        let protect: Vec<_> = names
+            .iter()
+            .map(|name| json!({"name": name, "mode": mode, "probe": {"interval": "300ms"}}))
+            .collect();
+        let advertise = json!({"url": format!("https://{}", setup.listen)});
+        setup.with(json!({"cluster": {"namespace": "kube-system", "advertise": advertise, "protect": protect}}))
+    }
+
+    /// Another replica behind the same address.
+    pub fn replica_of(self, first: &Guard) -> Self {
+        let mut replica = self.with(json!({"listen": first.listen, "reusePort": true, "cluster": {"advertise": first.config["cluster"]["advertise"]}}));
+        replica.listen = first.listen;
+        replica
+    }
+}
+
+impl Guard {
+    /// Waits until every listed configuration is in `state`, and returns why the first is.
+    #[track_caller]
+    pub fn await_state(&self, state: &str) -> String {
+        wait_for(&format!("the state is {state}"), || {
+            let all =
+                self.admin.send("GET", "/status", &[], "").ok()?.json()["cluster"]["protection"]
+                    .take();
+            all.as_array()?
+                .iter()
+                .all(|protection| protection["state"] == state)
+                .then(|| all[0]["why"].as_str().map(str::to_owned))?
+        })
+    }
+}
+
+/// A cluster whose `hook` is protected in `mode`.
+pub fn protected(mode: &str, more: &Value) -> (Cluster, Webhook, Guard) {
+    let (cluster, webhook) = (Cluster::start(), Webhook::start());
+    cluster.grant_documented_rbac(&["hook"]);
+    cluster.install("hook", &webhook, more);
+    let guard =
+        Setup::protecting(&cluster, &["hook"], mode).with(json!({"reusePort": true})).start();
+    guard.await_state("protected");
+    cluster.await_admission();
+    (cluster, webhook, guard)
+}
