@@ -12,7 +12,7 @@ lint:
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
 
 tools:
-	@scripts/tools.sh
+	@tests/tools.sh
 
 bench: tools
 	cargo bench --locked

@@ -8,4 +8,6 @@
 
 mod cluster;
 mod local;
+mod nodes;
+mod shipping;
 mod support;

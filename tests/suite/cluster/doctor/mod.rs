@@ -1,0 +1,1 @@
+//! `doctor` against planted faults.

@@ -1,0 +1,1 @@
+//! The incidents, on real kubelets. `make e2e` runs these.

@@ -1,0 +1,1 @@
+//! The chart, the alerts and the dashboard.
