@@ -30,6 +30,8 @@ mod proxy;
 
 mod protect;
 
+mod doctor;
+
 mod admin;
 
 mod app;

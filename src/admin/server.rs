@@ -108,6 +108,7 @@ mod tests {
             listen: File::default().listen.0,
             is_listening: true.into(),
             config_problems: Default::default(),
+            findings: Default::default(),
             cluster: None,
         };
         let statuses = |is_local| {

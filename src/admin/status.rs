@@ -22,6 +22,7 @@ pub struct Guard {
     pub is_listening: AtomicBool,
     pub config_problems: Mutex<Vec<String>>,
     pub cluster: Option<Arc<protect::Shared>>,
+    pub findings: Mutex<Option<crate::doctor::Report>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -63,6 +63,7 @@ impl App {
             listen: socket.local_addr()?,
             is_listening: false.into(),
             config_problems: Default::default(),
+            findings: Default::default(),
             cluster: file.cluster.as_ref().map(|_| Arc::default()),
         });
         let (drain_delay, admin_address) = (file.drain_delay.0, admin.local_addr()?);
