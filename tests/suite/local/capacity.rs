@@ -1,0 +1,86 @@
+//! Tenants cannot use up what is kept for critical requests.
+
+use serde_json::json;
+use tokio::sync::watch;
+
+use crate::support::client::Client;
+use crate::support::guard::Setup;
+use crate::support::webhook::{Answer, Webhook, by_name};
+use crate::support::{RUNTIME, assert_has, review, wait_until};
+
+/// Holds every request for the object `slow` until the gate opens.
+fn gated_webhook(is_http2: bool) -> (Webhook, watch::Sender<bool>) {
+    let (mut webhook, (gate, gated)) = (Webhook::start(), watch::channel(false));
+    webhook.listener.is_http2 = is_http2;
+    webhook.restart();
+    webhook.answer(move |seen| {
+        if seen.name() == "slow" {
+            Answer::Gated(gated.clone(), Box::new(seen.allow()))
+        } else {
+            by_name(seen)
+        }
+    });
+    (webhook, gate)
+}
+
+#[test]
+fn with_every_other_slot_taken_a_critical_request_gets_its_real_verdict() {
+    const SLOTS: usize = 150;
+    for is_http2 in [false, true] {
+        let (webhook, gate) = gated_webhook(is_http2);
+        let guard = Setup::before(&webhook)
+            .with(json!({"limits": {"maxInFlight": SLOTS}, "routes": [{"maxWait": "28s"}]}))
+            .start();
+        // One shared connection, as the apiserver uses on loopback.
+        let client = Client::tls(guard.listen, &guard.ca.pem()).http2();
+        let of_tenants = [
+            review::pod("shop", "slow"),
+            review::review("system:node:n1", "UPDATE", "pods/status", "shop", "slow", "{}"),
+        ];
+        let held: Vec<_> = of_tenants
+            .iter()
+            .cycle()
+            .take(2 * SLOTS)
+            .map(|body| client.spawn_post("/?timeout=30s", body.clone()))
+            .collect();
+        wait_until("all are at the webhook", || webhook.seen().len() == 2 * SLOTS);
+
+        for excess in of_tenants {
+            assert_has(&client.post("/", excess).message(), &["too many"]);
+        }
+        assert!(client.post("/", review::pod("kube-system", "deny-me")).is_denial());
+        gate.send_replace(true);
+        assert!(held.into_iter().all(|reply| RUNTIME.block_on(reply).unwrap().unwrap().is_ok()));
+        assert_eq!(guard.count("bypassed"), 0.0);
+    }
+}
+
+#[test]
+fn tenants_large_bodies_leave_room_for_a_large_critical_one() {
+    let (webhook, gate) = gated_webhook(false);
+    let guard = Setup::before(&webhook)
+        .with(json!({"limits": {"maxBody": "16MiB"}, "routes": [{"maxWait": "28s"}]}))
+        .start();
+    let large = |namespace, name| {
+        review::review(
+            "ann",
+            "CREATE",
+            "configmaps",
+            namespace,
+            name,
+            &format!("\"{}\"", "x".repeat(15 << 20)),
+        )
+    };
+    let client = guard.client.clone().http2();
+    let held = [(); 2].map(|()| client.spawn_post("/?timeout=30s", large("shop", "slow")));
+    wait_until("both are at the webhook", || webhook.seen().len() == 2);
+
+    assert_has(&client.post("/?timeout=30s", large("shop", "third")).message(), &["too many"]);
+    assert!(client.post("/?timeout=30s", large("kube-system", "deny-me")).is_denial());
+    client.post("/", review::ordinary()).ok();
+    gate.send_replace(true);
+    assert!(held.into_iter().all(|reply| RUNTIME.block_on(reply).unwrap().unwrap().is_ok()));
+    wait_until("the bytes are given back", || {
+        client.post("/?timeout=30s", large("shop", "fourth")).is_ok()
+    });
+}
