@@ -45,7 +45,10 @@ pub async fn apply(client: &Client, write: &Write, effect: Effect) -> Result<(),
         Action::Create => {
             let mut manifest = manifest(object);
             manifest["metadata"]["resourceVersion"] = IF_ABSENT.into();
-            within(SECONDS, api.patch(name, &params, &Patch::Apply(manifest))).await?
+            match within(SECONDS, api.patch(name, &params, &Patch::Apply(manifest))).await {
+                Err(Trouble::Refused(why)) if why.contains("matchConditions: field not declared") => return Err(no_match_conditions()),
+                result => result?,
+            }
         }
         Action::Update => {
             within(SECONDS, api.patch(name, &params, &Patch::Merge(merge_patch(object)))).await?
@@ -57,9 +60,14 @@ pub async fn apply(client: &Client, write: &Write, effect: Effect) -> Result<(),
         .map(|stored| stored.entries)
         .unwrap_or_default();
     if has_conditions(&object.entries) && !has_conditions(&stored) {
-        return Err(Trouble::Refused("this cluster drops matchConditions; upgrade to Kubernetes 1.30 or later, or use a static route".into()));
+        // Known to the apiserver, but behind a feature gate.
+        return Err(no_match_conditions());
     }
     Ok(())
+}
+
+fn no_match_conditions() -> Trouble {
+    Trouble::Refused("this cluster has no matchConditions; upgrade to Kubernetes 1.30 or later, or use a static route".into())
 }
 
 /// Whether `original` could be written, before a twin is made that would be of no use otherwise.

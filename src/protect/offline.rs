@@ -79,7 +79,7 @@ impl Session {
         file: Option<&File>,
     ) -> Result<Wanted, Error> {
         let default = File::default();
-        let (stamp, file) = (i64::from(file.is_some()), file.unwrap_or(&default));
+        let (is_given, file) = (file.is_some(), file.unwrap_or(&default));
         let canary = Canary::all(&self.cluster).map(|(canary, _)| canary).next();
         let cnis = match canary.as_ref().and_then(|canary| canary.cnis.clone()) {
             None if file.critical.narrows() => cni::detect(&self.client).await?,
@@ -92,7 +92,7 @@ impl Session {
             }
             let asked =
                 wanted::settings(file.cluster.as_ref(), &key.name, file.rules(cnis.as_ref()));
-            let stored = self.record(key).filter(|_| stamp == 0).map(|record| record.settings);
+            let stored = self.record(key).filter(|_| !is_given).map(|record| record.settings);
             let mut settings = Settings { mode: Mode::Split, ..stored.unwrap_or(asked) };
             settings.address = settings
                 .address
@@ -100,7 +100,7 @@ impl Session {
                 .filter(|_| made_by == Maker::Render);
             intents.insert(
                 key.clone(),
-                Intent::Protect(Arc::new(Claim { made_by, guard: None, stamp, settings })),
+                Intent::Protect(Arc::new(Claim { made_by, guard: None, stamp: 0, settings })),
             );
         }
         Ok(Wanted { intents, ca_bundle: None, seed: self.seed.clone() })

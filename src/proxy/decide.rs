@@ -155,7 +155,10 @@ impl Pending {
             "the webhook's denial was overridden by {:?}, which expires at {}",
             lift.name, lift.expires
         );
-        Some(json(StatusCode::OK, reply::admit(&envelope, &warning, ("overridden", &lift.name))))
+        Some(json(
+            StatusCode::OK,
+            reply::admit(&envelope, &warning, ("webhook-guard.overridden", &lift.name)),
+        ))
     }
 
     fn failed(&mut self, failure: Failure) -> Result<(Response<Bytes>, Ticket), Refusal> {
@@ -197,7 +200,13 @@ impl Pending {
             "bypassed the failing webhook {} for a critical request (rule {rule}): {failure}",
             self.way.route.name
         );
-        Ok((json(StatusCode::OK, reply::admit(envelope, &warning, ("bypassed", rule))), ticket))
+        Ok((
+            json(
+                StatusCode::OK,
+                reply::admit(envelope, &warning, ("webhook-guard.bypassed", rule)),
+            ),
+            ticket,
+        ))
     }
 
     fn refuse(&self, failure: Failure) -> Refusal {

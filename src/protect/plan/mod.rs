@@ -34,7 +34,7 @@ pub enum Intent {
     /// Repair what exists, by the twin's own record, and start nothing.
     Keep,
     /// Add no condition, and keep a twin only for those that are there.
-    BackOff,
+    BackOff(Option<Arc<Claim>>),
     Release(Skip),
 }
 

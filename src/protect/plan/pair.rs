@@ -148,26 +148,7 @@ impl Pair<'_> {
             _ if self.live.annotations.contains_key(SKIP) && !is_rescue => {
                 return self.release(Skip::Leave, &format!("it has the annotation {SKIP}; remove that, or run `webhook-guard rescue {name}`"));
             }
-            Intent::BackOff => {
-                let why = format!(
-                    "its owner keeps removing the condition; have the owner ship what `webhook-guard render {name}` prints"
-                );
-                let target =
-                    self.shape(self.stored.clone(), Conditions::Leave, State::Contested, why);
-                return match self
-                    .live
-                    .entries
-                    .iter()
-                    .all(|entry| entry.condition(CONDITION).is_some())
-                {
-                    true => Target {
-                        state: State::Protected,
-                        why: "its owner ships the condition".into(),
-                        ..target
-                    },
-                    false => target,
-                };
-            }
+            Intent::BackOff(claim) => return self.back_off(claim.as_deref()),
             Intent::Protect(_) | Intent::Keep => {}
         }
         let record = match (self.record(claim), claim.and_then(|_| twin::name_obstacle(&key.name)))
@@ -204,6 +185,17 @@ impl Pair<'_> {
             original.annotations.remove(SKIP);
         }
         target
+    }
+
+    fn back_off(&self, claim: Option<&Claim>) -> Target {
+        let record = self.record(claim).unwrap_or_else(|_| self.stored.clone());
+        let is_cured = record.is_some() && self.live.entries.iter().all(|entry| self.is_shipped(entry, None));
+        let name = shell_word(&self.live.key.name);
+        let (state, why) = match is_cured {
+            true => (State::Protected, "split: its owner ships the condition".into()),
+            false => (State::Contested, format!("its owner keeps removing the condition; have the owner ship what `webhook-guard render {name}` prints")),
+        };
+        self.shape(record, Conditions::Leave, state, why)
     }
 
     fn release(&self, skip: Skip, why: &str) -> Target {

@@ -1,8 +1,13 @@
 //! The guard behind a real kube-apiserver, which is the judge of anything about Kubernetes.
 
+mod cel;
 mod chains;
+mod changes;
+mod denials;
 mod doctor;
+mod independence;
 mod outages;
+mod rescue;
 mod rotation;
 mod split;
 mod verdicts;

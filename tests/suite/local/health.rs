@@ -145,7 +145,10 @@ fn a_bypass_leaves_every_trace_and_an_outage_is_no_flood() {
         response["warnings"][0].as_str().unwrap(),
         &["webhook-guard: bypassed", "core/system-namespaces", "refused"],
     );
-    assert_eq!(response["auditAnnotations"], json!({"bypassed": "core/system-namespaces"}));
+    assert_eq!(
+        response["auditAnnotations"],
+        json!({"webhook-guard.bypassed": "core/system-namespaces"})
+    );
     assert_eq!(guard.await_line("without the webhook's consent")["namespace"], "kube-system");
     assert_eq!(
         guard.metric(

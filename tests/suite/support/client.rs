@@ -116,7 +116,7 @@ impl Client {
     ) -> Result<Reply, Error> {
         let mut request = http::Request::builder().method(method);
         for (name, value) in headers {
-            request = request.header(*name, *value);
+            request = request.header(*name, value.as_bytes());
         }
         let (response, sender) = if self.is_http2 {
             let request =

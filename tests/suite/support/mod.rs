@@ -6,6 +6,7 @@ pub mod guard;
 pub mod pki;
 pub mod protecting;
 pub mod review;
+pub mod valve;
 pub mod webhook;
 
 use std::net::{SocketAddr, TcpListener};

@@ -140,6 +140,11 @@ impl Webhook {
         self.shared.seen.lock().unwrap().clone()
     }
 
+    /// What it has seen since the last call.
+    pub fn take_seen(&self) -> Vec<Seen> {
+        std::mem::take(&mut self.shared.seen.lock().unwrap())
+    }
+
     /// The requests for the object `name`.
     pub fn seen_for(&self, name: &str) -> Vec<Seen> {
         self.seen().into_iter().filter(|seen| seen.name() == name).collect()
