@@ -10,40 +10,69 @@ use http::{HeaderValue, Method, Response, StatusCode};
 use http_body_util::Full;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::TcpListener;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, UnixListener};
 
 use super::{Guard, gauges};
 use crate::admission::reply;
 
 const HEAD_LIMIT: Duration = Duration::from_secs(5);
 const CONNECTION_LIMIT: Duration = Duration::from_secs(60);
+/// After a failed accept: out of descriptors, most likely.
+const PAUSE: Duration = Duration::from_millis(50);
 
-pub async fn serve(guard: Arc<Guard>, listener: TcpListener) {
+pub async fn serve(guard: Arc<Guard>, listener: impl Into<Listener>) {
+    let listener = listener.into();
     loop {
-        let Ok((stream, peer)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-            continue;
+        let accepted = match &listener {
+            Listener::Port(listener) => listener.accept().await.map(|(stream, peer)| {
+                converse(guard.clone(), stream, peer.ip().to_canonical().is_loopback())
+            }),
+            Listener::Socket(listener) => {
+                listener.accept().await.map(|(stream, _)| converse(guard.clone(), stream, true))
+            }
         };
-        let (guard, is_local) = (guard.clone(), peer.ip().to_canonical().is_loopback());
-        let service = hyper::service::service_fn(move |request| {
-            std::future::ready(Ok::<_, Infallible>(answer(
-                &guard,
-                request.method(),
-                request.uri().path(),
-                is_local,
-            )))
-        });
-        let mut builder = http1::Builder::new();
-        builder
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEAD_LIMIT)
-            .keep_alive(false)
-            .max_buf_size(16 * 1024);
-        tokio::spawn(tokio::time::timeout(
-            CONNECTION_LIMIT,
-            builder.serve_connection(TokioIo::new(stream), service),
-        ));
+        if accepted.is_err() {
+            tokio::time::sleep(PAUSE).await;
+        }
     }
+}
+
+pub enum Listener {
+    Port(TcpListener),
+    /// Whoever may open the file counts as a loopback peer.
+    Socket(UnixListener),
+}
+
+impl From<TcpListener> for Listener {
+    fn from(listener: TcpListener) -> Self {
+        Self::Port(listener)
+    }
+}
+
+impl From<UnixListener> for Listener {
+    fn from(listener: UnixListener) -> Self {
+        Self::Socket(listener)
+    }
+}
+
+fn converse(
+    guard: Arc<Guard>,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    is_local: bool,
+) {
+    let service = hyper::service::service_fn(move |request| {
+        let reply = answer(&guard, request.method(), request.uri().path(), is_local);
+        std::future::ready(Ok::<_, Infallible>(reply))
+    });
+    let mut builder = http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_LIMIT)
+        .keep_alive(false)
+        .max_buf_size(16 * 1024);
+    let connection = builder.serve_connection(TokioIo::new(stream), service);
+    tokio::spawn(tokio::time::timeout(CONNECTION_LIMIT, connection));
 }
 
 fn answer(guard: &Guard, method: &Method, path: &str, is_local: bool) -> Response<Full<Bytes>> {

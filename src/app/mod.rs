@@ -5,12 +5,14 @@ mod reload;
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::net::TcpSocket;
+use tokio::net::{TcpListener, TcpSocket, UnixListener};
 
 use self::reload::Reloader;
 use crate::admin::{self, Guard};
@@ -42,6 +44,10 @@ pub enum StartError {
     Io(#[from] io::Error),
 }
 
+/// Names a Unix socket on which this process alone answers as on its admin port. It is a variable
+/// so that `status`, run in the same container, finds the socket with no flag.
+pub const SOCKET_VARIABLE: &str = "WEBHOOK_GUARD_SOCKET";
+
 const BACKLOG: u32 = 1024;
 
 impl App {
@@ -52,9 +58,14 @@ impl App {
         let unbindable = |key, address: SocketAddr, error: io::Error| {
             loader.source().error(key, format!("cannot listen on {address}: {error}; stop what is using that port, or choose another address"))
         };
-        let admin =
-            proxy::bind(file.admin.0, file.reuse_port).and_then(|socket| socket.listen(BACKLOG));
-        let admin = admin.map_err(|error| unbindable("admin", file.admin.0, error))?;
+        let own_socket = socket_path().map(|path| listen_at(&path)).transpose()?;
+        // Scrapes of a shared port would mix two guards' counters. A guard that can be probed
+        // through its socket therefore waits its turn for the port.
+        let takes_turns = file.reuse_port && own_socket.is_some();
+        let admin = match listen(file.admin.0, file.reuse_port && !takes_turns) {
+            Err(error) if takes_turns && error.kind() == io::ErrorKind::AddrInUse => None,
+            admin => Some(admin.map_err(|error| unbindable("admin", file.admin.0, error))?),
+        };
         let socket = proxy::bind(file.listen.0, file.reuse_port)
             .map_err(|error| unbindable("listen", file.listen.0, error))?;
 
@@ -66,17 +77,19 @@ impl App {
             findings: Default::default(),
             cluster: file.cluster.as_ref().map(|_| Arc::default()),
         });
-        let (drain_delay, admin_address) = (file.drain_delay.0, admin.local_addr()?);
+        let drain_delay = file.drain_delay.0;
+        let admin_address = admin.as_ref().map_or(Ok(file.admin.0), TcpListener::local_addr)?;
         let reloader = Reloader::start(guard.clone(), loader, config, access).await?;
         let (rechecking, tidying) = (guard.proxy.clone(), guard.proxy.clone());
-        let tasks = vec![
-            Task::spawn(admin::serve(guard.clone(), admin)),
+        let mut tasks = vec![
+            Task::spawn(serve_admin(guard.clone(), admin, admin_address)),
             Task::spawn(reloader.run()),
             Task::spawn(async move {
                 recheck::run(&rechecking.ledger, |route| rechecking.router.backend(route)).await
             }),
             Task::spawn(keep_time(tidying)),
         ];
+        tasks.extend(own_socket.map(|socket| Task::spawn(admin::serve(guard.clone(), socket))));
         tracing::info!(version = env!("CARGO_PKG_VERSION"), listen = %guard.listen, admin = %admin_address, "starting");
         Ok(Self { guard, admin: admin_address, socket, drain_delay, _tasks: tasks })
     }
@@ -100,6 +113,40 @@ impl App {
         guard.proxy.ledger.summarise();
         tracing::info!("stopped");
         Ok(())
+    }
+}
+
+pub fn socket_path() -> Option<PathBuf> {
+    std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+fn listen(address: SocketAddr, reuse_port: bool) -> io::Result<TcpListener> {
+    proxy::bind(address, reuse_port)?.listen(BACKLOG)
+}
+
+fn listen_at(path: &Path) -> io::Result<UnixListener> {
+    // A container that restarts finds the socket of its last run.
+    let is_stale = path.metadata().is_ok_and(|file| file.file_type().is_socket())
+        && std::os::unix::net::UnixStream::connect(path).is_err();
+    let cleared = if is_stale { std::fs::remove_file(path) } else { Ok(()) };
+    cleared.and_then(|()| UnixListener::bind(path)).map_err(|error| {
+        io::Error::other(format!(
+            "{SOCKET_VARIABLE}: cannot listen on {}: {error}; name an unused path in a writable folder",
+            crate::text::printable(&path.to_string_lossy())
+        ))
+    })
+}
+
+async fn serve_admin(guard: Arc<Guard>, mut listener: Option<TcpListener>, address: SocketAddr) {
+    if listener.is_none() {
+        tracing::info!(admin = %address, "the admin port is in use; waiting to take it over");
+    }
+    loop {
+        if let Some(listener) = listener {
+            return admin::serve(guard, listener).await;
+        }
+        tokio::time::sleep(Duration::from_millis(250)).await;
+        listener = listen(address, false).ok();
     }
 }
 
