@@ -1,15 +1,41 @@
-export PATH := $(CURDIR)/.tools/bin:$(PATH)
+export PATH := $(CURDIR)/.tools/bin:$(PATH):/usr/sbin:/sbin
 
-.PHONY: test lint tools bench
+CHART := charts/webhook-guard
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+IMAGE ?= webhook-guard:$(VERSION)
+HOST = $(shell rustc --print host-tuple)
+# A store of its own needs no daemon and no kernel driver, and leaves the user's images alone.
+BUILDAH := buildah --storage-driver vfs --root "$(CURDIR)/target/image/store" --runroot "$(CURDIR)/target/image/run"
+
+.PHONY: test e2e lint image tools bench
 
 # Everything but the tests on real nodes, which need root.
 test: tools
 	cargo test --locked --no-fail-fast -- --include-ignored --skip nodes::
 
-lint:
+# The incidents on real kubelets. ONLY=NAME picks some; the logs stay in target/e2e.
+e2e: tools
+	@tests/suite/nodes/machine.sh check
+	$(MAKE) image IMAGE=webhook-guard:$(VERSION)
+	cargo test --locked --test suite -- --ignored --test-threads 1 nodes::$(ONLY)
+
+lint: tools
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- --deny warnings
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
+	helm lint --strict $(CHART) --set 'protect[0].name=example'
+	helm lint --strict $(CHART) --values tests/suite/shipping/every_value.yaml
+	promtool check rules --lint-fatal $(CHART)/files/alerts.yaml
+
+# The Dockerfile's image, with no base image to pull, as an archive for `docker load` or `ctr images import`.
+image:
+	@command -v buildah >/dev/null || { echo "make image needs buildah; install it, or run 'docker build .'" >&2; exit 2; }
+	RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --target $(HOST) --target-dir target
+	rm -rf target/image
+	install -D -m 755 target/$(HOST)/release/webhook-guard target/image/build/webhook-guard
+	$(BUILDAH) build --quiet --isolation chroot --pull-never --timestamp 0 --build-context build=target/image/build --iidfile target/image/id .
+	$(BUILDAH) push --quiet "$$(cat target/image/id)" "docker-archive:target/image/webhook-guard.tar:$(IMAGE)"
+	@echo "$(IMAGE) is in target/image/webhook-guard.tar"
 
 tools:
 	@tests/tools.sh

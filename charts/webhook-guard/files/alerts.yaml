@@ -1,0 +1,153 @@
+# Prometheus rules for webhook-guard. Load this file as it is, or set prometheusRule.enabled.
+# Each alert has an entry in docs/runbook.md. Replicas are folded together, so one fault pages once.
+groups:
+  - name: webhook-guard
+    rules:
+      - alert: WebhookGuardCertificateMismatch
+        expr: min by (cluster, namespace, job, route, side) (webhook_guard_certificate_trusted) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The {{ $labels.side }} certificate of {{ $labels.route }} is not trusted.
+          description: >-
+            {{ if eq $labels.side "guard" }}The guard{{ else }}The webhook{{ end }} serves a certificate
+            that its caller's caBundle rejects. Put the CA that signed it in the caBundle, or restart
+            the pod if it still serves an old one. `webhook-guard status` names the cause and the cure.
+
+      - alert: WebhookGuardCertificateExpiring
+        expr: >-
+          min by (cluster, namespace, job, route, side) (webhook_guard_certificate_expiry_timestamp_seconds)
+          - time() < 7 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.side }} certificate of {{ $labels.route }} has under a week left.
+          description: Renew it, or the CA above it. `webhook-guard status` shows the date.
+
+      - alert: WebhookGuardCertificateHeldBack
+        expr: max by (cluster, namespace, job) (webhook_guard_certificate_held_back) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The guard cannot start serving its new certificate.
+          description: Add the new CA to the caBundle. A guard that restarts no longer has the old certificate.
+
+      - alert: WebhookGuardWebhookDown
+        expr: min by (cluster, namespace, job, route) (webhook_guard_backend_healthy) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The webhook behind {{ $labels.route }} is down.
+          description: Ordinary requests meet its failurePolicy. `webhook-guard status` names the cause.
+
+      - alert: WebhookGuardBypassing
+        expr: >-
+          sum by (cluster, namespace, job, route, outcome)
+          (increase(webhook_guard_requests_total{outcome=~"bypassed|overridden"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Requests were {{ $labels.outcome }} on {{ $labels.route }}.
+          description: They were admitted without the webhook's consent. `webhook-guard status` lists them.
+
+      - alert: WebhookGuardRecheckDenied
+        expr: >-
+          sum by (cluster, namespace, job, route)
+          (increase(webhook_guard_rechecks_total{result="denied"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The webhook behind {{ $labels.route }} would have denied a bypassed request.
+          description: The object is in the cluster. `webhook-guard status` names it; mend or delete it.
+
+      - alert: WebhookGuardDenialLoop
+        expr: max by (cluster, namespace, job, route) (webhook_guard_denial_loops) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A controller keeps getting the same denial from {{ $labels.route }}.
+          description: Its work is stuck, and the guard does not bypass denials. `webhook-guard status` shows the denial.
+
+      - alert: WebhookGuardAbsent
+        expr: absent(webhook_guard_build_info)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus sees no webhook-guard.
+          description: Either no guard runs or none is scraped, so its other alerts cannot fire.
+
+      # Finds the guard's targets by what they have exported, whatever their job is called.
+      - alert: WebhookGuardInstanceDown
+        expr: up == 0 and on (cluster, job, instance) last_over_time(webhook_guard_build_info[1d])
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The guard at {{ $labels.instance }} does not answer.
+          description: Critical requests that are sent to it skip the webhook. Look at its pod and its node.
+
+      - alert: WebhookGuardUnreachable
+        expr: min by (cluster, namespace, job) (webhook_guard_reachable) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The apiserver cannot call the guard.
+          description: Critical requests skip protected webhooks, even healthy ones. Check the path to the guard's port.
+
+      # The apiserver makes this series at the first failure, and increase() would miss that one.
+      - alert: WebhookGuardFailingOpen
+        expr: |-
+          sum by (cluster, name) (
+            increase(apiserver_admission_webhook_fail_open_count{name=~"webhook-guard(-leases)?[.].+"}[10m]) > 0
+            or (
+              apiserver_admission_webhook_fail_open_count{name=~"webhook-guard(-leases)?[.].+"}
+              unless last_over_time(apiserver_admission_webhook_fail_open_count[1h] offset 10m)
+              and on (cluster, job, instance) up offset 10m == 1
+            )
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The apiserver is failing open on the twin entry {{ $labels.name }}.
+          description: Critical requests were admitted without reaching the guard. Only the audit log lists them.
+
+      # Without `state`, so that moving between these states does not restart the wait.
+      - alert: WebhookGuardProtectionMissing
+        expr: >-
+          max by (cluster, namespace, job, configuration)
+          (webhook_guard_protected{state!~"protected|observed|contested"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.configuration }} is not protected."
+          description: Its next outage can deadlock the cluster. `webhook-guard status` says why.
+
+      # The guard tries again after each back-off, so the state comes and goes.
+      - alert: WebhookGuardProtectionContested
+        expr: >-
+          max by (cluster, namespace, job, configuration)
+          (max_over_time(webhook_guard_protected{state="contested"}[15m])) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The owner of {{ $labels.configuration }} keeps removing its protection.
+          description: Have the owner ship what `webhook-guard render {{ $labels.configuration }}` prints.
+
+      - alert: WebhookGuardConfigInvalid
+        expr: min by (cluster, namespace, job) (webhook_guard_config_valid) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The guard cannot use its config, or a file that it names.
+          description: It runs on the last good one, and would not survive a restart. `webhook-guard status` names the key.
+
+      - alert: WebhookGuardDoctorError
+        expr: max by (cluster, code, kind, name) (webhook_guard_findings{severity="error"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.kind }} {{ $labels.name }} has the error {{ $labels.code }}."
+          description: "`webhook-guard doctor` explains it and gives the cure."
+
+      - alert: WebhookGuardDoctorWarning
+        expr: max by (cluster, code, kind, name) (webhook_guard_findings{severity="warning"}) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.kind }} {{ $labels.name }} has the warning {{ $labels.code }}."
+          description: "`webhook-guard doctor` explains it and gives the cure."

@@ -1,0 +1,112 @@
+{{/*
+A role and its binding. Takes `root`, `rules` as YAML, and the `account`'s suffix; optionally the
+role's `suffix`, `namespace`, `isClusterScoped` and `annotations`.
+*/}}
+{{- define "webhook-guard.grant" -}}
+{{- $kind := .isClusterScoped | default false | ternary "ClusterRole" "Role" -}}
+{{- $name := include "webhook-guard.name" .root -}}
+{{- $metadata := include "webhook-guard.metadata" . | fromYaml -}}
+{{- with .annotations -}}
+  {{- $_ := set $metadata "annotations" . -}}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+rules:
+  {{- trim .rules | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ quote $metadata.name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ print $name .account | quote }}, namespace: {{ quote .root.Release.Namespace }}}
+{{- end -}}
+
+{{- define "webhook-guard.bothKinds" -}}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+{{- end -}}
+
+{{/* An empty resourceNames would mean every name, so no rule is rendered with one. */}}
+{{- define "webhook-guard.clusterRules" -}}
+{{- $scope := include "webhook-guard.scope" . | fromJson -}}
+{{- if or $scope.watches .Values.tls.webhookConfigs }}
+{{ include "webhook-guard.bothKinds" . }}
+  {{- if not $scope.watches }}
+  resourceNames: {{ toJson .Values.tls.webhookConfigs }}
+  {{- end }}
+  verbs: [list, watch]
+{{- end }}
+{{- if $scope.names }}
+{{ include "webhook-guard.bothKinds" . }}
+  resourceNames: {{ toJson $scope.names }}
+  verbs: [patch]
+{{ include "webhook-guard.bothKinds" . }}
+  resourceNames: {{ toJson $scope.twins }}
+  verbs: [create, patch, delete]
+{{- end }}
+{{- if $scope.writes }}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations]
+  resourceNames: [0--{{ include "webhook-guard.name" . }}-canary]
+  verbs: [create, patch]
+{{- end }}
+{{- if $scope.watches }}
+- apiGroups: [""]
+  resources: [services]
+  verbs: [list, watch]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list, watch]
+{{- end }}
+{{- if $scope.writes }}
+- apiGroups: [""]
+  resources: [nodes]
+  verbs: [list]
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
+{{- end }}
+{{- end -}}
+
+{{- define "webhook-guard.ownRules" -}}
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ include "webhook-guard.name" . }}-ca]
+  verbs: [get, create, patch]
+- apiGroups: [""]
+  resources: [configmaps]
+  resourceNames: [{{ include "webhook-guard.name" . }}-canary]
+  verbs: [create, patch]
+{{- end -}}
+
+{{- define "webhook-guard.eventRules" -}}
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+{{- end -}}
+
+{{- define "webhook-guard.releaseClusterRules" -}}
+{{- $scope := include "webhook-guard.scope" . | fromJson -}}
+{{ include "webhook-guard.bothKinds" . }}
+  verbs: [list]
+{{- if $scope.names }}
+{{ include "webhook-guard.bothKinds" . }}
+  resourceNames: {{ toJson $scope.names }}
+  verbs: [patch]
+{{- end }}
+{{ include "webhook-guard.bothKinds" . }}
+  resourceNames: {{ append $scope.twins (printf "0--%s-canary" (include "webhook-guard.name" .)) | toJson }}
+  verbs: [patch, delete]
+{{- end -}}
+
+{{- define "webhook-guard.releaseOwnRules" -}}
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ include "webhook-guard.name" . }}-ca]
+  verbs: [get, delete]
+{{- end -}}

@@ -1,0 +1,17 @@
+{{- $scope := include "webhook-guard.scope" . | fromJson -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "webhook-guard.metadata" (dict "root" .) | nindent 2 }}
+{{- with include "webhook-guard.clusterRules" . }}
+{{- include "webhook-guard.grant" (dict "root" $ "account" "" "isClusterScoped" true "rules" .) }}
+{{- end }}
+{{- if $scope.writes }}
+{{- include "webhook-guard.grant" (dict "root" . "account" "" "rules" (include "webhook-guard.ownRules" .)) }}
+{{- end }}
+{{- if $scope.watches }}
+{{- include "webhook-guard.grant" (dict "root" . "account" "" "suffix" "-events" "namespace" "kube-system" "rules" (include "webhook-guard.eventRules" .)) }}
+{{- end }}
+{{- if .Values.doctor.enabled }}
+{{- include "webhook-guard.grant" (dict "root" . "account" "" "suffix" "-doctor" "isClusterScoped" true "rules" (.Files.Get "files/doctor-rules.yaml")) }}
+{{- end }}
