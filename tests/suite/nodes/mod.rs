@@ -1,1 +1,9 @@
 //! The incidents, on real kubelets. `make e2e` runs these.
+
+mod day_two;
+mod gmsa;
+mod inserted;
+mod lab;
+mod rancher;
+mod too_late;
+mod worst_case;
