@@ -46,7 +46,11 @@ pub async fn apply(client: &Client, write: &Write, effect: Effect) -> Result<(),
             let mut manifest = manifest(object);
             manifest["metadata"]["resourceVersion"] = IF_ABSENT.into();
             match within(SECONDS, api.patch(name, &params, &Patch::Apply(manifest))).await {
-                Err(Trouble::Refused(why)) if why.contains("matchConditions: field not declared") => return Err(no_match_conditions()),
+                Err(Trouble::Refused(why))
+                    if why.contains("matchConditions: field not declared") =>
+                {
+                    return Err(no_match_conditions());
+                }
                 result => result?,
             }
         }

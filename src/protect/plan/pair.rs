@@ -189,11 +189,17 @@ impl Pair<'_> {
 
     fn back_off(&self, claim: Option<&Claim>) -> Target {
         let record = self.record(claim).unwrap_or_else(|_| self.stored.clone());
-        let is_cured = record.is_some() && self.live.entries.iter().all(|entry| self.is_shipped(entry, None));
+        let is_cured =
+            record.is_some() && self.live.entries.iter().all(|entry| self.is_shipped(entry, None));
         let name = shell_word(&self.live.key.name);
         let (state, why) = match is_cured {
             true => (State::Protected, "split: its owner ships the condition".into()),
-            false => (State::Contested, format!("its owner keeps removing the condition; have the owner ship what `webhook-guard render {name}` prints")),
+            false => (
+                State::Contested,
+                format!(
+                    "its owner keeps removing the condition; have the owner ship what `webhook-guard render {name}` prints"
+                ),
+            ),
         };
         self.shape(record, Conditions::Leave, state, why)
     }

@@ -112,7 +112,9 @@ fn a_hung_guard_before_three_webhooks_costs_no_election_and_no_node() {
     let holder = wait_for("it leads", || lease()["holderIdentity"].as_str().map(str::to_owned));
 
     // A write that meets a conflict passes through admission twice.
-    wait_until("it has done with the node", || cluster.get("/api/v1/nodes/n1").text().contains("node.alpha.kubernetes.io/ttl"));
+    wait_until("it has done with the node", || {
+        cluster.get("/api/v1/nodes/n1").text().contains("node.alpha.kubernetes.io/ttl")
+    });
     cluster.await_admission();
     guard.process.signal("STOP");
     let hung = jiff::Timestamp::now();

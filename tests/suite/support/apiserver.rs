@@ -22,6 +22,8 @@ pub struct Cluster {
     _etcd: Process,
     pub folder: Folder,
     pub address: SocketAddr,
+    /// For storing what validation refuses, such as an endpoint on loopback.
+    pub etcd: SocketAddr,
     pub ca: Ca,
     client: Client,
     program: String,
@@ -36,7 +38,8 @@ impl Cluster {
 
     pub fn with(program: &str, more_flags: impl FnOnce(&Folder) -> Vec<String>) -> Self {
         let (folder, ca, address) = (Folder::new(), Ca::new("cluster-ca"), free_address());
-        let [etcd_url, peer_url] = [(); 2].map(|()| format!("http://{}", free_address()));
+        let etcd_address = free_address();
+        let [etcd_url, peer_url] = [etcd_address, free_address()].map(|at| format!("http://{at}"));
         let mut etcd = Command::new("etcd");
         etcd.args([
             "--data-dir",
@@ -72,6 +75,7 @@ impl Cluster {
         let mut cluster = Self {
             apiserver: None,
             _etcd: etcd,
+            etcd: etcd_address,
             folder,
             address,
             ca,
