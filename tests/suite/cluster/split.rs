@@ -314,3 +314,33 @@ fn cni_narrows_once_a_node_is_ready_and_never_widens() {
             && !cluster.try_pod("calico-system", "squatter").is_ok()
     );
 }
+
+#[test]
+#[ignore = "needs kube-apiserver and etcdctl: run `make test`"]
+fn where_the_cluster_ip_is_not_routed_the_guard_goes_through_ready_endpoints() {
+    let cluster = Cluster::start();
+    let (ready, unready) = (Webhook::at(free_address(), &["hook.shop.svc"]), Webhook::start());
+    // Nothing answers on the ClusterIP, as on a node without kube-proxy.
+    let mut unrouted = Webhook::at(SocketAddr::from(([127, 77, 1, 3], free_address().port())), &["hook.shop.svc"]);
+    unrouted.inject(Fault::BlackHoled);
+    service(&cluster, "shop", "hook", "127.77.1.3", unrouted.address.port());
+    // Validation refuses loopback endpoints, so they go straight into etcd.
+    for (name, webhook, is_ready) in [("a", &unready, false), ("b", &ready, true)] {
+        let slice = json!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+            "metadata": {"name": name, "namespace": "shop", "labels": {"kubernetes.io/service-name": "hook"}},
+            "ports": [{"name": "metrics", "port": unready.address.port()}, {"name": "https", "port": webhook.address.port()}],
+            "endpoints": [{"addresses": ["127.0.0.1"], "conditions": {"ready": is_ready}}],
+        });
+        let key = format!("/registry/endpointslices/shop/{name}");
+        cluster.tool("etcdctl", &["--endpoints", &cluster.etcd.to_string(), "put", &key, &slice.to_string()]).success();
+    }
+    cluster.grant_documented_rbac(&["hook"]);
+    let config = json!({"service": {"namespace": "shop", "name": "hook", "port": unrouted.address.port()}, "caBundle": ready.ca.base64()});
+    cluster.configure(VALIDATING, "hook", &[entry("hook.example.com", config, json!({}))]);
+    let guard = Setup::protecting(&cluster, &["hook"], "split").start();
+    guard.await_state("protected");
+    cluster.await_admission();
+    assert!((0..5).all(|_| cluster.try_pod("kube-system", "deny-me").is_denial()));
+    assert_eq!(guard.metric("backend_failures_total", &[]), Some(0.0));
+}
