@@ -1,5 +1,8 @@
 //! The chart, the alerts and the dashboard.
 
+mod chart;
+mod installed;
+mod pod_socket;
 pub mod prometheus;
 
 use std::process::Command;
@@ -26,4 +29,9 @@ pub fn run(program: &str, args: &[&str]) -> String {
         Ok(stdout) => stdout,
         Err(said) => panic!("{program} {} failed:\n{said}", args.join(" ")),
     }
+}
+
+/// The documents in one of the repository's files.
+fn read_yaml(path: &str) -> Vec<serde_json::Value> {
+    serde_saphyr::from_multiple(&std::fs::read_to_string(repository(path)).unwrap()).unwrap()
 }

@@ -42,5 +42,10 @@ spec:
               done
           volumeMounts:
             - {name: operator, mountPath: /operator}
+            # kubectl needs the dynamic loader.
+            - {name: lib, mountPath: /lib, readOnly: true}
+            - {name: lib64, mountPath: /lib64, readOnly: true}
       volumes:
         - {name: operator, hostPath: {path: /etc/kubernetes/operator}}
+        - {name: lib, hostPath: {path: /lib}}
+        - {name: lib64, hostPath: {path: /lib64}}

@@ -1,0 +1,226 @@
+//! What the chart renders.
+
+use serde_json::{Value, json};
+
+use super::{attempt, read_yaml, repository, run};
+use crate::support::{Folder, assert_has};
+
+pub const MINIMAL: [&str; 2] = ["--set", "protect[0].name=my-webhook"];
+
+pub struct Rendered(pub Vec<Value>);
+
+impl Rendered {
+    #[track_caller]
+    pub fn with(args: &[&str]) -> Self {
+        Self(serde_saphyr::from_multiple(&template(args).unwrap()).unwrap())
+    }
+
+    #[track_caller]
+    pub fn get(&self, kind: &str, name: &str) -> &Value {
+        let found = self.of(kind).find(|object| object["metadata"]["name"] == name);
+        found.unwrap_or_else(|| panic!("there is no {kind} named {name}"))
+    }
+
+    pub fn of(&self, kind: &str) -> impl Iterator<Item = &Value> {
+        self.0.iter().filter(move |object| object["kind"] == kind)
+    }
+
+    pub fn config(&self) -> Value {
+        let text = &self.get("ConfigMap", "webhook-guard")["data"]["config.yaml"];
+        serde_saphyr::from_str(text.as_str().unwrap()).unwrap()
+    }
+
+    pub fn pod(&self) -> &Value {
+        &self.of("Deployment").chain(self.of("DaemonSet")).next().unwrap()["spec"]["template"]
+    }
+}
+
+pub fn every_value() -> String {
+    repository("tests/suite/shipping/every_value.yaml")
+}
+
+fn template(args: &[&str]) -> Result<String, String> {
+    let chart = repository("charts/webhook-guard");
+    attempt("helm", &[&["template", "webhook-guard", &chart, "-n", "kube-system"], args].concat())
+}
+
+fn minimal_with(set: &str) -> Rendered {
+    Rendered::with(&[&MINIMAL[..], &["--set", set]].concat())
+}
+
+#[test]
+fn every_version_is_the_crates() {
+    let version = env!("CARGO_PKG_VERSION");
+    assert_eq!(read_yaml("charts/webhook-guard/Chart.yaml")[0]["appVersion"], version);
+    let sidecar = read_yaml("docs/examples/sidecar/kustomization.yaml");
+    assert_eq!(sidecar[0]["images"][0]["newTag"], version);
+    let pod = read_yaml("docs/examples/static-pod.yaml");
+    assert_eq!(pod[0]["spec"]["containers"][0]["image"], format!("webhook-guard:{version}"));
+}
+
+#[test]
+#[ignore = "needs helm: run `make test`"]
+fn rendering_twice_gives_the_same_bytes() {
+    for args in [MINIMAL, ["--values", &every_value()]] {
+        assert_eq!(template(&args).unwrap(), template(&args).unwrap());
+    }
+}
+
+#[test]
+#[ignore = "needs helm: run `make test`"]
+fn the_roles_are_the_documented_ones() {
+    let rendered = minimal_with("doctor.enabled=true");
+    let documented = [read_yaml("docs/rbac.yaml"), read_yaml("docs/doctor-rbac.yaml")].concat();
+    for role in &documented {
+        let name = role["metadata"]["name"].as_str().unwrap();
+        assert_eq!(rendered.get(role["kind"].as_str().unwrap(), name)["rules"], role["rules"]);
+    }
+    let standing = |rendered: &Rendered| {
+        let roles = rendered.of("Role").chain(rendered.of("ClusterRole"));
+        roles.filter(|role| role["metadata"]["annotations"]["helm.sh/hook"].is_null()).count()
+    };
+    assert_eq!(standing(&rendered), documented.len());
+    assert_eq!(rendered.config()["doctor"], json!({"interval": "10m"}));
+    assert_eq!(standing(&Rendered::with(&MINIMAL)), documented.len() - 1);
+}
+
+#[test]
+#[ignore = "needs helm: run `make test`"]
+fn no_role_has_a_wildcard_or_writes_to_unnamed_objects() {
+    let rendered = Rendered::with(&["--values", &every_value(), "--set", "doctor.enabled=true"]);
+    let roles = rendered.of("Role").chain(rendered.of("ClusterRole"));
+    let rules: Vec<_> = roles.flat_map(|role| role["rules"].as_array().unwrap()).collect();
+    assert!(rules.len() > 10);
+    for rule in rules {
+        assert!(!rule.to_string().contains('*'), "{rule}");
+        let is_named = rule["resourceNames"].as_array().is_some_and(|names| !names.is_empty());
+        let is_harmless = rule["resources"] == json!(["events"])
+            || only_reads(rule) && !rule["resources"].to_string().contains("secrets");
+        assert!(is_named || is_harmless, "{rule}");
+        assert!(!rule.to_string().contains("watched"), "an observed name is writable: {rule}");
+    }
+}
+
+fn only_reads(rule: &Value) -> bool {
+    let mut verbs = rule["verbs"].as_array().unwrap().iter();
+    verbs.all(|verb| ["get", "list", "watch"].contains(&verb.as_str().unwrap()))
+}
+
+#[test]
+#[ignore = "needs helm: run `make test`"]
+fn observing_changes_no_configuration_and_plain_routes_need_no_token() {
+    let observing = minimal_with("protect[0].mode=observe");
+    let rules = observing.get("ClusterRole", "webhook-guard")["rules"].as_array().unwrap();
+    assert!(rules.iter().all(only_reads));
+    assert!(observing.config()["cluster"]["advertise"].is_null());
+    assert_eq!(observing.of("Pod").count(), 0);
+
+    let route = "routes[0].name=a,routes[0].backend.url=https://10.0.0.1,routes[0].backend.ca=x";
+    let plain = Rendered::with(&["--set", route, "--set", "tls.secretName=tls"]);
+    assert_eq!(plain.of("ClusterRole").chain(plain.of("Role")).count(), 0);
+    assert_eq!(plain.pod()["spec"]["automountServiceAccountToken"], false);
+    assert!(plain.config()["cluster"].is_null());
+}
+
+#[test]
+#[ignore = "needs helm: run `make test`"]
+fn each_placement_needs_nothing_that_a_stuck_node_lacks() {
+    let (service, beside) = (Rendered::with(&MINIMAL), minimal_with("placement=controlPlane"));
+    assert_eq!(service.get("Deployment", "webhook-guard")["spec"]["replicas"], 2);
+    assert_eq!(service.get("Service", "webhook-guard")["spec"]["publishNotReadyAddresses"], true);
+    assert_eq!(service.get("PodDisruptionBudget", "webhook-guard")["spec"]["maxUnavailable"], 1);
+    assert_eq!(beside.config()["listen"], "127.0.0.1:10643");
+    assert_eq!(beside.config()["cluster"]["advertise"], json!({"url": "https://127.0.0.1:10643"}));
+    for (rendered, class) in
+        [(service, "system-cluster-critical"), (beside, "system-node-critical")]
+    {
+        for pod in [rendered.pod(), rendered.get("Pod", "webhook-guard-release")] {
+            let (spec, container) = (&pod["spec"], &pod["spec"]["containers"][0]);
+            assert_eq!(spec["hostNetwork"], true);
+            assert_eq!(spec["dnsPolicy"], "Default");
+            assert_eq!(spec["priorityClassName"], class);
+            assert_eq!(spec["securityContext"]["runAsNonRoot"], true);
+            assert_eq!(container["securityContext"]["readOnlyRootFilesystem"], true);
+            assert!(container["ports"].is_null());
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs helm: run `make test`"]
+fn values_reach_the_config_as_they_were_written() {
+    let (rendered, values) = (
+        Rendered::with(&["--values", &every_value()]),
+        read_yaml("tests/suite/shipping/every_value.yaml").remove(0),
+    );
+    for key in ["critical", "overrides", "limits", "denialLoops", "rechecks"] {
+        assert_eq!(rendered.config()[key], values[key]);
+    }
+    let pod = rendered.pod();
+    assert_eq!(pod["spec"]["containers"][0]["image"], "example.com/guard:1.10");
+    assert_eq!(pod["spec"]["dnsPolicy"], "ClusterFirstWithHostNet");
+    assert_eq!(pod["metadata"]["annotations"]["note"], "a: b");
+    let checksum = |rendered: Rendered| rendered.pod()["metadata"]["annotations"].clone();
+    assert_ne!(
+        checksum(Rendered::with(&MINIMAL)),
+        checksum(minimal_with("rechecks.enabled=false"))
+    );
+}
+
+#[test]
+#[ignore = "needs helm: run `make test`"]
+fn bad_values_stop_the_render_and_say_why() {
+    assert_has(&template(&[]).unwrap_err(), &["nothing to guard", "protect[0].name=NAME"]);
+    let route = "routes[0].name=a,routes[0].backend.url=https://a";
+    for (set, why) in [
+        ("replica=3", "'replica' not allowed"),
+        ("protect[0].mod=inline", "'mod' not allowed"),
+        ("critical.rules[0].namespace[0]=a", "'namespace' not allowed"),
+        ("protect[0].name=*", "/protect/0/name"),
+        ("protect[0].maxWait=3", "/protect/0/maxWait"),
+        ("placement=sidecar", "controlPlane"),
+        ("protect[1].name=my-webhook", "lists my-webhook twice"),
+        ("ports.admin=10643", "give each its own"),
+        ("tls.clientNames[0]=a", "set tls.clientCa"),
+        (route, "set tls.secretName"),
+        (&format!("{route},tls.secretName=a"), "either backend.ca or backend.caSecret"),
+        ("prometheusRule.enabled=true,prometheusRule.disabled[0]=Typo", "no such alert: Typo"),
+    ] {
+        assert_has(&template(&[&MINIMAL[..], &["--set", set]].concat()).unwrap_err(), &[why]);
+    }
+    let old = [&MINIMAL[..], &["--kube-version", "1.29.0"]].concat();
+    assert_has(&template(&old).unwrap_err(), &["1.30", "mode=observe"]);
+}
+
+#[test]
+#[ignore = "needs helm: run `make test`"]
+fn the_operators_objects_carry_the_plain_files() {
+    let rendered = Rendered::with(&["--values", &every_value()]);
+    let plain = read_yaml("charts/webhook-guard/files/alerts.yaml").remove(0);
+    assert_eq!(rendered.get("PrometheusRule", "webhook-guard")["spec"], plain);
+    assert_eq!(
+        rendered.get("ConfigMap", "webhook-guard-dashboard")["data"]["webhook-guard.json"],
+        include_str!("../../../charts/webhook-guard/files/dashboard.json")
+    );
+    let monitor = &rendered.get("ServiceMonitor", "webhook-guard")["spec"];
+    let wanted = monitor["selector"]["matchLabels"].as_object().unwrap();
+    let selected = rendered.of("Service").filter(|service| {
+        wanted.iter().all(|(key, value)| service["metadata"]["labels"][key] == *value)
+    });
+    let ports: Vec<_> = selected.map(|service| &service["spec"]["ports"][0]["name"]).collect();
+    assert_eq!(ports, [&monitor["endpoints"][0]["port"]]);
+}
+
+#[test]
+#[ignore = "needs helm and promtool: run `make test`"]
+fn alerts_can_be_left_out_and_linked_to_the_runbook() {
+    let rendered = minimal_with(
+        "prometheusRule.enabled=true,prometheusRule.disabled[0]=WebhookGuardAbsent,\
+         prometheusRule.runbookUrl=https://example.com/runbook",
+    );
+    let (rules, folder) =
+        (rendered.get("PrometheusRule", "webhook-guard")["spec"].to_string(), Folder::new());
+    assert!(!rules.contains("WebhookGuardAbsent"));
+    assert_has(&rules, &["https://example.com/runbook#webhookguardwebhookdown"]);
+    run("promtool", &["check", "rules", &folder.write("rules.yaml", rules)]);
+}
