@@ -7,10 +7,10 @@ HOST = $(shell rustc --print host-tuple)
 # A store of its own needs no daemon and no kernel driver, and leaves the user's images alone.
 BUILDAH := buildah --storage-driver vfs --root "$(CURDIR)/target/image/store" --runroot "$(CURDIR)/target/image/run"
 
-.PHONY: test e2e lint image tools bench
+.PHONY: test e2e lint image tools prometheus bench
 
 # Everything but the tests on real nodes, which need root.
-test: tools
+test: tools prometheus
 	cargo test --locked --no-fail-fast -- --include-ignored --skip nodes::
 
 # The incidents on real kubelets. ONLY=NAME picks some; the logs stay in target/e2e.
@@ -19,7 +19,7 @@ e2e: tools
 	$(MAKE) image IMAGE=webhook-guard:$(VERSION)
 	cargo test --locked --test suite -- --ignored --test-threads 1 nodes::$(ONLY)
 
-lint: tools
+lint: tools prometheus
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- --deny warnings
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
@@ -39,6 +39,10 @@ image:
 
 tools:
 	@tests/tools.sh
+
+prometheus:
+	@command -v prometheus >/dev/null && command -v promtool >/dev/null || \
+	  { echo "the alerts' tests need prometheus and promtool; install Debian's prometheus, or put a release on PATH" >&2; exit 2; }
 
 bench: tools
 	cargo bench --locked

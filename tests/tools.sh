@@ -40,8 +40,3 @@ install "$tools" kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 k
 # An apiserver from before matchConditions, to test that the guard refuses it.
 install "$tools-old" kubernetes-server=1.25.3
 ln -sf "$tools-old/bin/kube-apiserver" "$tools/bin/kube-apiserver-1.25"
-
-for program in prometheus promtool; do
-  command -v "$program" >/dev/null ||
-    { echo "the tests of the alerts need $program; install Debian's prometheus, or put a release of it on PATH" >&2 && exit 2; }
-done

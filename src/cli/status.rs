@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use super::Outcome;
 use super::output::{Format, labelled, say, say_json, table};
 use crate::admin::Status;
 use crate::app::socket_path;
+use crate::backend::BackendStatus;
 use crate::ledger::{Entry, Listing};
 use crate::protect::plan::State;
 use crate::telemetry::RecheckResult;
@@ -155,7 +157,7 @@ fn text(status: &Status, ledger: &Listing) -> String {
         status.listen,
         trust(&status.certificate.overall)
     );
-    let route = |route: &crate::backend::BackendStatus| {
+    let route = |route: &BackendStatus| {
         [
             route.name.clone(),
             if route.healthy { "up" } else { "DOWN" }.into(),
@@ -256,18 +258,7 @@ fn problems(status: &Status) -> Vec<String> {
             held.source, held.problem.cause, held.problem.cure
         )
     }));
-    for route in &status.routes {
-        problems.extend(match (&route.certificate.problem, &route.cause) {
-            (Some(problem), _) => {
-                Some(format!("{}: {}.\nCure: {}", route.name, problem.cause, problem.cure))
-            }
-            (None, Some(cause)) => Some(format!(
-                "{} is down: {cause}.\nCure: look at the pods, logs and Service behind {}",
-                route.name, route.webhook
-            )),
-            (None, None) => None,
-        });
-    }
+    problems.extend(route_problems(&status.routes));
     if let Some(cluster) = &status.cluster {
         problems.extend(cluster.problems.iter().cloned());
         for protection in &cluster.protection {
@@ -294,6 +285,23 @@ fn problems(status: &Status) -> Vec<String> {
     );
     problems.dedup();
     problems
+}
+
+/// A webhook's entries mostly fail together, so routes with the same problem share one text.
+fn route_problems(routes: &[BackendStatus]) -> Vec<String> {
+    let mut sharing = BTreeMap::<String, Vec<&str>>::new();
+    for route in routes {
+        let problem = match (&route.certificate.problem, &route.cause) {
+            (Some(problem), _) => format!(": {}.\nCure: {}", problem.cause, problem.cure),
+            (None, Some(cause)) => format!(
+                " is down: {cause}.\nCure: look at the pods, logs and Service behind {}",
+                route.webhook
+            ),
+            (None, None) => continue,
+        };
+        sharing.entry(problem).or_default().push(&route.name);
+    }
+    sharing.into_iter().map(|(problem, names)| names.join(", ") + &problem).collect()
 }
 
 fn titled<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

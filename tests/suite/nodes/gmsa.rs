@@ -60,10 +60,13 @@ fn assert_a_node_can_join(lab: &Lab) {
     lab.join(2);
     lab.await_ready(2);
     lab.assert_tenants_are_refused();
+    let status = || lab.statuses("text").join("\n");
+    lab.wait("status shows both entries down", || status().matches(" DOWN ").count() == 2);
+    let status = status();
     // The ledger shows that the guard admitted the pod, and not a twin that failed open.
-    let status = lab.statuses("text").join("\n");
-    println!("{status}");
-    assert_has(&status, &["DOWN", "NOT trusted", "cni-agent", "daemon-set-controller", "Cure:"]);
+    assert_has(&status, &["NOT trusted", "cni-agent", "daemon-set-controller"]);
+    // Once, though both of the webhook's entries have the problem.
+    assert_eq!(status.matches("Cure: Add the CA").count(), 1);
 }
 
 /// Where the chart's metrics Service leads.

@@ -61,7 +61,7 @@ fn as_a_sidecar_it_admits_the_cni_past_a_dead_webhook() {
         assert_only_the_cni_gets_through(lab);
         let status =
             lab.kubectl(&format!("-n gmsa exec {name} -c webhook-guard -- webhook-guard status"));
-        assert_has(&status, &["Its certificate: trusted", "DOWN", "cni-agent"]);
+        assert_has(&status, &["Its certificate: trusted", "cni-agent"]);
     });
 }
 

@@ -26,7 +26,7 @@ fn from_a_cold_start_the_cluster_heals_and_enforcement_returns() {
 
         lab.kubectl("-n tigera-operator scale deployment/tigera-operator --replicas 1");
         await_healing(lab);
-        assert_has(&lab.statuses("text")[0], &["calico-system", "tigera-operator", "cni-agent"]);
+        assert_has(&lab.statuses("json")[0], &["calico-system", "tigera-operator", "cni-agent"]);
 
         // Again with everything down at once, the guard included, and the CNI lost as in an upgrade.
         lab.power_off(1);

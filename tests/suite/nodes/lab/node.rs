@@ -42,7 +42,6 @@ impl Lab {
             "rotateCertificates": true,
             "staticPodPath": "/etc/kubernetes/manifests",
             "fileCheckFrequency": "2s",
-            "nodeStatusUpdateFrequency": "4s",
             "resolvConf": "",
             // The rest keeps a kubelet from changing, or minding, the machine that it shares.
             "protectKernelDefaults": true,
