@@ -80,6 +80,30 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
                 .set(1);
         }
     }
+    if let Some(doctor) = &status.doctor {
+        let labels = ["code", "severity", "kind", "name"];
+        let findings = gauge("findings", "What doctor found in its last run.", &labels)?;
+        for found in &doctor.findings {
+            let values = [&found.code, found.severity.label(), &found.kind, &found.name];
+            findings.with_label_values(&values).inc();
+        }
+        let single = |name, help, value| {
+            gauge(name, help, &[]).map(|gauge| gauge.with_label_values::<&str>(&[]).set(value))
+        };
+        let unchecked = doctor.unchecked.len().try_into().unwrap_or(i64::MAX);
+        single(
+            "doctor_unchecked",
+            "What doctor could not read or dial in its last run.",
+            unchecked,
+        )?;
+        if let Some(at) = doctor.checked_at {
+            single(
+                "doctor_last_run_timestamp_seconds",
+                "When doctor last read the cluster.",
+                at.as_second(),
+            )?;
+        }
+    }
     Ok(registry.gather())
 }
 

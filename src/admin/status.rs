@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::BackendStatus;
+use crate::doctor;
 use crate::ledger::DenialLoop;
 use crate::protect::{self, ClusterStatus};
 use crate::proxy::{Proxy, ServingStatus};
@@ -22,7 +23,7 @@ pub struct Guard {
     pub is_listening: AtomicBool,
     pub config_problems: Mutex<Vec<String>>,
     pub cluster: Option<Arc<protect::Shared>>,
-    pub findings: Mutex<Option<crate::doctor::Report>>,
+    pub findings: Mutex<Option<doctor::Report>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,6 +40,8 @@ pub struct Status {
     pub cluster: Option<ClusterStatus>,
     pub denial_loops: Vec<DenialLoop>,
     pub overrides: Vec<OverrideStatus>,
+    /// The timer's last run, where it is on and has run.
+    pub doctor: Option<doctor::Digest>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,6 +68,7 @@ impl Guard {
             certificate: proxy.serving.status(),
             routes: proxy.router.backends().iter().map(|backend| backend.status()).collect(),
             cluster: self.cluster.as_ref().map(|shared| shared.status.locked().clone()),
+            doctor: self.findings.locked().as_ref().map(doctor::Report::digest),
             denial_loops: proxy.loops.list(Instant::now()),
             overrides: overrides
                 .iter()

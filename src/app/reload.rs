@@ -1,5 +1,7 @@
 //! Puts a config into effect, at the start and whenever its files change.
 
+mod checkups;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +9,7 @@ use kube::Client;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use self::checkups::Checkups;
 use super::{StartError, callers};
 use crate::admin::Guard;
 use crate::config::{Config, File, Loader};
@@ -24,6 +27,7 @@ pub struct Reloader {
     client: Option<Client>,
     goals: Option<(watch::Sender<Arc<Goal>>, Task)>,
     callers: Option<(watch::Sender<Arc<Config>>, Vec<String>, Task)>,
+    checkups: Option<Checkups>,
 }
 
 const POLL: Duration = Duration::from_millis(500);
@@ -45,6 +49,7 @@ impl Reloader {
             client: None,
             goals: None,
             callers: None,
+            checkups: None,
         };
         if let (Some(goal), Some(shared)) = (Goal::of(&config), reloader.guard.cluster.clone()) {
             let (goals, receiver) = watch::channel(Arc::new(goal));
@@ -108,6 +113,7 @@ impl Reloader {
         {
             goals.send_replace(Arc::new(goal));
         }
+        self.schedule_checkups(&config.file);
         let watching = self.watch_callers(&config).await;
         proxy.serving.offer(Offer {
             identity: config.tls.identity.clone(),
@@ -115,6 +121,20 @@ impl Reloader {
             expectations: from_file(&config),
         });
         watching
+    }
+
+    /// The guard goes on without them where they cannot start.
+    fn schedule_checkups(&mut self, file: &File) {
+        match &self.checkups {
+            Some(checkups) => checkups.reconfigure(file),
+            None if file.doctor.is_none() => {}
+            None => {
+                self.checkups =
+                    Checkups::start(self.guard.clone(), file.clone(), self.access.clone())
+                        .inspect_err(|error| tracing::error!(%error, "cannot start doctor's timer"))
+                        .ok();
+            }
+        }
     }
 
     async fn watch_callers(&mut self, config: &Arc<Config>) -> Result<(), Trouble> {

@@ -2,6 +2,7 @@
 
 mod check;
 mod demo;
+mod doctor;
 mod explain;
 mod output;
 mod release;
@@ -31,6 +32,7 @@ enum Command {
     Serve(Box<serve::Args>),
     Explain(explain::Args),
     Check(check::Args),
+    Doctor(doctor::Args),
     Rescue(rescue::Args),
     Release(release::Args),
     Render(render::Args),
@@ -45,6 +47,7 @@ enum Command {
 const EXAMPLES: &str = "\
 Examples:
   webhook-guard demo                        see the incident and its cure
+  webhook-guard doctor                      find what will deadlock this cluster
   webhook-guard rescue my-webhook           free a cluster that is stuck now
   webhook-guard serve --config guard.yaml   run the guard
   webhook-guard explain review.json         is this request critical?
@@ -76,6 +79,7 @@ fn run(command: Command) -> Outcome {
             Command::Serve(args) => serve::run(*args).await,
             Command::Explain(args) => explain::run(args),
             Command::Check(args) => check::run(args).await,
+            Command::Doctor(args) => doctor::run(args).await,
             Command::Rescue(args) => rescue::run(args).await,
             Command::Release(args) => release::run(args).await,
             Command::Render(args) => render::run(args).await,

@@ -31,6 +31,8 @@ pub struct File {
     pub limits: Limits,
     pub denial_loops: DenialLoops,
     pub rechecks: Rechecks,
+    /// Absent, `serve` runs no checks.
+    pub doctor: Option<Doctor>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -96,6 +98,16 @@ pub struct DenialLoops {
 pub struct Rechecks {
     pub enabled: bool,
     pub max_bytes: Size,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct Doctor {
+    /// From the end of one run to the start of the next.
+    pub interval: Span,
+    /// For a connection, and again for its handshake.
+    pub timeout: Span,
+    pub expiry_window: Span,
 }
 
 impl File {
@@ -184,6 +196,15 @@ impl File {
         self.drain_delay
             .within(Duration::ZERO, 300 * second)
             .map_err(|why| Flaw::new("drainDelay", why))?;
+        if let Some(doctor) = self.doctor {
+            for (key, span, most) in [
+                ("doctor.interval", doctor.interval, day),
+                ("doctor.timeout", doctor.timeout, 60 * second),
+                ("doctor.expiryWindow", doctor.expiry_window, 365 * day),
+            ] {
+                span.within(second / 10, most).map_err(|why| Flaw::new(key, why))?;
+            }
+        }
         self.cluster.as_ref().map_or(Ok(()), Cluster::check)
     }
 }
@@ -266,6 +287,7 @@ impl Default for File {
             limits: Limits::default(),
             denial_loops: DenialLoops::default(),
             rechecks: Rechecks::default(),
+            doctor: None,
         }
     }
 }
@@ -286,6 +308,14 @@ impl Default for Limits {
 impl Default for DenialLoops {
     fn default() -> Self {
         Self { threshold: 10, window: Span::seconds(3600) }
+    }
+}
+
+impl Default for Doctor {
+    fn default() -> Self {
+        // cert-manager renews 30 days ahead, and some webhooks renew their own only 15 days ahead.
+        let expiry_window = Span::seconds(14 * 86_400);
+        Self { interval: Span::seconds(600), timeout: Span::seconds(4), expiry_window }
     }
 }
 

@@ -6,7 +6,7 @@ mod load;
 mod units;
 
 pub use cluster::{Cluster, Mode, Protect};
-pub use file::{DenialLoops, File, Limits, Rechecks};
+pub use file::{DenialLoops, Doctor, File, Limits, Rechecks};
 pub use load::{Config, Loader, Source};
 pub use units::Span;
 

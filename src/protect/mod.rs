@@ -8,7 +8,7 @@ mod budget;
 mod canary;
 mod cni;
 mod controller;
-mod inline;
+pub mod inline;
 pub mod marks;
 pub mod offline;
 pub mod plan;

@@ -1,6 +1,7 @@
 //! The incidents, on real kubelets. `make e2e` runs these.
 
 mod day_two;
+mod doctor;
 mod gmsa;
 mod inserted;
 mod lab;

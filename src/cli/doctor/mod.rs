@@ -1,0 +1,119 @@
+mod files;
+mod text;
+
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::Outcome;
+use super::explain::read_config;
+use super::output::{Format, say, say_json};
+use crate::config::{Doctor, Span};
+use crate::doctor::{self, Criteria, Facts, Gap, Severity, Survey, Via};
+use crate::k8s::Access;
+
+/// Find what will deadlock a cluster, and print the cure (exit 0 no errors, 1 errors found)
+///
+/// It only reads, reads no Secret, and needs nothing installed in the cluster. A risk is a warning;
+/// something that is broken now is an error.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Check manifests instead of a cluster: a file, a folder, or - for standard input
+    #[arg(short, long, value_name = "PATH", num_args = 1.., conflicts_with_all = ["via", "timeout"])]
+    filename: Vec<PathBuf>,
+    /// Exit 1 from this severity up. What cannot be read counts as an error, and what cannot be
+    /// dialled as a warning
+    #[arg(long, value_name = "SEVERITY", default_value = "error")]
+    fail_on: Threshold,
+    /// The form of the output
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: Format,
+    /// Use this config's rules instead of the default presets
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// How to reach webhooks
+    #[arg(long, value_name = "WAY", default_value = "auto")]
+    via: Via,
+    /// How long to wait for a connection, and again for its handshake [default: 4s]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    timeout: Option<Duration>,
+    /// Warn of certificates that end within this time [default: 336h, which is 14 days]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    expiry_window: Option<Duration>,
+    #[command(flatten)]
+    access: Access,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Threshold {
+    Warning,
+    Error,
+    Never,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  webhook-guard doctor
+  webhook-guard doctor -o json --fail-on warning
+  helm template ./chart | webhook-guard doctor -f -";
+
+pub async fn run(args: Args) -> Outcome {
+    let config = read_config(args.config.as_deref())?;
+    let settings = config.as_ref().and_then(|file| file.doctor).unwrap_or_default();
+    let criteria = Criteria {
+        config,
+        expiry_window: args.expiry_window.unwrap_or(settings.expiry_window.0),
+        access: args.access.clone(),
+    };
+    let facts = match args.filename.as_slice() {
+        [] => survey(&args, &criteria, settings).await?,
+        paths => Facts::from_files(files::read(paths), Timestamp::now()),
+    };
+    let report = doctor::check(&facts, &criteria);
+    match args.output {
+        Format::Json => say_json(&report)?,
+        Format::Text => say(&text::report(&report)),
+    }
+
+    let unread = report.unchecked.iter().filter(|gap| gap.reason == Gap::Unreadable);
+    let unread: Vec<_> = unread.map(|gap| format!("{}: {}", gap.what, gap.why)).collect();
+    if !args.filename.is_empty() && !unread.is_empty() {
+        return Err(unread.join("\n").into());
+    }
+    Ok(match args.fail_on {
+        Threshold::Warning => report.worst().is_none(),
+        Threshold::Error => report.worst() != Some(Severity::Error),
+        Threshold::Never => true,
+    })
+}
+
+async fn survey(
+    args: &Args,
+    criteria: &Criteria,
+    settings: Doctor,
+) -> Result<Facts, crate::k8s::Trouble> {
+    let is_watched = std::io::stderr().is_terminal();
+    // Padded rather than erased, so that it needs no escape sequence.
+    let progress = |doing: &str| {
+        if is_watched {
+            let _ = write!(std::io::stderr(), "\r{doing:50}\r");
+        }
+    };
+    let survey = Survey {
+        via: args.via,
+        patience: args.timeout.unwrap_or(settings.timeout.0),
+        is_unattended: false,
+        progress: &progress,
+    };
+    let facts = doctor::gather(&args.access.connect().await?, criteria, &survey).await;
+    progress("");
+    facts
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let Span(duration) = serde_json::Value::from(text).try_into()?;
+    (!duration.is_zero()).then_some(duration).ok_or("give more than zero, like 3s or 24h".into())
+}

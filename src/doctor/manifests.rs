@@ -1,0 +1,331 @@
+//! Reads manifests into [`Facts`]. A document that cannot be read is noted, and hides no other.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::checks::Matcher;
+use super::facts::{Backend, Facts};
+use super::objects::{Crd, Namespace, Pod, Service, Workload};
+use super::selector::has_all;
+use super::{Gap, Unchecked};
+use crate::admission::Phase;
+use crate::k8s::{self, Configuration, Entry};
+use crate::text::{decode, excerpt};
+
+#[derive(Default)]
+struct Reading {
+    facts: Facts,
+    services: Vec<Service>,
+    /// And templates.
+    pods: Vec<Pod>,
+    objects: usize,
+}
+
+/// A line's number, and what is wrong there.
+type Flaw = (usize, String);
+
+impl Facts {
+    /// Takes each file's name, and its bytes or why it has none.
+    pub fn from_files(
+        files: impl IntoIterator<Item = (String, Result<Vec<u8>, String>)>,
+        now: Timestamp,
+    ) -> Self {
+        let (mut reading, mut names) = (Reading::default(), Vec::new());
+        for (name, bytes) in files {
+            match bytes.as_deref().map(decode) {
+                Ok(Some(text)) => reading.file(&name, &text),
+                Ok(None) => reading.note(&name, "this is not text; save it as UTF-8"),
+                Err(why) => reading.note(&name, why),
+            }
+            names.push(name);
+        }
+        // Such as the output of a `helm template` that failed.
+        if reading.objects == 0 && reading.facts.unchecked.is_empty() {
+            let why = "there is no Kubernetes object here; give manifests as YAML or JSON";
+            reading.note(&excerpt(&names.join(", "), 200), why);
+        }
+        Self { now, ..reading.finish() }
+    }
+}
+
+impl Reading {
+    fn file(&mut self, name: &str, text: &str) {
+        for document in documents(text) {
+            let flaws = match document {
+                Ok((line, value)) => self.document(value).into_iter().map(|w| (line, w)).collect(),
+                Err(flaw) => vec![flaw],
+            };
+            flaws.iter().for_each(|(line, why)| self.note(&format!("{name}, line {line}"), why));
+        }
+    }
+
+    /// Returns what is wrong with it.
+    fn document(&mut self, mut value: Value) -> Vec<String> {
+        let kind = value["kind"].as_str().unwrap_or_default().to_owned();
+        let has_items = value.get("items").is_some_and(|items| items.is_array() || items.is_null());
+        let items = match (&mut value, kind.strip_suffix("List")) {
+            (Value::Null, _) => return Vec::new(),
+            (Value::Array(items), _) => std::mem::take(items),
+            (Value::Object(_), Some(item_kind)) if has_items => {
+                self.objects += 1;
+                let mut items =
+                    value["items"].as_array_mut().map(std::mem::take).unwrap_or_default();
+                // The apiserver's own lists leave the kind off their items.
+                for item in items.iter_mut().filter_map(Value::as_object_mut) {
+                    item.entry("kind").or_insert(item_kind.into());
+                    item.entry("apiVersion").or_insert(value["apiVersion"].clone());
+                }
+                items
+            }
+            (Value::Object(_), _) => {
+                let name =
+                    excerpt(value["metadata"]["name"].as_str().unwrap_or("without a name"), 253);
+                let flaw = self.object(&kind, value).err();
+                let named = |why| format!("{kind} {name}: {why}").trim_start().to_owned();
+                return flaw.map(named).into_iter().collect();
+            }
+            _ => {
+                return vec![
+                    "this is not a Kubernetes object; remove it, or comment it out".into(),
+                ];
+            }
+        };
+        // A list of plain values is some other tool's file.
+        let items = items.into_iter().enumerate().filter(|(_, item)| item.is_object());
+        let flaws = items.flat_map(|(at, item)| {
+            self.document(item).into_iter().map(move |why| format!("item {}: {why}", at + 1))
+        });
+        flaws.collect()
+    }
+
+    fn object(&mut self, kind: &str, mut value: Value) -> Result<(), String> {
+        drop_nulls(&mut value);
+        self.objects += usize::from(!kind.is_empty());
+        let version = value["apiVersion"].as_str().unwrap_or_default().to_owned();
+        let group = version.rsplit_once('/').map_or("", |(group, _)| group);
+        match (group, kind) {
+            (_, "MutatingWebhookConfiguration") => self.configuration(Phase::Mutating, value)?,
+            (_, "ValidatingWebhookConfiguration") => {
+                self.configuration(Phase::Validating, value)?
+            }
+            ("", "Service") => self.services.push(typed(&value)?),
+            ("", "Pod") => self.pods.push(typed(&value)?),
+            ("", "Node") => self.facts.nodes.push(typed(&value)?),
+            ("", "Namespace") => {
+                let namespace: Namespace = typed(&value)?;
+                self.facts.namespaces.insert(namespace.metadata.name.clone(), namespace);
+            }
+            ("apps", "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet") => {
+                let workload: Workload = typed(&value)?;
+                if workload.spec.replicas != Some(0) || kind != "ReplicaSet" {
+                    let mut pod = workload.spec.template.clone();
+                    pod.metadata.namespace = workload.metadata.namespace.clone();
+                    pod.metadata.name = workload.metadata.name.clone();
+                    self.pods.push(pod);
+                    self.facts.workloads.push(workload);
+                }
+            }
+            ("apiregistration.k8s.io", "APIService") => {
+                self.facts.api_services.push(typed(&value)?)
+            }
+            ("apiextensions.k8s.io", "CustomResourceDefinition") => {
+                self.facts.crds.extend(Some(typed(&value)?).filter(Crd::converts));
+            }
+            ("addons.cluster.x-k8s.io", "ClusterResourceSet") => {
+                self.facts.resource_sets.push(typed(&value)?);
+            }
+            _ if value["webhooks"][0].get("clientConfig").is_some() => {
+                return Err(format!(
+                    "it has webhooks, so its kind must be {} or {}",
+                    k8s::kind(Phase::Mutating),
+                    k8s::kind(Phase::Validating)
+                ));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn configuration(&mut self, phase: Phase, mut value: Value) -> Result<(), String> {
+        #[derive(serde::Deserialize)]
+        struct Webhooks<T> {
+            #[serde(default = "Vec::new")]
+            webhooks: Vec<T>,
+        }
+        if value["apiVersion"].as_str().is_some_and(|version| version.ends_with("/v1beta1")) {
+            return Err("v1beta1 has other defaults, and went in Kubernetes 1.22; use admissionregistration.k8s.io/v1".into());
+        }
+        typed::<Webhooks<Matcher>>(&value)?;
+        for (at, entry) in typed::<Webhooks<Entry>>(&value)?.webhooks.iter().enumerate() {
+            let wrong = |key, why: &str| format!("webhooks[{at}].{key}: {why}");
+            let config = &entry.client_config;
+            if config.url.is_some() == config.service.is_some() {
+                return Err(wrong("clientConfig", "give it either a url or a service"));
+            }
+            config.destination().map_err(|why| wrong("clientConfig.url", &why))?;
+            if !matches!(entry.failure_policy.as_deref(), None | Some("Fail" | "Ignore")) {
+                return Err(wrong("failurePolicy", "write Fail or Ignore"));
+            }
+            if !(1..=30).contains(&entry.timeout()) {
+                return Err(wrong("timeoutSeconds", "choose from 1 to 30"));
+            }
+        }
+        if value["metadata"]["name"].is_null() {
+            let generated = value["metadata"]["generateName"].as_str().map(|n| format!("{n}*"));
+            value["metadata"]["name"] = generated.ok_or("give it a metadata.name")?.into();
+        }
+        let configuration =
+            Configuration::from_object(phase, typed(&value)?).map_err(|error| error.to_string())?;
+        // As with `kubectl apply`, the last of one name wins.
+        self.facts.configurations.insert(configuration.key.clone(), Arc::new(configuration));
+        Ok(())
+    }
+
+    fn note(&mut self, place: &str, why: &str) {
+        self.facts.unchecked.push(Unchecked::new(Gap::Unreadable, place, why));
+    }
+
+    fn finish(mut self) -> Facts {
+        for wanted in self.facts.callees().into_iter().filter_map(|callee| callee.config.service) {
+            // Charts often leave the namespace to `helm install`.
+            let is_here = |namespace: &str| namespace.is_empty() || namespace == wanted.namespace;
+            let is_it =
+                |s: &&Service| s.metadata.name == wanted.name && is_here(&s.metadata.namespace);
+            let Some(service) = self.services.iter().rfind(is_it) else {
+                self.facts.unchecked.push(Unchecked::new(
+                    Gap::NeedsCluster,
+                    format!("the ports of Service {}/{}", wanted.namespace, wanted.name),
+                    "the Service is not among the manifests",
+                ));
+                continue;
+            };
+            let selector = &service.spec.selector;
+            let selected = self.pods.iter().filter(|pod| {
+                is_here(&pod.metadata.namespace) && has_all(&pod.metadata.labels, selector)
+            });
+            let pods = (!selector.is_empty()).then(|| selected.cloned().collect());
+            let backend = Backend { service: Some(service.clone()), slices: None, pods };
+            self.facts.backends.insert((wanted.namespace, wanted.name), backend);
+        }
+        if self.objects > 0 && self.facts.callees().is_empty() {
+            self.facts.unchecked.push(Unchecked::new(
+                Gap::NeedsCluster,
+                "webhooks",
+                "the manifests hold none, but some operators register theirs when they start",
+            ));
+        }
+        self.facts.unchecked.push(Unchecked::new(
+            Gap::NeedsCluster,
+            "endpoints, served certificates, workloads, and the cluster's own namespaces and webhooks",
+            "manifests do not show them; run doctor without -f",
+        ));
+        self.facts
+    }
+}
+
+/// Each document, with the line that it starts on.
+fn documents(text: &str) -> Vec<Result<(usize, Value), Flaw>> {
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let (mut chunks, mut start, mut first_line, mut at) = (Vec::new(), 0, 1, 0);
+    for (index, line) in text.split_inclusive('\n').enumerate() {
+        // Files joined by `cat` may each bring a byte order mark.
+        let bare = line.trim_start_matches('\u{feff}');
+        let rest = ["---", "..."].iter().find_map(|marker| bare.strip_prefix(marker));
+        if let Some(rest) = rest.filter(|rest| rest.chars().next().is_none_or(char::is_whitespace))
+        {
+            chunks.push((first_line, &text[start..at]));
+            (start, first_line) = (at + line.len() - rest.len(), index + 1);
+        }
+        at += line.len();
+    }
+    chunks.push((first_line, &text[start..]));
+    chunks.into_iter().flat_map(|(line, chunk)| parse(line, chunk)).collect()
+}
+
+fn parse(first_line: usize, chunk: &str) -> Vec<Result<(usize, Value), Flaw>> {
+    let is_content = |line: &str| {
+        let line = line.trim_start_matches('\u{feff}').trim_start();
+        !line.is_empty() && !line.starts_with(['#', '%'])
+    };
+    let Some(skipped) = chunk.lines().position(is_content) else { return Vec::new() };
+    let first_line = first_line + skipped;
+    let chunk = &chunk[chunk.split_inclusive('\n').take(skipped).map(str::len).sum()..];
+    let chunk = chunk.trim_start_matches('\u{feff}');
+
+    // JSON may be indented with tabs, or hold one value after another; YAML allows neither.
+    let (mut values, mut line, mut read) = (Vec::new(), first_line, 0);
+    let mut stream = serde_json::Deserializer::from_str(chunk).into_iter::<Value>();
+    let is_json = chunk.trim_start().starts_with(['{', '[']);
+    let json_error = loop {
+        match is_json.then(|| stream.next()) {
+            Some(None) => return values,
+            Some(Some(Ok(value))) => {
+                let text = &chunk[read..stream.byte_offset()];
+                let gap = &text[..text.len() - text.trim_start().len()];
+                values.push(Ok((line + gap.matches('\n').count(), value)));
+                (line, read) = (line + text.matches('\n').count(), stream.byte_offset());
+            }
+            Some(Some(Err(error))) => break Some(error),
+            None => break None,
+        }
+    };
+    let options = serde_saphyr::options! {
+        strict_booleans: true,
+        // A snippet could show a Secret.
+        with_snippet: false,
+        // As kubectl reads them; charts do repeat labels.
+        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+        // A whole cluster's `kubectl get -o yaml` is one document.
+        budget: serde_saphyr::budget! {
+            max_events: usize::MAX,
+            max_nodes: usize::MAX,
+            max_total_scalar_bytes: 256 << 20,
+            max_depth: 128,
+        },
+    };
+    let error = match serde_saphyr::from_str_with_options(chunk, options) {
+        Ok(value) => return vec![Ok((first_line, value))],
+        Err(error) => error,
+    };
+    let (line, language, why) = match json_error.filter(|_| chunk.contains("\":")) {
+        Some(error) => (error.line(), "JSON", error.to_string()),
+        None => {
+            let line = error.location().and_then(|at| usize::try_from(at.line()).ok());
+            (line.unwrap_or(1), "YAML", error.to_string())
+        }
+    };
+    // The parser counts lines from the start of the document, not of the file.
+    let why = excerpt(why.split(" at line ").next().unwrap_or_default(), 200);
+    let cure = match chunk.contains("{{") {
+        true => "if it is a chart's template, pass it through `helm template` first",
+        false => "correct it there",
+    };
+    let why = format!("this is not valid {language} ({why}); {cure}");
+    values.push(Err((first_line + line.saturating_sub(1), why)));
+    values
+}
+
+fn typed<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let why = excerpt(&error.inner().to_string(), 200);
+        let why = ["u16", "u32", "i64"].iter().fold(why, |why, rust| {
+            why.replace(&format!("expected {rust}"), "expected a number in range, without quotes")
+        });
+        format!("{}: {why}; correct that field", error.path())
+    })
+}
+
+/// Kubernetes reads `key:` with nothing after it as no key.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(map) => {
+            map.retain(|_, value| !value.is_null());
+            map.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}

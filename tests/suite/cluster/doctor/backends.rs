@@ -1,0 +1,229 @@
+//! Services, ports, dials and certificates.
+
+use serde_json::json;
+
+use super::{CRDS, Report, commands, crd, harmless, routing_cluster, server, service_config};
+use crate::support::apiserver::{Cluster, MUTATING, VALIDATING};
+use crate::support::pki::{Ca, base64, days};
+use crate::support::webhook::{Fault, Webhook};
+use crate::support::{assert_has, free_address};
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn each_fault_of_a_service_is_one_finding() {
+    let (cluster, any) = (routing_cluster(), server("any"));
+    let install = |name: &str, config| cluster.configure(VALIDATING, name, &[harmless(config)]);
+    let ports = || json!([{"name": "metrics", "containerPort": 8080}, {"name": "https", "containerPort": 8443}]);
+
+    install("orphan", service_config("gone", &any));
+    cluster.configure(MUTATING, "orphan-too", &[harmless(service_config("gone", &any))]);
+    for (name, target, pod_ports) in [
+        ("no-pods", json!(8443), None),
+        ("unready", json!(8443), Some(ports())),
+        ("unready-by-name", json!("https"), Some(ports())),
+        ("declares-nothing", json!(8443), Some(json!([]))),
+        ("wrong-number", json!(8444), Some(ports())),
+        ("wrong-name", json!("http-s"), Some(ports())),
+    ] {
+        cluster.plant_service(name, target);
+        pod_ports
+            .into_iter()
+            .for_each(|ports| cluster.plant_pod(name, &format!("{name}-0"), ports));
+        install(name, service_config(name, &any));
+    }
+    cluster.plant_endpoint("unready", "unready-0", any.address, false);
+
+    let sound = cluster.plant_server("sound");
+    install("sound", service_config("sound", &sound));
+    let mut other_port = service_config("sound", &sound);
+    other_port["service"]["port"] = 9443.into();
+    install("lacks-port", other_port);
+
+    let undeclared = server("undeclared");
+    cluster.plant_service("undeclared", undeclared.address.port().into());
+    cluster.plant_pod("undeclared", "undeclared-0", ports());
+    cluster.plant_endpoint("undeclared", "undeclared-0", undeclared.address, true);
+    install("undeclared", service_config("undeclared", &undeclared));
+
+    let half = cluster.plant_server("half");
+    cluster.plant_endpoint("half", "half-1", free_address(), true);
+    install("half", service_config("half", &half));
+
+    // Of three pods, one serves a certificate from before the CA was made again.
+    let (mixed, mut old, mut unready) =
+        (cluster.plant_server("mixed"), server("mixed"), server("mixed"));
+    old.inject(Fault::RegeneratedCa);
+    unready.inject(Fault::Expired);
+    cluster.plant_endpoint("mixed", "mixed-old", old.address, true);
+    cluster.plant_endpoint("mixed", "mixed-unready", unready.address, false);
+    install("mixed", service_config("mixed", &mixed));
+
+    let mut uninjected = harmless(service_config("sound", &sound));
+    uninjected["clientConfig"]["caBundle"].take();
+    let metadata = json!({"name": "uninjected", "annotations": {"cert-manager.io/inject-ca-from": "hooks/ca"}});
+    cluster.create(VALIDATING, &json!({"metadata": metadata, "webhooks": [uninjected]}));
+
+    for (plural, service, webhook) in [
+        ("fines", "sound", &sound),
+        ("losts", "lost", &any),
+        ("alsos", "lost", &any),
+        ("strangers", "sound", &any),
+        ("idles", "no-pods", &any),
+    ] {
+        let config = service_config(service, webhook);
+        cluster.create(CRDS, &crd(plural, "example.com", &["v1", "v2"], Some(config)));
+    }
+    // More than a page of them.
+    for n in 0..20 {
+        cluster.create(CRDS, &crd(&format!("b{n}s"), "example.com", &["v1"], None));
+    }
+
+    let report = Report::of(&cluster, "admin", &[]);
+    report.assert_is(&[
+        "error service-missing orphan-too",
+        "error no-endpoints no-pods",
+        "error no-endpoints unready",
+        "error no-endpoints unready-by-name",
+        "error no-endpoints declares-nothing",
+        "error port-mismatch wrong-number",
+        "error port-mismatch wrong-name",
+        "error port-mismatch lacks-port",
+        "error unreachable half",
+        "error certificate-untrusted mixed",
+        "error bundle-invalid uninjected",
+        "error conversion-broken alsos.example.com",
+        "error conversion-broken strangers.example.com",
+        "error conversion-broken idles.example.com",
+    ]);
+    assert_eq!(report.code, 1);
+    let orphan = report.finding("service-missing", "orphan-too");
+    assert_eq!(
+        orphan["also"],
+        json!([{"kind": "ValidatingWebhookConfiguration", "name": "orphan"}])
+    );
+    report.assert_says("no-endpoints", "no-pods", &["no pod matches its selector, app=no-pods"]);
+    report.assert_says(
+        "port-mismatch",
+        "wrong-name",
+        &["http-s", "8443 (https)", "listens on 8443"],
+    );
+    report.assert_says("port-mismatch", "lacks-port", &["9443", "ports: 443"]);
+    report.assert_says("unreachable", "half", &["pod half-1", "refused", "Some ready endpoints"]);
+    report.assert_says(
+        "certificate-untrusted",
+        "mixed",
+        &["pod mixed-old", "same name", "trusted: pod mixed-0", "delete pod/mixed-old "],
+    );
+    assert!(!report.json.to_string().contains("mixed-unready"));
+    report.assert_says("bundle-invalid", "uninjected", &["inject-ca-from=hooks/ca"]);
+    report.assert_says(
+        "conversion-broken",
+        "alsos.example.com",
+        &["service-missing", "losts.example.com"],
+    );
+    report.assert_says("conversion-broken", "strangers.example.com", &["certificate-untrusted"]);
+    report.assert_says(
+        "conversion-broken",
+        "idles.example.com",
+        &["no-endpoints", "CustomResourceDefinition"],
+    );
+
+    commands(orphan).iter().for_each(|command| cluster.paste(command));
+    assert!(cluster.configuration(VALIDATING, "orphan").is_none());
+    assert!(cluster.configuration(MUTATING, "orphan-too").is_none());
+
+    // No kubelet runs here, so no port-forward can be tried. That says nothing about the pods.
+    let afar = Report::of(&cluster, "admin", &["--via", "port-forward"]);
+    assert!(
+        afar.findings().all(|f| f["code"] != "unreachable" && f["code"] != "certificate-untrusted")
+    );
+    assert_has(&afar.unchecked(), &["not-dialled", "pod half-1", "could not try"]);
+    assert_eq!(afar.finding("port-mismatch", "undeclared")["severity"], "warning");
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn doctor_and_the_apiserver_agree_on_each_url() {
+    let cluster = Cluster::start();
+    let faulty = |fault| {
+        let mut webhook = Webhook::start();
+        webhook.inject(fault);
+        webhook
+    };
+    let serving = |ca: Ca, leaf_days| {
+        let mut webhook = Webhook::start();
+        webhook.listener.certificate = ca.0.issue(&["127.0.0.1"], days(-1, leaf_days)).unwrap();
+        webhook.ca = ca;
+        webhook.restart();
+        webhook
+    };
+    let spare = Ca::valid("old", days(-9, 2)).pem();
+    let cases = [
+        ("sound", Webhook::start(), None, ""),
+        ("refused", faulty(Fault::Refused), None, "error unreachable"),
+        ("reset", faulty(Fault::Reset), None, "error unreachable"),
+        ("expired", faulty(Fault::Expired), None, "error certificate-untrusted"),
+        ("wrong-name", faulty(Fault::WrongName), None, "error certificate-untrusted"),
+        ("regenerated", faulty(Fault::RegeneratedCa), None, "error certificate-untrusted"),
+        (
+            "root-expired",
+            serving(Ca::valid("ca", days(-9, -1)), 90),
+            None,
+            "error certificate-untrusted",
+        ),
+        ("leaf-soon", serving(Ca::new("ca"), 13), None, "warning certificate-expiring"),
+        (
+            "root-soon",
+            serving(Ca::valid("ca", days(-9, 3)), 90),
+            None,
+            "warning certificate-expiring",
+        ),
+        ("leaf-later", serving(Ca::new("ca"), 15), None, ""),
+        ("spare-root-soon", Webhook::start(), Some(format!("{spare}CA")), ""),
+        ("garbage", Webhook::start(), Some("not a certificate".into()), "error bundle-invalid"),
+        ("newline", Webhook::start(), Some("\n".into()), "error bundle-invalid"),
+        ("garbage-beside", Webhook::start(), Some("text\nCA".into()), ""),
+    ];
+    for (name, webhook, bundle, _) in &cases {
+        let mut config = webhook.client_config("/");
+        if let Some(bundle) = bundle {
+            let pem = bundle.strip_suffix("CA").map(|start| format!("{start}{}", webhook.ca.pem()));
+            config["caBundle"] = base64(pem.as_ref().unwrap_or(bundle)).into();
+        }
+        cluster.namespace(name);
+        let own = json!({"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}, "timeoutSeconds": 30});
+        cluster.configure(
+            VALIDATING,
+            name,
+            &[crate::support::apiserver::entry("hook.example.com", config, own)],
+        );
+    }
+    cluster.await_admission();
+    let mut expected = Vec::new();
+    for (name, .., finding) in &cases {
+        assert_eq!(cluster.try_pod(name, "p").is_ok(), !finding.starts_with("error"), "{name}");
+        expected.extend((!finding.is_empty()).then(|| format!("{finding} {name}")));
+    }
+    let report = Report::of(&cluster, "admin", &[]);
+    report.assert_is(&expected.iter().map(String::as_str).collect::<Vec<_>>());
+    report.assert_says("certificate-untrusted", "root-expired", &["root CA", "expired"]);
+    report.assert_says("certificate-expiring", "leaf-soon", &["in 12 days"]);
+    let severities: Vec<_> = report.findings().map(|f| f["severity"].as_str().unwrap()).collect();
+    assert!(severities.is_sorted(), "errors come first: {severities:?}");
+    Report::of(&cluster, "admin", &["--expiry-window", "400h"])
+        .finding("certificate-expiring", "leaf-later");
+    assert_eq!(Report::of(&cluster, "admin", &["--fail-on", "never"]).code, 0);
+
+    // One never accepts a connection. The other accepts, and says nothing.
+    let (black_hole, mute) =
+        (faulty(Fault::BlackHoled), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    cluster.configure(MUTATING, "black-hole", &[harmless(black_hole.client_config("/"))]);
+    cluster.configure(
+        MUTATING,
+        "mute",
+        &[harmless(json!({"url": format!("https://{}", mute.local_addr().unwrap())}))],
+    );
+    let report = Report::of(&cluster, "admin", &["--timeout", "1s"]);
+    report.assert_says("unreachable", "black-hole", &["within 1s"]);
+    report.assert_says("unreachable", "mute", &["within 1s"]);
+}
