@@ -23,7 +23,11 @@ fn main() {
     let names: Vec<_> = names.iter().map(String::as_str).collect();
     cluster.grant_documented_rbac(&names);
     for (name, kind) in names.iter().zip([VALIDATING, MUTATING].iter().cycle()) {
-        cluster.configure(kind, name, &[entry("hook.example.com", webhook.client_config("/"), json!({}))]);
+        cluster.configure(
+            kind,
+            name,
+            &[entry("hook.example.com", webhook.client_config("/"), json!({}))],
+        );
     }
     let mut setup = Setup::protecting(&cluster, &names, "split");
     setup.config["cluster"]["protect"] = names.iter().map(|name| json!({"name": name})).collect();
@@ -36,13 +40,19 @@ fn main() {
     // One removal each, so that none is contested.
     let mut repairs: Vec<Duration> = Vec::new();
     for name in names.iter().step_by(2).take(20) {
-        cluster.patch(&format!("{VALIDATING}/{name}"), &json!([{"op": "remove", "path": "/webhooks/0/matchConditions"}]));
+        cluster.patch(
+            &format!("{VALIDATING}/{name}"),
+            &json!([{"op": "remove", "path": "/webhooks/0/matchConditions"}]),
+        );
         let removed = Instant::now();
         support::wait_until("it is back", || cluster.condition(VALIDATING, name).is_some());
         repairs.push(removed.elapsed());
     }
     repairs.sort();
-    println!("a removed condition is back: median {:.0?}, slowest of 20 {:.0?}", repairs[10], repairs[19]);
+    println!(
+        "a removed condition is back: median {:.0?}, slowest of 20 {:.0?}",
+        repairs[10], repairs[19]
+    );
     println!("the guard's peak memory: {:.1} MiB", guard.process.peak_mib());
     drop(guard);
 
@@ -52,7 +62,9 @@ fn main() {
     let guard = setup.start();
     for fault in [Fault::Refused, Fault::BlackHoled, Fault::Hung, Fault::Http500, Fault::Expired] {
         webhook.inject(fault);
-        support::wait_until("it is down", || guard.post(support::review::critical()).is_bypass() && !guard.is_healthy());
+        support::wait_until("it is down", || {
+            guard.post(support::review::critical()).is_bypass() && !guard.is_healthy()
+        });
         webhook.cure();
         let cured = Instant::now();
         guard.await_health(true);

@@ -36,7 +36,8 @@ pub struct Lease {
 #[derive(Debug)]
 pub enum Unread {
     TooLarge,
-    OverBudget,
+    /// With the rest of the body, and how much of it was read.
+    OverBudget(Incoming, usize),
     Broken(hyper::Error),
 }
 
@@ -138,7 +139,7 @@ pub async fn collect<'a>(
             let lease =
                 lease.get_or_insert_with(|| Lease { budget: payer(&buffer).clone(), amount: 0 });
             if !lease.grow_to(length - FREE_BYTES) {
-                return Err(Unread::OverBudget);
+                return Err(Unread::OverBudget(body, length));
             }
         }
     }
@@ -148,7 +149,18 @@ pub async fn collect<'a>(
     })
 }
 
-const FREE_BYTES: usize = 32 * 1024;
+/// Reads the rest of a body without keeping it, to learn whether it ends within `limit`.
+pub async fn discard(mut body: Incoming, mut length: usize, limit: usize) -> Result<(), Unread> {
+    while let Some(frame) = body.frame().await {
+        length += frame.map_err(Unread::Broken)?.data_ref().map_or(0, Bytes::len);
+        if length > limit {
+            return Err(Unread::TooLarge);
+        }
+    }
+    Ok(())
+}
+
+pub const FREE_BYTES: usize = 16 * 1024;
 
 struct Leased {
     buffer: Vec<u8>,

@@ -18,7 +18,8 @@ pub mod trust;
 mod capacity;
 mod route;
 
-mod config;
+#[doc(hidden)]
+pub mod config;
 mod telemetry;
 
 mod backend;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use rustix::io::Errno;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 
@@ -30,8 +31,7 @@ impl Dialer {
             Target::Nowhere(why) => return Err(Failure::Connect(why.clone())),
             Target::Host(host, port) => {
                 let found = tokio::net::lookup_host((host.as_str(), *port)).await;
-                race(found.map_err(|error| Failure::Connect(format!("{host}: {error}")))?.collect())
-                    .await?
+                race(found.map_err(|error| failure(host, &error))?.collect()).await?
             }
             Target::Service { cluster_ip, endpoints } => {
                 let start = self.turn.fetch_add(1, Relaxed) % endpoints.len().max(1);
@@ -70,20 +70,27 @@ impl Dialer {
 
 async fn race(addresses: Vec<SocketAddr>) -> Result<TcpStream, Failure> {
     let connect = |address| async move {
-        TcpStream::connect(address).await.map_err(|error| format!("{address}: {error}"))
+        TcpStream::connect(address).await.map_err(|error| failure(&address, &error))
     };
     let mut waiting = addresses.into_iter();
     let mut attempts = FuturesUnordered::new();
-    let mut last_error = "it has no address".to_owned();
+    let mut last_failure = Failure::Connect("it has no address".into());
     loop {
         attempts.extend(waiting.next().map(connect));
         tokio::select! {
             finished = attempts.next() => match finished {
                 Some(Ok(stream)) => return Ok(stream),
-                Some(Err(error)) => last_error = error,
-                None => return Err(Failure::Connect(last_error)),
+                Some(Err(failure)) => last_failure = failure,
+                None => return Err(last_failure),
             },
             () = tokio::time::sleep(STAGGER), if waiting.len() > 0 => {}
         }
+    }
+}
+
+fn failure(address: &dyn std::fmt::Display, error: &std::io::Error) -> Failure {
+    match Errno::from_io_error(error) {
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM) => Failure::Starved,
+        _ => Failure::Connect(format!("{address}: {error}")),
     }
 }

@@ -13,6 +13,11 @@ use crate::trust::Problem;
 pub enum Failure {
     #[error("cannot connect: {0}")]
     Connect(String),
+    /// The guard's own trouble, which says nothing of the webhook and so bypasses nothing.
+    #[error(
+        "the guard is short of file descriptors or memory; try again, and raise its limits if this lasts"
+    )]
+    Starved,
     #[error("the connection was reset or closed: {0}")]
     Reset(String),
     #[error("timed out after {0:.1?} without an answer")]
@@ -24,6 +29,8 @@ pub enum Failure {
     /// `said` is for the client alone, who would have seen it without the guard.
     #[error("it answered HTTP {}", status.as_u16())]
     Status { status: StatusCode, said: String },
+    #[error("it answered HTTP {} to the probe's GET {path}; check probe.path", status.as_u16())]
+    Probe { status: StatusCode, path: String },
     #[error("its answer is invalid: {0}")]
     Answer(#[from] CallError),
     #[error("its answer is too large")]
@@ -33,12 +40,12 @@ pub enum Failure {
 impl Failure {
     pub fn reason(&self) -> Reason {
         match self {
-            Self::Connect(_) => Reason::Connect,
+            Self::Connect(_) | Self::Starved => Reason::Connect,
             Self::Reset(_) => Reason::Reset,
             Self::Timeout(_) => Reason::Timeout,
             Self::Certificate(_) => Reason::Certificate,
             Self::Handshake(_) => Reason::Handshake,
-            Self::Status { .. } => Reason::Status,
+            Self::Status { .. } | Self::Probe { .. } => Reason::Status,
             Self::Answer(_) | Self::TooLarge => Reason::Answer,
         }
     }

@@ -116,7 +116,7 @@ impl Link {
         if (200..400).contains(&status.as_u16()) {
             Ok(())
         } else {
-            Err(Failure::Status { status, said: String::new() })
+            Err(Failure::Probe { status, path: path.to_owned() })
         }
     }
 
@@ -142,12 +142,21 @@ impl Link {
             }
         };
         let (head, body) = response.into_parts();
-        let body = capacity::collect(body, capacity.max_body, |_| &capacity.bytes[lane])
-            .await
-            .map_err(|unread| match unread {
-                Unread::TooLarge | Unread::OverBudget => Failure::TooLarge,
-                Unread::Broken(error) => Failure::from_transport(&error),
-            })?;
+        let body = match capacity::collect(body, capacity.max_body, |_| &capacity.bytes[lane]).await
+        {
+            // An answer that ends may be a denial, so only one that does not is the webhook's failure.
+            Err(Unread::OverBudget(rest, length)) => {
+                match capacity::discard(rest, length, capacity.max_body).await {
+                    Ok(()) => return Err(Failure::Starved),
+                    Err(unread) => Err(unread),
+                }
+            }
+            collected => collected,
+        };
+        let body = body.map_err(|unread| match unread {
+            Unread::TooLarge | Unread::OverBudget(..) => Failure::TooLarge,
+            Unread::Broken(error) => Failure::from_transport(&error),
+        })?;
         self.pool.give_back(connection);
         Ok(Response::from_parts(head, body))
     }

@@ -1,5 +1,6 @@
 //! A route's webhook over time: it outlives changes of address, trust and rules.
 
+use std::collections::VecDeque;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -15,10 +16,10 @@ use super::link::Link;
 use super::{Answer, Call, Failure};
 use crate::admission::replay::{self, Objects};
 use crate::admission::{Envelope, Verdict};
-use crate::capacity::{Budget, Lane, Lanes, Lease};
+use crate::capacity::{Budget, FREE_BYTES, Lane, Lanes, Lease};
 use crate::config::Limits;
 use crate::route::Route;
-use crate::sync::Lock;
+use crate::sync::{Lock, Task};
 use crate::telemetry::{RouteMetrics, Throttle};
 use crate::trust::TrustStatus;
 
@@ -28,8 +29,7 @@ pub struct Backend {
     link: ArcSwap<Link>,
     capacity: Arc<Capacity>,
     in_flight: Lanes<Budget>,
-    /// Trials, and calls whose request was already bypassed.
-    unattended: Budget,
+    unattended: Mutex<VecDeque<Task>>,
     condition: Mutex<Condition>,
     probe_wanted: Arc<Notify>,
 }
@@ -39,6 +39,7 @@ pub struct Capacity {
     pub max_body: usize,
     pub max_in_flight: usize,
     pub bytes: Lanes<Budget>,
+    unattended: Budget,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -75,7 +76,7 @@ impl Backend {
             link: ArcSwap::from_pointee(Link::new(route.webhook.clone())),
             route: ArcSwap::from_pointee(route),
             in_flight: Lanes::new(|_| Budget::new(capacity.max_in_flight)),
-            unattended: Budget::new(MAX_UNATTENDED),
+            unattended: Mutex::default(),
             capacity,
             condition: Mutex::new(Condition {
                 health: Health::new(std::time::Instant::now()),
@@ -108,8 +109,25 @@ impl Backend {
         self.in_flight[lane].lease(1)
     }
 
-    pub fn reserve_unattended(&self) -> Option<Lease> {
-        self.unattended.lease(1)
+    /// Runs a call whose request is already answered: a trial, or one that may yet get a late verdict.
+    ///
+    /// The oldest gives way, so that calls which hang cannot keep a new trial out. They may pin
+    /// only a part of the bytes in flight, which are for requests that someone is waiting for.
+    pub fn leave_running(&self, call: &Call, work: impl Future<Output = ()> + Send + 'static) {
+        let Some(lease) =
+            self.capacity.unattended.lease(call.body.len().saturating_sub(FREE_BYTES))
+        else {
+            return;
+        };
+        let mut unattended = self.unattended.locked();
+        unattended.retain(|task| !task.is_finished());
+        if unattended.len() >= MAX_UNATTENDED {
+            unattended.pop_front();
+        }
+        unattended.push_back(Task::spawn(async move {
+            work.await;
+            drop(lease);
+        }));
     }
 
     /// Asks the webhook, and leaves its health alone.
@@ -141,18 +159,13 @@ impl Backend {
         health.state() == State::Up && health.since().elapsed() >= span
     }
 
-    pub fn take_trial(&self, request: &Envelope) -> Option<Lease> {
+    pub fn take_trial(&self, request: &Envelope) -> bool {
         let object = BuildHasherDefault::<DefaultHasher>::default().hash_one((
             &request.resource,
             &request.namespace,
             &request.name,
         ));
-        let lease = self.reserve_unattended()?;
-        self.condition
-            .locked()
-            .health
-            .take_trial(object, std::time::Instant::now())
-            .then_some(lease)
+        self.condition.locked().health.take_trial(object, std::time::Instant::now())
     }
 
     pub fn record_verdict(&self) {
@@ -223,6 +236,7 @@ impl Backend {
                 self.observe(Event::ProbePassed, None);
                 self.replay();
             }
+            Err(Failure::Starved) => {}
             Err(failure) => {
                 self.count(&failure);
                 self.observe(Event::ProbeFailed, Some(&failure));
@@ -278,7 +292,7 @@ impl Backend {
         let route = &self.route().name;
         match failure {
             Some(failure) => {
-                tracing::warn!(route, healthy = false, cause = %failure, "the webhook is down; critical requests now bypass it")
+                tracing::warn!(route, healthy = false, reason = failure.reason().label(), cause = %failure, "the webhook is down; critical requests now bypass it")
             }
             None => tracing::info!(
                 route,
@@ -296,7 +310,12 @@ impl Capacity {
         let unit = max_body.max(16 << 20);
         let bytes =
             Lanes::new(|lane| Budget::new(if lane == Lane::Ordinary { 2 * unit } else { unit }));
-        Self { max_body, max_in_flight: limits.max_in_flight, bytes }
+        Self {
+            max_body,
+            max_in_flight: limits.max_in_flight,
+            bytes,
+            unattended: Budget::new(unit / 4),
+        }
     }
 }
 

@@ -86,7 +86,17 @@ Examples:
 pub async fn run(args: Args) -> Outcome {
     let _flush_on_exit = logs::init(args.log_format);
     let stop = stop_signal()?;
-    App::start(args.source(), args.access).await?.run(stop).await?;
+    let app = App::start(args.source(), args.access).await?;
+    // Requests get a thread to themselves. They then wake no other thread, which would cost more
+    // than the rest of their work, and never wait behind a watch, a plan or a scrape.
+    let requests = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    app.guard.proxy.metrics.count_tasks_of(requests.handle().clone());
+    tokio::task::spawn_blocking(move || {
+        let served = requests.block_on(app.run(stop));
+        requests.shutdown_background();
+        served
+    })
+    .await??;
     Ok(true)
 }
 

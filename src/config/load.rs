@@ -61,6 +61,11 @@ impl Source {
         self.parse(self.path.as_deref().map(read_file)).map_err(|flaw| self.blame(&flaw))
     }
 
+    /// As [`Self::read`], for a file that is not on disk.
+    pub fn read_from(&self, bytes: &[u8]) -> Result<File, ConfigError> {
+        self.parse(Some(Ok(bytes.to_vec()))).map_err(|flaw| self.blame(&flaw))
+    }
+
     pub fn error(&self, key: &str, why: impl ToString) -> ConfigError {
         self.blame(&Flaw::new(key, why))
     }

@@ -1,7 +1,7 @@
 //! The guard's own CAs, in a Secret that replicas share.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
@@ -21,6 +21,8 @@ pub struct Held {
     pub authorities: Vec<Authority>,
     /// Why they live in memory only.
     pub unsaved: Option<String>,
+    /// What the apiserver's clock said, and when.
+    pub clock: Option<(Timestamp, Instant)>,
 }
 
 const FORMAT_ANNOTATION: &str = "webhook-guard/format";
@@ -36,6 +38,13 @@ pub fn is_ours(secret: &Secret) -> bool {
 }
 
 impl Held {
+    /// By the apiserver's clock, which judges the certificates. This host's may be wrong, or jump.
+    pub fn now(&self) -> Timestamp {
+        self.clock
+            .and_then(|(then, at)| then.checked_add(at.elapsed()).ok())
+            .unwrap_or_else(Timestamp::now)
+    }
+
     /// Reads the Secret, renews what is due, and writes it back where that changed anything.
     pub async fn refresh(
         &self,
@@ -46,17 +55,15 @@ impl Held {
     ) -> Self {
         let (api, name) =
             (Api::<Secret>::namespaced(client.clone(), namespace), secret_name(guard));
+        let Some(now) = apiserver_time(client).await else { return self.clone() };
+        let clock = Some((now, Instant::now()));
         let secret = within(5, api.get_opt(&name)).await.map_err(|trouble| trouble.to_string());
         let stored = secret
             .as_ref()
             .map_err(Clone::clone)
             .and_then(|secret| secret.as_ref().map_or(Ok(Vec::new()), read));
-        let authorities = renewed(
-            stored.as_deref().unwrap_or_default(),
-            &self.authorities,
-            Timestamp::now(),
-            validity,
-        );
+        let authorities =
+            renewed(stored.as_deref().unwrap_or_default(), &self.authorities, now, validity);
         let saved = match stored {
             Ok(stored) if stored == authorities => Ok(()),
             Ok(_) => {
@@ -82,8 +89,17 @@ impl Held {
             }
             Err(why) => Err(why),
         };
-        Self { authorities, unsaved: saved.err().map(|why| format!("the CA is held in memory until the Secret {namespace}/{name} can be used: {why}")) }
+        Self { authorities, clock, unsaved: saved.err().map(|why| format!("the CA is held in memory until the Secret {namespace}/{name} can be used: {why}")) }
     }
+}
+
+async fn apiserver_time(client: &Client) -> Option<Timestamp> {
+    let request = http::Request::get("/version").body(kube::client::Body::empty()).ok()?;
+    let response = within(5, client.send(request)).await.ok()?;
+    let date = response.headers().get(http::header::DATE);
+    let parsed =
+        date.and_then(|date| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date).ok());
+    Some(parsed.unwrap_or_else(Timestamp::now))
 }
 
 /// Prefers what is stored to what is in memory, and adds a CA when the newest has a third of its life left.

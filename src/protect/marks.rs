@@ -53,6 +53,9 @@ pub struct Record {
     /// Someone changed a `clientConfig` under `inline`, so `split` applies.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub inline_abandoned: bool,
+    /// The config with this record's stamp no longer lists it, so nobody may put the condition back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub withdrawn: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -159,11 +162,11 @@ pub fn write(configuration: &mut Configuration, annotation: &str, value: &impl S
 
 /// A Service's path allows only DNS labels, so the entry's name is hashed.
 pub fn path(door: Door, token: &str, entry: &str) -> String {
-    let door = match door {
+    let name = match door {
         Door::Twin => "twin",
         Door::Inline => "inline",
     };
-    format!("/{door}/{token}/{}", digest(entry, 12))
+    format!("/{name}/{}/{}", door.token(token), digest(entry, 12))
 }
 
 /// The condition that keeps the requests in `covered` away from the original.
@@ -180,6 +183,16 @@ pub fn excluded_by(entry: &Entry) -> Option<String> {
         .filter(|inner| cel::is_balanced(inner));
     // The line break ends any comment.
     Some(inner.map_or_else(|| format!("!({condition}\n)"), str::to_owned))
+}
+
+impl Door {
+    pub fn token(self, twins: &str) -> String {
+        match self {
+            Self::Twin => twins.to_owned(),
+            // The apiserver shows this one to any tenant whose call fails.
+            Self::Inline => digest(twins, 32),
+        }
+    }
 }
 
 impl Scope {

@@ -126,6 +126,7 @@ impl Session {
                     retiring: Vec::new(),
                     inlined: None,
                     inline_abandoned: false,
+                    withdrawn: false,
                     ..record
                 };
                 marks::write(&mut seed, RECORD, &fresh);

@@ -12,14 +12,13 @@ pub struct Reverts {
     conditions: BTreeMap<String, String>,
     times: VecDeque<Instant>,
     contested_since: Option<Instant>,
+    /// Since when every entry has had the condition.
+    intact_since: Option<Instant>,
 }
 
 const LIMIT: usize = 5;
 const WINDOW: Duration = Duration::from_secs(60);
 const BACK_OFF: Duration = Duration::from_secs(600);
-/// A replica that has counted fewer removals may still put the condition back. Its twin must be
-/// there when it does.
-const TWIN_GRACE: Duration = Duration::from_secs(1);
 
 impl Reverts {
     /// Says whether someone else has just removed or rewritten a condition.
@@ -38,6 +37,10 @@ impl Reverts {
         };
         let is_revert = !live.annotations.contains_key(SKIP)
             && live.entries.iter().any(|entry| is_lost(&entry.name));
+        let is_intact = !is_revert && current.len() == live.entries.len();
+        self.intact_since = is_intact.then(|| self.intact_since.unwrap_or(now));
+        self.contested_since
+            .take_if(|_| self.intact_since.is_some_and(|since| now >= since + WINDOW));
         self.conditions = current;
         if is_revert {
             self.times.retain(|time| now < *time + WINDOW);
@@ -57,10 +60,6 @@ impl Reverts {
 
     pub fn is_contested(&self, now: Instant) -> bool {
         self.contested_since.is_some_and(|since| now < since + BACK_OFF)
-    }
-
-    pub fn may_delete_twin(&self, now: Instant) -> bool {
-        self.contested_since.is_none_or(|since| now >= since + TWIN_GRACE)
     }
 }
 

@@ -5,8 +5,6 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
-
 use super::authority::Held;
 use crate::trust::mint::Authority;
 use crate::trust::{Bundle, Certificate, Identity};
@@ -49,7 +47,7 @@ impl Signer {
             .map(|(_, ca)| *ca)
             .collect();
         let kept = live.certificates().iter().filter(|ca| !dropped.contains(ca)).cloned();
-        Bundle::new(kept.chain(ours.clone()).filter(|ca| ca.not_after > Timestamp::now()))
+        Bundle::new(kept.chain(ours.clone()).filter(|ca| ca.not_after > held.now()))
     }
 
     /// A new serving certificate, when the CA or the names have changed.
@@ -73,7 +71,7 @@ impl Signer {
 
         let authority = match &self.current {
             _ if self.trusted_since.is_some() && now >= since + SETTLE => newest,
-            Some((current, _)) if current.certificate.not_after > Timestamp::now() => current,
+            Some((current, _)) if current.certificate.not_after > held.now() => current,
             _ => held.authorities.iter().find(is_trusted).unwrap_or(newest),
         };
         if self
@@ -96,6 +94,8 @@ impl Signer {
 
 #[cfg(test)]
 mod tests {
+    use jiff::Timestamp;
+
     use super::*;
     use crate::trust::{Purpose, assess};
 
@@ -105,7 +105,10 @@ mod tests {
     }
 
     fn held(authorities: &[&Authority]) -> Held {
-        Held { authorities: authorities.iter().map(|ca| (*ca).clone()).collect(), unsaved: None }
+        Held {
+            authorities: authorities.iter().map(|ca| (*ca).clone()).collect(),
+            ..Held::default()
+        }
     }
 
     fn bundle(authorities: &[&Authority]) -> Bundle {

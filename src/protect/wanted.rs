@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::marks::{self, Address, Maker, RECORD, Record, Scope, Settings};
-use super::plan::{Claim, Intent, Skip};
+use super::plan::{Claim, Intent};
 use crate::config::{Cluster, Config, File, Mode, Protect};
 use crate::k8s::{Key, Snapshot};
 use crate::policy::presets::{Critical, InstalledCnis};
@@ -83,7 +83,7 @@ impl Goal {
         cnis: Option<&InstalledCnis>,
     ) -> BTreeMap<Key, Intent> {
         let unlisted = |record: &Record| match stamp {
-            Some(stamp) if stamp >= record.stamp => Intent::Release(Skip::Leave),
+            Some(stamp) if stamp >= record.stamp => Intent::Withdraw(stamp),
             _ => Intent::Keep,
         };
         let mut intents: BTreeMap<_, _> =
@@ -96,8 +96,10 @@ impl Goal {
                 stamp,
                 settings: settings(Some(&self.cluster), &protect.name, rules.clone()),
             };
-            let intent =
-                stamp.map_or(Intent::Keep, |stamp| Intent::Protect(Arc::new(claim(stamp))));
+            let intent = stamp.map_or_else(
+                || Intent::Cover(Arc::new(claim(0))),
+                |stamp| Intent::Protect(Arc::new(claim(stamp))),
+            );
             intents.extend(Key::both(&protect.name).map(|key| (key, intent.clone())));
         }
         intents

@@ -14,7 +14,7 @@ use super::refusal::Refusal;
 use super::stack::json;
 use crate::admission::{Denial, Envelope, Verdict, reply};
 use crate::backend::{Answer, Failure};
-use crate::capacity::{Lane, Lease};
+use crate::capacity::Lane;
 use crate::ledger::{Admission, Review, Ticket};
 use crate::telemetry::Outcome;
 
@@ -48,8 +48,8 @@ impl Pending {
         if let Some(outage) = self.way.backend.outage() {
             let envelope = self.confirm()?;
             let (response, ticket) = self.bypass(&envelope, outage)?;
-            if let Some(lease) = self.way.backend.take_trial(&envelope) {
-                self.await_late_verdict(self.ask(Instant::now()), ticket, lease);
+            if self.way.backend.take_trial(&envelope) {
+                self.await_late_verdict(self.ask(Instant::now()), ticket);
             }
             return Ok(response);
         }
@@ -66,9 +66,7 @@ impl Pending {
             Ok(Err(failure)) => self.failed(failure).map(|(response, _)| response),
             Err(_) => {
                 let (response, ticket) = self.failed(Failure::Timeout(wait))?;
-                if let Some(lease) = self.way.backend.reserve_unattended() {
-                    self.await_late_verdict(asking, ticket, lease);
-                }
+                self.await_late_verdict(asking, ticket);
                 Ok(response)
             }
         }
@@ -89,10 +87,9 @@ impl Pending {
         &self,
         asking: impl Future<Output = Asked> + Send + 'static,
         ticket: Ticket,
-        lease: Lease,
     ) {
         let (proxy, backend) = (self.proxy.clone(), self.way.backend.clone());
-        tokio::spawn(async move {
+        self.way.backend.leave_running(&self.call, async move {
             if let Ok(Ok((_, verdict))) = tokio::time::timeout(LATE_VERDICT_LIMIT, asking).await {
                 backend.record_verdict();
                 proxy
@@ -100,7 +97,6 @@ impl Pending {
                     .settle(&ticket, &verdict)
                     .inspect(|result| backend.metrics.count_recheck(*result));
             }
-            drop(lease);
         });
     }
 
@@ -162,6 +158,9 @@ impl Pending {
     }
 
     fn failed(&mut self, failure: Failure) -> Result<(Response<Bytes>, Ticket), Refusal> {
+        if matches!(failure, Failure::Starved) {
+            return Err(Refusal::Starved(failure));
+        }
         if self.envelope.is_none() {
             self.way.backend.record_failure(&failure);
             return Err(self.refuse(failure));

@@ -12,6 +12,7 @@ use hyper::body::Incoming;
 use tokio::time::{Instant, timeout_at};
 
 use super::Proxy;
+use super::crowd::Turn;
 use super::refusal::Refusal;
 use super::router::Way;
 use super::waits::Timeout;
@@ -21,7 +22,10 @@ use crate::capacity::{self, Lane, Lease, Unread};
 use crate::policy::Criticality;
 use crate::telemetry::Outcome;
 
+pub type Arrival = (Request<Incoming>, Turn);
+
 pub struct Routed {
+    turn: Turn,
     proxy: Arc<Proxy>,
     /// None for the canary.
     way: Option<Way>,
@@ -48,9 +52,10 @@ pub struct Pending {
     pub started: Instant,
     pub outcome: Outcome,
     slot: Option<Lease>,
+    _turn: Turn,
 }
 
-pub fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Routed, Refusal> {
+pub fn route(proxy: &Arc<Proxy>, (request, turn): Arrival) -> Result<Routed, Refusal> {
     let (mut head, body) = request.into_parts();
     let (path, query) = (head.uri.path(), head.uri.query());
     let is_canary = proxy.canary_path.load().as_deref().is_some_and(|canary| canary == path);
@@ -60,10 +65,11 @@ pub fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Routed, R
         Some(proxy.router.find(path).ok_or_else(|| Refusal::NoRoute(path.to_owned()))?)
     };
 
-    let mut onward = found
-        .as_ref()
-        .map(|(way, rest)| [way.route.webhook.path.as_str(), rest].concat())
-        .unwrap_or_default();
+    // A clientConfig with no path sends `/`, which must not turn the webhook's /validate into /validate/.
+    let join = |(way, rest): &(Way, &str)| {
+        [way.route.webhook.path.as_str(), if *rest == "/" { "" } else { rest }].concat()
+    };
+    let mut onward = found.as_ref().map(join).unwrap_or_default();
     if onward.is_empty() {
         onward.push('/');
     }
@@ -74,6 +80,7 @@ pub fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Routed, R
         head.headers.remove(name);
     }
     Ok(Routed {
+        turn,
         proxy: proxy.clone(),
         way: found.map(|(way, _)| way),
         call: Call {
@@ -89,7 +96,7 @@ pub fn route(proxy: &Arc<Proxy>, request: Request<Incoming>) -> Result<Routed, R
 }
 
 pub async fn read(routed: Routed) -> Result<Job, Refusal> {
-    let Routed { proxy, way, mut call, body, timeout, started } = routed;
+    let Routed { mut turn, proxy, way, mut call, body, timeout, started } = routed;
     let capacity = &proxy.capacity;
     let classify = |envelope: &Envelope| way.as_ref()?.rules.classify(envelope);
     let payer = |start: &[u8]| {
@@ -104,7 +111,7 @@ pub async fn read(routed: Routed) -> Result<Job, Refusal> {
         Ok(Ok(body)) => body,
         Ok(Err(Unread::TooLarge)) => return Err(Refusal::TooLarge(capacity.max_body)),
         Ok(Err(Unread::Broken(_))) => return Err(Refusal::Broken),
-        Ok(Err(Unread::OverBudget)) => {
+        Ok(Err(Unread::OverBudget(..))) => {
             way.inspect(|way| {
                 way.backend.metrics.count_request(false, Outcome::Failed, started.elapsed())
             });
@@ -118,6 +125,7 @@ pub async fn read(routed: Routed) -> Result<Job, Refusal> {
         read => Some(read?),
     };
     let criticality = envelope.as_ref().and_then(|envelope| way.rules.classify(envelope));
+    turn.arrived();
     Ok(Job::Review(Box::new(Pending {
         proxy,
         way,
@@ -128,6 +136,7 @@ pub async fn read(routed: Routed) -> Result<Job, Refusal> {
         started,
         outcome: Outcome::Failed,
         slot: None,
+        _turn: turn,
     })))
 }
 

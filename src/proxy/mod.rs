@@ -1,9 +1,11 @@
 //! The request path: listener, serving certificate, the tower stack and the decision.
 
 mod connection;
+mod crowd;
 mod decide;
 mod intake;
 mod listener;
+mod read_ahead;
 mod refusal;
 mod router;
 mod serving;
@@ -16,6 +18,7 @@ use std::sync::atomic::AtomicBool;
 use arc_swap::ArcSwap;
 pub use listener::{bind, serve};
 pub use router::{Origin, Router};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use serving::{Expectation, LiveBundles, Offer, Serving, ServingStatus};
 
 use crate::backend::Capacity;
@@ -34,6 +37,7 @@ pub struct Proxy {
     pub metrics: Metrics,
     pub is_draining: AtomicBool,
     capacity: Arc<Capacity>,
+    crowd: Arc<crowd::Crowd>,
     canary_path: arc_swap::ArcSwapOption<String>,
 }
 
@@ -49,6 +53,7 @@ impl Proxy {
             metrics,
             is_draining: AtomicBool::new(false),
             capacity,
+            crowd: crowd::Crowd::new(descriptor_limit()),
             canary_path: arc_swap::ArcSwapOption::empty(),
         }
     }
@@ -57,6 +62,16 @@ impl Proxy {
     pub fn answer_canary_at(&self, path: String) {
         self.canary_path.store(Some(Arc::new(path)));
     }
+}
+
+/// Raises the limit on open files as far as it may go.
+fn descriptor_limit() -> usize {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    getrlimit(Resource::Nofile)
+        .current
+        .and_then(|limit| usize::try_from(limit).ok())
+        .unwrap_or(usize::MAX)
 }
 
 pub const CANARY_DENIAL: &str = "the canary reached the guard";

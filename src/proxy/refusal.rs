@@ -27,6 +27,8 @@ pub enum Refusal {
         "too many requests or bytes are in flight; try again, and see whether the webhook is slow"
     )]
     Overloaded,
+    #[error(transparent)]
+    Starved(Failure),
     #[error("the webhook behind route {route} is failing, and this request is not critical, so it cannot skip it: {}", failure.for_client())]
     Webhook { route: String, failure: Failure },
 }
@@ -40,7 +42,9 @@ impl Refusal {
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Stalled(_) => StatusCode::REQUEST_TIMEOUT,
             Self::Broken | Self::NotAReview(_) => StatusCode::BAD_REQUEST,
-            Self::Overloaded | Self::Webhook { .. } => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Overloaded | Self::Starved(_) | Self::Webhook { .. } => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
         }
     }
 }

@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use http::header::{ALLOW, CONNECTION, CONTENT_TYPE};
-use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Response, StatusCode};
 use http_body_util::Full;
-use hyper::body::Incoming;
 use tower::{BoxError, Service, ServiceBuilder};
 
+use super::intake::Arrival;
 use super::refusal::Refusal;
 use super::{Proxy, decide, intake};
 use crate::admission::reply;
@@ -23,10 +23,8 @@ pub struct Unanswered(#[from] BoxError);
 
 pub fn build(
     proxy: &Arc<Proxy>,
-) -> impl Service<Request<Incoming>, Response = Reply, Error = Unanswered, Future: Send>
-+ Clone
-+ Send
-+ use<> {
+) -> impl Service<Arrival, Response = Reply, Error = Unanswered, Future: Send> + Clone + Send + use<>
+{
     let (answering, routing) = (proxy.clone(), proxy.clone());
     ServiceBuilder::new()
         // Outermost, so that whatever goes wrong below leaves as a Status that the apiserver shows.
@@ -41,11 +39,10 @@ pub fn build(
         .service_fn(decide::answer)
 }
 
-fn require_post(request: Request<Incoming>) -> Result<Request<Incoming>, Refusal> {
-    if request.method() == Method::POST {
-        Ok(request)
-    } else {
-        Err(Refusal::Method(request.method().clone()))
+fn require_post((request, turn): Arrival) -> Result<Arrival, Refusal> {
+    match request.method() {
+        &Method::POST => Ok((request, turn)),
+        other => Err(Refusal::Method(other.clone())),
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Gauges are not kept: they are read off the guard's state at each scrape, so none goes stale.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use prometheus::proto::MetricFamily;
@@ -9,6 +10,9 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
 };
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+
+use crate::sync::Lock;
 
 #[derive(Clone)]
 pub struct Metrics {
@@ -18,6 +22,8 @@ pub struct Metrics {
     failures: IntCounterVec,
     rechecks: IntCounterVec,
     malformed: IntCounter,
+    tasks: IntGauge,
+    runtimes: Arc<Mutex<Vec<Handle>>>,
 }
 
 /// One route's series, looked up once. All exist from the start, so that `increase()` sees the first event.
@@ -106,6 +112,8 @@ impl Metrics {
                 "What the webhook said later about bypassed requests.",
                 &["route", "result"],
             )?,
+            tasks: IntGauge::new("webhook_guard_tasks", "Asynchronous tasks that are alive.")?,
+            runtimes: Arc::new(Mutex::new(Vec::from_iter(Handle::try_current()))),
             malformed: IntCounter::new(
                 "webhook_guard_malformed_requests_total",
                 "Requests refused with a 4xx.",
@@ -116,6 +124,7 @@ impl Metrics {
         let build = IntGauge::with_opts(build)?;
         build.set(1);
         metrics.registry.register(Box::new(build))?;
+        metrics.registry.register(Box::new(metrics.tasks.clone()))?;
         metrics.registry.register(Box::new(metrics.durations.clone()))?;
         metrics.registry.register(Box::new(metrics.malformed.clone()))?;
         for counters in [&metrics.requests, &metrics.failures, &metrics.rechecks] {
@@ -161,7 +170,14 @@ impl Metrics {
         self.malformed.inc();
     }
 
+    pub fn count_tasks_of(&self, runtime: Handle) {
+        self.runtimes.locked().push(runtime);
+    }
+
     pub fn gather(&self) -> Vec<MetricFamily> {
+        let tasks: usize =
+            self.runtimes.locked().iter().map(|runtime| runtime.metrics().num_alive_tasks()).sum();
+        self.tasks.set(i64::try_from(tasks).unwrap_or(i64::MAX));
         self.registry.gather()
     }
 }

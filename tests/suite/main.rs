@@ -7,7 +7,9 @@
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod cluster;
+mod fire;
 mod local;
 mod nodes;
+mod properties;
 mod shipping;
 mod support;

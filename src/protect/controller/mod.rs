@@ -143,12 +143,14 @@ impl Controller {
             let is_contested =
                 self.writer.is_contested(key, cluster.get(key).map(|live| &**live), now);
             match intent {
-                Intent::Release(_) => drop(holds.remove(key)),
+                Intent::Withdraw(_) => drop(holds.remove(key)),
                 Intent::Protect(claim) if is_contested && !holds.contains_key(key) => {
                     *intent = Intent::BackOff(Some(claim.clone()))
                 }
                 _ if is_contested => *intent = Intent::BackOff(None),
-                _ if holds.contains_key(key) => *intent = Intent::Keep,
+                Intent::Protect(claim) if holds.contains_key(key) => {
+                    *intent = Intent::Cover(claim.clone())
+                }
                 _ => {}
             }
         }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::helpers::{Found, Helpers};
 use crate::k8s::{ClientConfig, Configuration, Key, Snapshot};
 use crate::policy::presets::InstalledCnis;
-use crate::protect::marks::{self, Address, CANARY, FORMAT, Maker, Record, Unreadable};
+use crate::protect::marks::{self, Address, CANARY, Door, FORMAT, Maker, Record, Unreadable};
 use crate::protect::plan::{State, Write};
 use crate::protect::signer::Signer;
 use crate::protect::wanted::Goal;
@@ -232,8 +232,9 @@ fn callers(
             .into_iter()
             .filter_map(|key| cluster.get(&key))
             .flat_map(|c| c.entries.iter().map(|entry| (&c.key, &entry.client_config)));
+        let tokens = [Door::Twin, Door::Inline].map(|door| door.token(&record.token));
         let carries_token = |config: &ClientConfig| {
-            config.destination().is_ok_and(|to| to.path.contains(&record.token))
+            config.destination().is_ok_and(|to| tokens.iter().any(|token| to.path.contains(token)))
         };
         configs.extend(
             entries.filter(|(_, config)| config.ca_bundle.is_some() && carries_token(config)),

@@ -10,7 +10,7 @@ use tokio::sync::{Notify, mpsc};
 use crate::k8s::{Configuration, Key, Snapshot, Trouble};
 use crate::protect::apply::{Effect, apply, may_update};
 use crate::protect::marks;
-use crate::protect::plan::{Action, State, Step, Write};
+use crate::protect::plan::{Action, Step, Write};
 use crate::protect::reverts::Reverts;
 use crate::telemetry::Throttle;
 
@@ -29,6 +29,8 @@ struct Slot {
     trouble: Option<Trouble>,
     /// Our last write to the original, until the watch shows something later.
     unseen: Option<Configuration>,
+    /// A deletion, and since when it has been the plan.
+    doomed: Option<(Write, Instant)>,
     writes: Throttle,
     reverts: Reverts,
 }
@@ -36,6 +38,8 @@ struct Slot {
 type Finished = (Key, Write, Result<(), Trouble>);
 
 const MAX_IN_FLIGHT: usize = 8;
+/// Another replica may be putting the condition back just now. Its twin must be there when it does.
+const TWIN_GRACE: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(1);
 const RETRY_REFUSED: Duration = Duration::from_secs(3);
 
@@ -90,21 +94,23 @@ impl Writer {
         cluster: &Snapshot,
         now: Instant,
     ) {
+        for step in steps.iter().filter(|step| step.write.is_none()) {
+            self.slots.entry(step.key.clone()).and_modify(|slot| slot.doomed = None);
+        }
         self.slots.retain(|key, slot| {
             slot.is_busy
                 || cluster.contains_key(key)
+                || cluster.contains_key(&marks::twin_key(key))
                 || slot.last.as_ref().is_some_and(|(_, until)| now < *until + RETRY_REFUSED)
         });
         let mut writes: Vec<_> = steps
             .iter()
-            .filter_map(|step| Some((step.key.clone(), step.write.as_ref()?, step.state)))
+            .filter_map(|step| Some((step.key.clone(), step.write.as_ref()?)))
             .collect();
         // Repairs go before new protection.
-        writes.sort_by_key(|(_, write, _)| write.action == Action::Create);
-        for (key, write, state) in canary
-            .iter()
-            .map(|write| (write.object.key.clone(), write, State::Pending))
-            .chain(writes)
+        writes.sort_by_key(|(_, write)| write.action == Action::Create);
+        for (key, write) in
+            canary.iter().map(|write| (write.object.key.clone(), write)).chain(writes)
         {
             if self.slots.values().filter(|slot| slot.is_busy).count() >= MAX_IN_FLIGHT {
                 return;
@@ -112,9 +118,10 @@ impl Writer {
             let slot = self.slots.entry(key.clone()).or_default();
             let is_repeat =
                 slot.last.as_ref().is_some_and(|(last, until)| now < *until && last == write);
-            let is_early = state == State::Contested
-                && write.action == Action::Delete
-                && !slot.reverts.may_delete_twin(now);
+            let is_deletion = write.action == Action::Delete;
+            slot.doomed.take_if(|(doomed, _)| doomed != write);
+            let is_early = is_deletion
+                && now < slot.doomed.get_or_insert_with(|| (write.clone(), now)).1 + TWIN_GRACE;
             if slot.is_busy || is_repeat || is_early || !slot.writes.allows(now) {
                 continue;
             }
@@ -148,6 +155,7 @@ impl Default for Slot {
             last: None,
             trouble: None,
             unseen: None,
+            doomed: None,
             writes: Throttle::new(20, Duration::from_secs(1)),
             reverts: Reverts::default(),
         }

@@ -33,8 +33,12 @@ pub enum Intent {
     Protect(Arc<Claim>),
     /// Repair what exists, by the twin's own record, and start nothing.
     Keep,
+    /// As `Keep`, but where a condition has lost its twin, make one by this claim.
+    Cover(Arc<Claim>),
     /// Add no condition, and keep a twin only for those that are there.
     BackOff(Option<Arc<Claim>>),
+    /// Release it for the config with this stamp, having first told replicas with older ones.
+    Withdraw(i64),
     Release(Skip),
 }
 

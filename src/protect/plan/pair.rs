@@ -39,6 +39,8 @@ struct Pair<'a> {
     wanted: &'a Wanted,
 }
 
+const UNLISTED: &str = "the newest config does not protect it";
+
 impl Target {
     pub fn new(cluster: &Snapshot, intent: &Intent, key: Key, wanted: &Wanted) -> Self {
         let twin = cluster.get(&marks::twin_key(&key)).map(|twin| &**twin);
@@ -145,11 +147,34 @@ impl Pair<'_> {
         let name = shell_word(&key.name);
         match intent {
             Intent::Release(skip) => return self.release(*skip, "it was released"),
+            _ if self.is_withdrawn(claim) => return self.release(Skip::Leave, UNLISTED),
+            Intent::Withdraw(stamp) => return self.announce_withdrawal(*stamp),
             _ if self.live.annotations.contains_key(SKIP) && !is_rescue => {
                 return self.release(Skip::Leave, &format!("it has the annotation {SKIP}; remove that, or run `webhook-guard rescue {name}`"));
             }
             Intent::BackOff(claim) => return self.back_off(claim.as_deref()),
-            Intent::Protect(_) | Intent::Keep => {}
+            Intent::Cover(claim)
+                if self.stored.is_none()
+                    && self
+                        .live
+                        .entries
+                        .iter()
+                        .any(|entry| entry.condition(CONDITION).is_some()) =>
+            {
+                // The oldest of claims, so that any other replaces it, and the mildest of modes.
+                let stopgap = Claim {
+                    stamp: 0,
+                    settings: Settings { mode: Mode::Split, ..claim.settings.clone() },
+                    ..(**claim).clone()
+                };
+                return self.shape(
+                    self.record(Some(&stopgap)).ok().flatten(),
+                    Conditions::Leave,
+                    State::Pending,
+                    "its twin was missing".into(),
+                );
+            }
+            Intent::Protect(_) | Intent::Keep | Intent::Cover(_) => {}
         }
         let record = match (self.record(claim), claim.and_then(|_| twin::name_obstacle(&key.name)))
         {
@@ -187,6 +212,23 @@ impl Pair<'_> {
         target
     }
 
+    fn is_withdrawn(&self, claim: Option<&Claim>) -> bool {
+        let outranks = |stored: &Record| {
+            claim.is_some_and(|claim| claim.made_by != Maker::Guard || claim.stamp > stored.stamp)
+        };
+        self.stored.as_ref().is_some_and(|stored| stored.withdrawn && !outranks(stored))
+    }
+
+    /// A replica that took the condition's removal for a revert would put it back with no twin.
+    fn announce_withdrawal(&self, stamp: i64) -> Target {
+        let mut target = Target::frozen(self.live.key.clone(), State::Released, UNLISTED);
+        if let (Some(mut twin), Some(stored)) = (self.twin.cloned(), self.stored.clone()) {
+            marks::write(&mut twin, RECORD, &Record { withdrawn: true, stamp, ..stored });
+            (target.twin, target.is_frozen) = (Some(twin), false);
+        }
+        target
+    }
+
     fn back_off(&self, claim: Option<&Claim>) -> Target {
         let record = self.record(claim).unwrap_or_else(|_| self.stored.clone());
         let is_cured =
@@ -208,7 +250,7 @@ impl Pair<'_> {
         let mut target =
             self.shape(self.stored.clone(), Conditions::Remove, State::Released, why.into());
         if self.live.entries.iter().any(|entry| self.is_shipped(entry, None)) {
-            target.warnings.push("its owner ships the condition, so the twin stays; remove the condition from the owner's source, then release it again".into());
+            target.warnings.push("its owner ships the condition, so it and the twin stay, and critical requests skip the webhook whenever no guard is running; remove the match condition webhook-guard from the owner's source (or with `kubectl edit`), then release it again".into());
         }
         match (target.original.as_mut(), skip) {
             (Some(original), Skip::Set) => {
@@ -230,6 +272,7 @@ impl Pair<'_> {
             guard: claim.guard.clone(),
             stamp: claim.stamp,
             settings: claim.settings.clone(),
+            withdrawn: false,
             ..earlier
         };
         let Some(stored) = stored else {
@@ -244,9 +287,11 @@ impl Pair<'_> {
                 retiring: Vec::new(),
                 inlined: None,
                 inline_abandoned: false,
+                withdrawn: false,
             }));
         };
         let takes_over = match (claim.made_by, stored.made_by) {
+            _ if stored.withdrawn => !self.is_withdrawn(Some(claim)),
             (Maker::Guard, Maker::Guard) if stored.guard != claim.guard => {
                 return Err(format!(
                     "another guard, {}, holds its twin; remove it from that guard's list, or run `webhook-guard release`",

@@ -155,6 +155,27 @@ fn the_twin_covers_the_condition_whatever_stale_planners_and_the_owner_do() {
 }
 
 #[test]
+fn an_older_replica_never_puts_back_a_condition_that_a_newer_one_is_withdrawing() {
+    let older = claim("n", 1, Mode::Inline);
+    let bare = cluster(&[(key("h"), "pods")]);
+    let (_, mut state, _) = settle(&bare, &older);
+    let (writes, after, _) = settle(&state, &Intent::Withdraw(2));
+    assert_eq!((writes.len(), &after), (3, &bare));
+    for write in &writes[..2] {
+        write.pretend(&mut state);
+        for intent in [&older, &Intent::Keep] {
+            assert!(
+                plan(&state, &want(&state, intent))[0]
+                    .write
+                    .as_ref()
+                    .is_some_and(|its| writes.contains(its))
+            );
+        }
+        assert_eq!(settle(&state, &claim("n", 3, Mode::Split)).2.state, State::Protected);
+    }
+}
+
+#[test]
 fn timeouts_share_a_budget_for_each_resource() {
     let validating = Key { phase: Phase::Validating, name: "v".into() };
     let mixed = cluster(&[
@@ -291,7 +312,7 @@ fn a_twin_from_a_newer_release_or_another_guard_is_left_alone() {
 fn format_1_records_open() {
     let stored = r#"{"format":1,"madeBy":"guard","guard":"g","stamp":7,"token":"t","mode":"inline","maxWaitMs":3000,
         "address":{"service":{"namespace":"n","name":"s","port":443}},"ownNamespace":true,"rules":[{"name":"r","namespaces":["a"]}],
-        "retiring":[{"ownNamespace":false,"rules":[]}],"inlineAbandoned":true,
+        "retiring":[{"ownNamespace":false,"rules":[]}],"inlineAbandoned":true,"withdrawn":true,
         "inlined":{"format":1,"token":"t","address":{"url":"https://g"},"caBundle":"YQ==","saved":{"e":{"url":"https://w"}}}}"#;
     let record: Record = serde_json::from_str(stored).unwrap();
     assert_eq!(

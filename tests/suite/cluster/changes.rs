@@ -141,6 +141,26 @@ fn of_two_replicas_the_newest_wins_under_traffic_and_then_nobody_writes() {
         &json!([{"op": "remove", "path": "/webhooks/0/matchConditions"}]),
     );
     await_condition(&cluster, "\"new\"");
+    cluster.delete(&format!("{VALIDATING}/hook--guard"));
+    wait_until("the twin is made again", || {
+        cluster.configuration(VALIDATING, "hook--guard").is_some()
+    });
+    wait_until("it is served", || cluster.try_pod("kube-system", "deny-me").is_denial());
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn a_rollout_that_drops_a_name_releases_it_though_the_old_replica_still_lists_it() {
+    let (cluster, _webhook, older) = protected("split", &json!({}));
+    let denied = || assert!(cluster.try_pod("kube-system", "deny-me").is_denial());
+    under_traffic(denied, || {
+        let _newer = Setup::protecting(&cluster, &[], "split").replica_of(&older).start();
+        wait_until("the twins are gone", || {
+            KINDS.iter().all(|kind| cluster.configuration(kind, "hook--guard").is_none())
+        });
+        assert_steady(&cluster);
+    });
+    assert!(KINDS.iter().all(|kind| cluster.condition(kind, "hook").is_none()));
 }
 
 #[test]
@@ -305,6 +325,16 @@ fn inline_takes_every_request_and_falls_back_to_split_for_an_injector() {
     assert_has(&cluster.try_pod("shop", "web").message(), &["webhook-guard:", "refused"]);
     assert!(cluster.try_pod("kube-system", "cni").is_bypass());
     webhook.cure();
+
+    let url = |name| {
+        cluster.configuration(VALIDATING, name).unwrap()["webhooks"][0]["clientConfig"]["url"]
+            .take()
+            .to_string()
+    };
+    assert!(
+        !url("hook").contains(url("hook--guard").split('/').nth(4).unwrap()),
+        "tenants could learn the twin's token"
+    );
 
     // One injector replaces the bundle, and the other adds to what it finds.
     let injected = Ca::new("injected");

@@ -264,16 +264,15 @@ fn made_up_reviews_change_neither_health_nor_the_bypass_count() {
     let url = cluster.configuration(VALIDATING, "hook--guard").unwrap()["webhooks"][0]["clientConfig"]["url"].take();
     let parts: Vec<_> = url.as_str().unwrap().split('/').skip(3).collect();
 
+    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, parts[1].as_bytes());
+    let inline = format!(
+        "/inline/{}/{}",
+        hash.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
+        parts[2]
+    );
+    assert_eq!(client.post(&inline, review::critical()).status, 503);
     let guessed = format!("/twin/{}/{}", "0".repeat(32), parts[2]);
-    let paths = [
-        "/",
-        "/validate",
-        "/twin",
-        "/hook",
-        &guessed,
-        &format!("/inline/{}/{}", parts[1], parts[2]),
-        "/canary/webhook-guard",
-    ];
+    let paths = ["/", "/validate", "/twin", "/hook", &guessed, &inline, "/canary/webhook-guard"];
     for path in paths.repeat(4) {
         let reply = client.post(path, review::critical());
         assert!(!reply.is_ok() || reply.is_denial(), "{path}: {}", reply.text());
@@ -321,7 +320,8 @@ fn where_the_cluster_ip_is_not_routed_the_guard_goes_through_ready_endpoints() {
     let cluster = Cluster::start();
     let (ready, unready) = (Webhook::at(free_address(), &["hook.shop.svc"]), Webhook::start());
     // Nothing answers on the ClusterIP, as on a node without kube-proxy.
-    let mut unrouted = Webhook::at(SocketAddr::from(([127, 77, 1, 3], free_address().port())), &["hook.shop.svc"]);
+    let mut unrouted =
+        Webhook::at(SocketAddr::from(([127, 77, 1, 3], free_address().port())), &["hook.shop.svc"]);
     unrouted.inject(Fault::BlackHoled);
     service(&cluster, "shop", "hook", "127.77.1.3", unrouted.address.port());
     // Validation refuses loopback endpoints, so they go straight into etcd.
@@ -333,7 +333,12 @@ fn where_the_cluster_ip_is_not_routed_the_guard_goes_through_ready_endpoints() {
             "endpoints": [{"addresses": ["127.0.0.1"], "conditions": {"ready": is_ready}}],
         });
         let key = format!("/registry/endpointslices/shop/{name}");
-        cluster.tool("etcdctl", &["--endpoints", &cluster.etcd.to_string(), "put", &key, &slice.to_string()]).success();
+        cluster
+            .tool(
+                "etcdctl",
+                &["--endpoints", &cluster.etcd.to_string(), "put", &key, &slice.to_string()],
+            )
+            .success();
     }
     cluster.grant_documented_rbac(&["hook"]);
     let config = json!({"service": {"namespace": "shop", "name": "hook", "port": unrouted.address.port()}, "caBundle": ready.ca.base64()});

@@ -84,3 +84,30 @@ fn tenants_large_bodies_leave_room_for_a_large_critical_one() {
         client.post("/?timeout=30s", large("shop", "fourth")).is_ok()
     });
 }
+
+#[test]
+fn a_denial_that_finds_its_lane_full_is_no_bypass() {
+    let (webhook, (gate, gated)) = (Webhook::start(), watch::channel(false));
+    webhook.answer(move |seen| match seen.name().as_str() {
+        "slow" => Answer::Gated(gated.clone(), Box::new(seen.allow())),
+        _ => seen.deny(&"no".repeat(1 << 20)),
+    });
+    let guard = Setup::before(&webhook)
+        .with(json!({"limits": {"maxBody": "16MiB"}, "routes": [{"maxWait": "28s"}]}))
+        .start();
+    let large = review::review(
+        "ann",
+        "CREATE",
+        "configmaps",
+        "kube-system",
+        "slow",
+        &format!("\"{}\"", "x".repeat(15 << 20)),
+    );
+    let held = guard.client.spawn_post("/?timeout=30s", large);
+    wait_until("it is at the webhook", || webhook.seen().len() == 1);
+    assert_eq!(guard.post(review::critical()).status, 503);
+    gate.send_replace(true);
+    RUNTIME.block_on(held).unwrap().unwrap().ok();
+    wait_until("there is room again", || guard.post(review::critical()).is_denial());
+    assert_eq!(guard.count("bypassed"), 0.0);
+}

@@ -195,3 +195,29 @@ fn a_bypass_leaves_every_trace_and_an_outage_is_no_flood() {
     assert_eq!(logged, 501);
     assert!(guard.process.log().lines().count() < 50);
 }
+
+#[test]
+fn trials_that_hang_keep_out_neither_a_new_trial_nor_a_large_request() {
+    let (webhook, guard) = guarded_with(json!({"routes": [{"maxWait": "100ms"}]}));
+    webhook.answer(
+        |seen| if seen.name().starts_with("poison") { Answer::Hang } else { by_name(seen) },
+    );
+    let large = format!("\"{}\"", "x".repeat(3 << 20));
+    for turn in 0..60 {
+        let object = if turn < 20 { &large } else { "{}" };
+        assert!(
+            guard
+                .post(review::review(
+                    "ann",
+                    "UPDATE",
+                    "configmaps",
+                    "kube-system",
+                    &format!("poison-{turn}"),
+                    object
+                ))
+                .is_bypass()
+        );
+    }
+    assert!(!guard.is_healthy() && guard.post(review::critical()).is_bypass());
+    wait_until("its trial reaches the webhook", || !webhook.seen_for("cni").is_empty());
+}

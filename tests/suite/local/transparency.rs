@@ -101,6 +101,7 @@ fn the_longest_prefix_picks_the_route_and_is_stripped() {
     for (path, webhook, expected) in [
         ("/gmsa/mutate", &other, "/base/mutate"),
         ("/gmsa", &other, "/base"),
+        ("/gmsa/", &other, "/base"),
         ("/gmsa2/x", &root, "/gmsa2/x"),
         ("/", &root, "/"),
     ] {

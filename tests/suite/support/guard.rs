@@ -31,6 +31,10 @@ pub struct Setup {
     pub listen: SocketAddr,
     pub ca: Ca,
     pub args: Vec<String>,
+    /// Shell commands to run first in the guard's process, such as `ulimit`.
+    pub prelude: String,
+    /// The finest by default, so that a leak at any level shows.
+    pub log_level: &'static str,
     admin: SocketAddr,
 }
 
@@ -55,6 +59,8 @@ impl Setup {
             listen,
             ca,
             args: Vec::new(),
+            prelude: String::new(),
+            log_level: "trace",
             admin,
         }
     }
@@ -88,15 +94,16 @@ impl Setup {
 
     /// Keeps a `config.yaml` that the test has written itself.
     pub fn spawn(self) -> Guard {
-        let Self { folder, config, listen, ca, args, admin } = self;
+        let Self { folder, config, listen, ca, args, prelude, log_level, admin } = self;
         if !folder.root().join("config.yaml").exists() {
             folder.write("config.yaml", serde_saphyr::to_string(&config).unwrap());
         }
-        let mut command = command();
+        let mut command = isolated(Command::new("sh"));
+        command.args(["-ec", &format!("{prelude}\nexec \"$0\" \"$@\""), BINARY]);
         command
             .args(["serve", "--config", &folder.path("config.yaml")])
             .args(args)
-            .env("RUST_LOG", "trace");
+            .env("RUST_LOG", log_level);
         let process = Process::spawn(&mut command, folder.path("guard.log"));
         Guard {
             process,
@@ -211,7 +218,10 @@ impl Output {
 
 /// Finds no cluster unless it is given one.
 pub fn command() -> Command {
-    let mut command = Command::new(BINARY);
+    isolated(Command::new(BINARY))
+}
+
+fn isolated(mut command: Command) -> Command {
     command
         .env("HOME", "/nonexistent")
         .env_remove("KUBECONFIG")

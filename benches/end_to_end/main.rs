@@ -1,0 +1,198 @@
+//! The release build beside nginx and HAProxy, under h2load: interleaved, in one run.
+//!
+//! `cargo bench --bench end_to_end -- SECTION…` picks from cpu, latency, bypass, start and scale.
+//! A peer that is not installed is left out, and without h2load a built-in client gives one figure.
+
+#![allow(clippy::unwrap_used, clippy::panic, dead_code)]
+
+mod load;
+mod peers;
+mod review;
+#[path = "../../tests/suite/support/mod.rs"]
+mod support;
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use self::load::{Load, Sample};
+use self::peers::{Bed, Proxy};
+
+fn main() {
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    let bed = Bed::start();
+    if !peers::is_installed("h2load") {
+        return without_h2load(&bed);
+    }
+    let sections: [(&str, fn(&Bed)); 5] = [
+        ("cpu", cpu),
+        ("latency", latency),
+        ("bypass", bypass),
+        ("start", start),
+        ("scale", scale),
+    ];
+    for (_, section) in sections
+        .iter()
+        .filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|its| its == name))
+    {
+        section(&bed);
+    }
+}
+
+/// Each proxy in turn, round after round, so that a noisy moment falls on all alike.
+fn interleave(runs: &[(&Proxy, Load)]) -> Vec<Vec<Sample>> {
+    let rounds = std::env::var("ROUNDS").map_or(5, |rounds| rounds.parse().unwrap());
+    let mut samples = vec![Vec::new(); runs.len()];
+    for is_warm in [false].into_iter().chain(std::iter::repeat_n(true, rounds)) {
+        for (samples, (proxy, load)) in samples.iter_mut().zip(runs) {
+            let load =
+                Load { requests: if is_warm { load.requests } else { load.requests / 4 }, ..*load };
+            samples.extend(Some(load.run(proxy)).filter(|_| is_warm));
+        }
+    }
+    samples
+}
+
+/// The median, and the same with the range, for printing.
+fn spread(values: impl Iterator<Item = f64>) -> (f64, String) {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    let median = values[values.len() / 2];
+    (median, format!("{median:.1} ({:.1}-{:.1})", values[0], values[values.len() - 1]))
+}
+
+fn cpu(bed: &Bed) {
+    println!("\nCPU per review in µs, median (range), and the guard against the cheaper peer");
+    for (label, bytes, requests) in
+        [("4 KB", 4_000, 30_000), ("64 KB", 64_000, 8_000), ("1 MB", 1_000_000, 640)]
+    {
+        for is_http2 in [false, true] {
+            let (proxies, load) =
+                (bed.proxies(), Load { bytes, requests, is_http2, ..Load::default() });
+            let samples =
+                interleave(&proxies.iter().map(|proxy| (proxy, load)).collect::<Vec<_>>());
+            let costs: Vec<_> = samples
+                .iter()
+                .map(|samples| spread(samples.iter().map(|sample| sample.cpu_micros)))
+                .collect();
+            let cells: Vec<_> = proxies
+                .iter()
+                .zip(&costs)
+                .map(|(proxy, (_, shown))| format!("{} {shown}", proxy.name))
+                .collect();
+            let ratio = costs[1..]
+                .iter()
+                .map(|(cost, _)| costs[0].0 / cost)
+                .reduce(f64::max)
+                .map(|ratio| format!("  {ratio:.2}x"));
+            println!(
+                "  {label:>5} {}: {}{}",
+                if is_http2 { "HTTP/2  " } else { "HTTP/1.1" },
+                cells.join(", "),
+                ratio.unwrap_or_default()
+            );
+            if bytes == 4_000 {
+                let peaks: Vec<_> = proxies
+                    .iter()
+                    .map(|proxy| format!("{} {:.1}", proxy.name, proxy.process.peak_mib()))
+                    .collect();
+                println!("        peak memory in MiB: {}", peaks.join(", "));
+            }
+        }
+    }
+}
+
+fn latency(bed: &Bed) {
+    println!(
+        "\np99 latency in µs at 1,000 reviews of 4 KB a second, median (range), and what each adds"
+    );
+    let (proxies, load) = (
+        bed.proxies(),
+        Load { requests: 4_000, connections: 10, per_second: Some(100), ..Load::default() },
+    );
+    let direct = Proxy { name: "direct", address: bed.backend, ..bed.guard(json!({})) };
+    let all: Vec<_> = [&direct].into_iter().chain(&proxies).collect();
+    let samples = interleave(&all.iter().map(|proxy| (*proxy, load)).collect::<Vec<_>>());
+    let p99s: Vec<_> = samples
+        .iter()
+        .map(|samples| spread(samples.iter().map(|sample| sample.p99_micros)))
+        .collect();
+    for (proxy, (p99, shown)) in all.iter().zip(&p99s) {
+        println!("  {:8} {shown}  {:+.0}", proxy.name, p99 - p99s[0].0);
+    }
+}
+
+fn bypass(bed: &Bed) {
+    println!("\nOne critical review of 4 KB at a time: median latency, and CPU, in µs");
+    let (up, down) = (
+        bed.guard(json!({})),
+        bed.guard(json!({"routes": [{"backend": {"url": "https://127.0.0.1:1"}}]})),
+    );
+    let load =
+        Load { requests: 10_000, connections: 1, namespace: "kube-system", ..Load::default() };
+    for (label, samples) in
+        ["proxied ", "bypassed"].iter().zip(interleave(&[(&up, load), (&down, load)]))
+    {
+        let (latency, cpu) = (
+            spread(samples.iter().map(|sample| sample.median_micros)),
+            spread(samples.iter().map(|sample| sample.cpu_micros)),
+        );
+        println!("  {label} {}, CPU {}", latency.1, cpu.1);
+    }
+}
+
+fn start(bed: &Bed) {
+    let start_once = |_| {
+        let setup = bed.setup(json!({}));
+        let started = Instant::now();
+        let guard = setup.spawn();
+        while !guard.admin.send("GET", "/readyz", &[], "").is_ok_and(|reply| reply.is_ok()) {
+            std::thread::sleep(Duration::from_micros(500));
+        }
+        started.elapsed().as_secs_f64() * 1e3
+    };
+    println!("\nStart to ready, in ms: {}", spread((0..15).map(start_once)).1);
+}
+
+fn scale(bed: &Bed) {
+    println!("\nThe guard's CPU per review in µs, at the usual size and at ten times that");
+    let usual = Load { requests: 20_000, ..Load::default() };
+    let rules = |count| json!({"critical": {"rules": (0..count).map(|at| json!({"namespaces": [format!("n{at}")]})).collect::<Value>()}});
+    let routes = |count| {
+        let route = |at| json!({"name": format!("r{at}"), "prefix": format!("/r{at}"), "backend": {"url": format!("https://{}", bed.backend), "ca": "webhook-ca.crt"}});
+        let routes: Value = [json!({})].into_iter().chain((1..count).map(route)).collect();
+        json!({"routes": routes})
+    };
+    let sized = |bytes| Load { bytes, requests: 4_000, ..usual };
+    for (label, configs, loads) in [
+        ("body, 40 and 400 KB", [json!({}), json!({})], [sized(40_000), sized(400_000)]),
+        ("rules, 30 and 300", [rules(0), rules(270)], [usual; 2]),
+        ("routes, 10 and 100", [routes(10), routes(100)], [usual; 2]),
+        (
+            "connections, 32 and 320",
+            [json!({}), json!({})],
+            [usual, Load { connections: 320, requests: 100_000, ..usual }],
+        ),
+    ] {
+        let guards = configs.map(|config| bed.guard(config));
+        let costs: Vec<_> = interleave(&[(&guards[0], loads[0]), (&guards[1], loads[1])])
+            .iter()
+            .map(|samples| spread(samples.iter().map(|s| s.cpu_micros)))
+            .collect();
+        println!("  {label:24} {} and {}  {:.2}x", costs[0].1, costs[1].1, costs[1].0 / costs[0].0);
+    }
+}
+
+fn without_h2load(bed: &Bed) {
+    const REQUESTS: u32 = 20_000;
+    let (guard, body) =
+        (bed.setup(json!({})).start(), bytes::Bytes::from(review::pod("shop", 4_000)));
+    let (started, before) = (Instant::now(), load::cpu_time(&guard.process));
+    (0..REQUESTS).for_each(|_| drop(guard.post(body.clone()).ok()));
+    let cpu = (load::cpu_time(&guard.process) - before) / REQUESTS;
+    println!(
+        "4 KB reviews, one at a time: {:.0?} each, {cpu:.0?} of the guard's CPU",
+        started.elapsed() / REQUESTS
+    );
+    println!("Install h2load, nginx and haproxy for the comparison.");
+}
