@@ -3,6 +3,7 @@
 mod day_two;
 mod doctor;
 mod gmsa;
+mod image;
 mod inserted;
 mod lab;
 mod rancher;

@@ -1,5 +1,6 @@
 //! The chart, the alerts and the dashboard.
 
+mod alerts;
 mod chart;
 mod installed;
 mod pod_socket;
