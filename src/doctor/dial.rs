@@ -133,16 +133,18 @@ impl Dialer {
             Ok(Ok(tunnel)) => tunnel,
             Ok(Err(error)) => {
                 return unable(match Trouble::from(error) {
-                    Trouble::Away(why) if why.contains("403") => {
+                    Trouble::Forbidden(_) => {
                         "it is forbidden; grant `get` and `create` on pods/portforward".into()
                     }
-                    Trouble::Away(why) => format!(
-                        "{why}; the kubelet may be away, or a webhook may gate pods/portforward"
-                    ),
                     other => other.to_string(),
                 });
             }
-            Err(_) => return unable(format!("the kubelet did not answer in {:?}", self.patience)),
+            Err(_) => {
+                return unable(format!(
+                    "no answer within {:?}, from the kubelet or from a webhook on pods/portforward",
+                    self.patience
+                ));
+            }
         };
         let (Some(stream), Some(complaint)) = (tunnel.take_stream(port), tunnel.take_error(port))
         else {

@@ -94,6 +94,9 @@ fn diagnose(context: &Context<'_>, callee: Callee, unchecked: &mut Vec<Unchecked
     if faults.iter().all(|fault| fault.code != Code::ServiceMissing) {
         faults.extend(certificates::fault(context, &callee, &dials, is_unreachable));
     }
+    if faults.iter().all(|fault| fault.severity != Severity::Error) {
+        faults.extend(service::self_reported(&callee, &dials));
+    }
     let is_broken = faults.iter().any(|fault| fault.severity == Severity::Error);
     if !is_broken {
         let gap = |(place, why)| {

@@ -88,6 +88,25 @@ pub fn fault(context: &Context<'_>, callee: &Callee, dials: &Dials<'_>) -> Optio
     })
 }
 
+/// A webhook on everything gates the port-forward to its own pod, and the refusal gives it away.
+pub fn self_reported(callee: &Callee, dials: &Dials<'_>) -> Option<Finding> {
+    let named = format!("failed calling webhook \"{}\"", callee.entry);
+    let said = dials.untried().find_map(|(_, why)| why.split_once(&named))?.1;
+    let said = said.split("; from here, ").next().unwrap_or(said);
+    let (code, cure) = match said.contains("x509: ") {
+        true => {
+            (Code::CertificateUntrusted, "Have it serve a certificate that the caBundle trusts.")
+        }
+        false => (Code::Unreachable, "See why its pods do not answer."),
+    };
+    let summary = format!("The apiserver's own call to {} fails.", callee.target());
+    Some(
+        Finding::new(code, Severity::Error, summary)
+            .seen([format!("it gates port-forwards too, and the apiserver refused one with{said}")])
+            .cure(format!("{cure} For the details, run doctor on a node with --via direct."), []),
+    )
+}
+
 fn missing(context: &Context<'_>, callee: &Callee, reference: &ServiceRef) -> Finding {
     let (facts, namespace) = (context.facts, &reference.namespace);
     let is_gone = facts.has_all_namespaces && !facts.namespaces.contains_key(namespace);

@@ -3,10 +3,10 @@
 use serde_json::json;
 
 use super::{CRDS, Report, commands, crd, harmless, routing_cluster, server, service_config};
-use crate::support::apiserver::{Cluster, MUTATING, VALIDATING};
+use crate::support::apiserver::{Cluster, MUTATING, VALIDATING, entry, everything};
 use crate::support::pki::{Ca, base64, days};
 use crate::support::webhook::{Fault, Webhook};
-use crate::support::{assert_has, free_address};
+use crate::support::{assert_has, free_address, wait_until};
 
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
@@ -139,6 +139,25 @@ fn each_fault_of_a_service_is_one_finding() {
     );
     assert_has(&afar.unchecked(), &["not-dialled", "pod half-1", "could not try"]);
     assert_eq!(afar.finding("port-mismatch", "undeclared")["severity"], "warning");
+
+    // A webhook on everything refuses the port-forward itself, and so the apiserver does the dial.
+    cluster.grant("operator", &super::hardships::documented_role());
+    let mut gate = cluster.plant_server("gate");
+    let on_everything = entry("gate.example.com", service_config("gate", &gate), everything());
+    gate.inject(Fault::RegeneratedCa);
+    cluster.configure(VALIDATING, "gate", &[on_everything]);
+    wait_until("it is in force", || !cluster.try_pod("shop", "p").is_ok());
+    let afar = || Report::of(&cluster, "admin", &["--via", "port-forward"]);
+    afar().assert_says("certificate-untrusted", "gate", &["unknown authority", "rescue gate"]);
+    gate.inject(Fault::Refused);
+    let report = afar();
+    report.assert_says("unreachable", "gate", &["connection refused"]);
+    assert!(report.findings().all(|f| f["code"] != "unreachable" || f["name"] == "gate"));
+    wait_until("the missing right is named", || {
+        Report::of(&cluster, "operator", &["--via", "port-forward"])
+            .unchecked()
+            .contains("grant `get` and `create`")
+    });
 }
 
 #[test]
@@ -192,11 +211,7 @@ fn doctor_and_the_apiserver_agree_on_each_url() {
         }
         cluster.namespace(name);
         let own = json!({"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}, "timeoutSeconds": 30});
-        cluster.configure(
-            VALIDATING,
-            name,
-            &[crate::support::apiserver::entry("hook.example.com", config, own)],
-        );
+        cluster.configure(VALIDATING, name, &[entry("hook.example.com", config, own)]);
     }
     cluster.await_admission();
     let mut expected = Vec::new();

@@ -8,7 +8,7 @@ use crate::support::guard::{Setup, run};
 use crate::support::webhook::{Answer, Fault, Webhook};
 use crate::support::{Folder, assert_has, wait_until};
 
-fn documented_role() -> Value {
+pub fn documented_role() -> Value {
     serde_saphyr::from_str(include_str!("../../../../docs/doctor-rbac.yaml")).unwrap()
 }
 
