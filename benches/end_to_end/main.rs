@@ -18,13 +18,15 @@ use serde_json::{Value, json};
 use self::load::{Load, Sample};
 use self::peers::{Bed, Proxy};
 
+type Section = (&'static str, fn(&Bed));
+
 fn main() {
     let chosen: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
     let bed = Bed::start();
     if !peers::is_installed("h2load") {
         return without_h2load(&bed);
     }
-    let sections: [(&str, fn(&Bed)); 5] = [
+    let sections: [Section; 5] = [
         ("cpu", cpu),
         ("latency", latency),
         ("bypass", bypass),

@@ -14,8 +14,10 @@ pub enum Format {
     Json,
 }
 
-/// Dropping the returned guard flushes what is queued.
-pub fn init(format: Format) -> WorkerGuard {
+/// Flushes what is queued when dropped.
+pub struct Flush(Option<WorkerGuard>);
+
+pub fn init(format: Format) -> Flush {
     // A reader that has stopped reading loses lines; it must not stall requests.
     let (writer, guard) = NonBlockingBuilder::default()
         .lossy(true)
@@ -34,5 +36,14 @@ pub fn init(format: Format) -> WorkerGuard {
     // At their finer levels, libraries log bodies and credentials.
     let own_only = filter_fn(|event| event.target().starts_with(env!("CARGO_CRATE_NAME")));
     tracing_subscriber::registry().with(level).with(own_only).with(lines).init();
-    guard
+    Flush(Some(guard))
+}
+
+impl Drop for Flush {
+    /// On a thread of its own, since with a reader that has stopped it would never end.
+    fn drop(&mut self) {
+        let (guard, (flushed, is_flushed)) = (self.0.take(), std::sync::mpsc::channel::<()>());
+        let _ = std::thread::Builder::new().spawn(move || drop((guard, flushed)));
+        let _ = is_flushed.recv_timeout(std::time::Duration::from_secs(2));
+    }
 }

@@ -16,14 +16,14 @@ host=$(rustc --print host-tuple)
 cp ../../Cargo.lock .
 coverage=(level=4 inline-8bit-counters pc-table trace-compares)
 RUSTFLAGS="-Cpasses=sancov-module ${coverage[*]/#/-Cllvm-args=-sanitizer-coverage-}" \
-  cargo build --quiet --target "$host" --target-dir "$out"
+  cargo build --quiet --example fuzz --target "$host" --target-dir "$out"
 
 pids=()
 for target in "${targets[@]}"; do
   # A corpus from another run holds certificates of a CA that is gone.
   rm -rf "${out:?}/$target"
   mkdir -p "$out/$target/corpus"
-  TARGET=$target CORPUS=$out/$target/corpus "$out/$host/debug/fuzz" -max_total_time="$seconds" -timeout=25 \
+  TARGET=$target CORPUS=$out/$target/corpus "$out/$host/debug/examples/fuzz" -max_total_time="$seconds" -timeout=25 \
     -artifact_prefix="$out/$target/" "$out/$target/corpus" >"$out/$target/log" 2>&1 &
   pids+=($!)
 done
