@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::apply::IF_ABSENT;
 use super::marks::FORMAT;
+use super::wanted::random_seed;
 use crate::k8s::{FIELD_MANAGER, Trouble, within};
 use crate::trust::mint::Authority;
 
@@ -121,8 +122,9 @@ fn renewed(
     if !authorities.last().is_some_and(is_fresh) {
         // Backdated for an apiserver whose clock is behind.
         let life = now - (validity / 20).min(Duration::from_secs(3600))..now + validity;
+        // Two CAs of one name make for confusing errors.
         let mint =
-            || Authority::new(&format!("webhook-guard CA {}", now.as_millisecond()), life).ok();
+            || Authority::new(&format!("webhook-guard CA {:.12}", random_seed().ok()?), life).ok();
         authorities
             .extend(in_memory.last().filter(|unsaved| is_fresh(unsaved)).cloned().or_else(mint));
     }
