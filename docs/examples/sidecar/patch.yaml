@@ -33,10 +33,14 @@ spec:
 ---
 apiVersion: v1
 kind: Service
-metadata: {name: gmsa, namespace: gmsa}
+metadata:
+  name: gmsa
+  namespace: gmsa
+  # For applying this last. Moved too early, the Service leads nowhere, and the webhook blocks its own new pod.
+  labels: {webhook-guard/step: last}
 spec:
   # A dead webhook makes the whole pod not ready, and that is when the guard must be reached.
   publishNotReadyAddresses: true
   ports:
-    # By name, so that an old pod without the guard gets no calls during the rollout.
+    # By name, so that a pod without the guard gets no calls.
     - {port: 443, targetPort: guard}

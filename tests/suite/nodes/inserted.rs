@@ -43,11 +43,15 @@ fn by_hand_it_admits_the_cni_past_a_dead_webhook() {
 #[ignore = "needs root and real nodes: run `make e2e`"]
 fn as_a_sidecar_it_admits_the_cni_past_a_dead_webhook() {
     scenario(|lab| {
-        let _vendor = Vendor::on_pods(lab);
-        run("kubectl", &["apply", "--kustomize", &repository("docs/examples/sidecar")]);
+        let mut vendor = Vendor::on_pods(lab);
+        let apply = ["apply", "--kustomize", &repository("docs/examples/sidecar")];
+        run("kubectl", &[&apply[..], &["--selector", "webhook-guard/step!=last"]].concat());
         lab.kubectl("-n gmsa rollout status deployment/gmsa --timeout 5m");
+        run("kubectl", &apply);
         let pods = || lab.list("/api/v1/namespaces/gmsa/pods");
         lab.wait("only the patched pod is left", || pods().len() == 1);
+        // Connections to the old port outlive the Service's change, but not the webhook's restart.
+        vendor.webhook.restart();
         lab.await_enforcement();
 
         // The container stays down, so the whole pod is not ready.

@@ -26,6 +26,8 @@ check() {
     [ -w "/sys/fs/cgroup/$hierarchy/tasks" ] ||
       unfit "they need cgroup v1, with a writable /sys/fs/cgroup/$hierarchy; boot a VM with systemd.unified_cgroup_hierarchy=0"
   done
+  [ "$(stat --file-system --format %T "$(dirname "$0")")" != overlayfs ] ||
+    unfit "containerd cannot keep its layers on an overlay; move the repository to a volume"
   unshare --net --mount --pid --fork ip link add probe type bridge 2>/dev/null ||
     unfit "namespaces and bridges cannot be made here; use a VM or a privileged container"
 }
