@@ -25,6 +25,7 @@ fn the_demo_shows_the_incident_and_its_cure() {
 }
 
 #[test]
+#[ignore = "needs curl: run `make test`"]
 fn the_kept_demos_curl_lines_work_and_it_cleans_up() {
     let folder = Folder::new();
     let mut demo = Process::spawn(
@@ -102,7 +103,9 @@ fn explain_says_which_rule_and_its_exit_code_says_whether() {
 #[test]
 fn every_command_has_examples_and_completions() {
     let completions = run(&["completions", "bash"]).success().stdout;
-    for command in ["demo", "serve", "explain", "check", "rescue", "release", "render", "status"] {
+    for command in
+        ["demo", "serve", "explain", "check", "doctor", "rescue", "release", "render", "status"]
+    {
         assert_has(
             &run(&[command, "--help"]).success().stdout,
             &["Examples:", &format!("webhook-guard {command}")],

@@ -121,6 +121,7 @@ fn a_config_means_the_same_however_it_was_saved() {
 }
 
 #[test]
+#[ignore = "needs openssl: run `make test`"]
 fn flags_alone_make_a_route_named_default_with_the_scripts_certificates() {
     let (folder, mut webhook, listen, admin) =
         (Folder::new(), Webhook::start(), free_address(), free_address());
