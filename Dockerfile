@@ -6,6 +6,7 @@ COPY . .
 # optimised for size, which keeps the image under 20 MB; its dependencies are optimised for speed.
 RUN target=$(rustc --print host-tuple) \
  && RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --target "$target" \
+      --config profile.release.lto=true --config profile.release.codegen-units=1 \
       --config 'profile.release.package.webhook-guard.opt-level="s"' \
  && install -s "target/$target/release/webhook-guard" /webhook-guard
 

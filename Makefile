@@ -7,10 +7,10 @@ HOST = $(shell rustc --print host-tuple)
 # A store of its own needs no daemon and no kernel driver, and leaves the user's images alone.
 BUILDAH := buildah --storage-driver vfs --root "$(CURDIR)/target/image/store" --runroot "$(CURDIR)/target/image/run"
 
-.PHONY: test e2e lint image tools prometheus bench
+.PHONY: test e2e lint image tools soak bench
 
 # Everything but the tests on real nodes, which need root.
-test: tools prometheus
+test: tools
 	cargo test --locked --no-fail-fast -- --include-ignored --skip nodes::
 
 # The incidents on real kubelets. ONLY=NAME picks some; the logs stay in target/e2e.
@@ -19,7 +19,7 @@ e2e: tools
 	$(MAKE) image IMAGE=webhook-guard:$(VERSION)
 	cargo test --locked --test suite -- --ignored --test-threads 1 nodes::$(ONLY)
 
-lint: tools prometheus
+lint: tools
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- --deny warnings
 	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
@@ -32,6 +32,7 @@ lint: tools prometheus
 image:
 	@command -v buildah >/dev/null || { echo "make image needs buildah; install it, or run 'docker build .'" >&2; exit 2; }
 	RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --target $(HOST) --target-dir target \
+	  --config profile.release.lto=true --config profile.release.codegen-units=1 \
 	  --config 'profile.release.package.webhook-guard.opt-level="s"'
 	rm -rf target/image
 	install -D -s -m 755 target/$(HOST)/release/webhook-guard target/image/build/webhook-guard
@@ -42,9 +43,9 @@ image:
 tools:
 	@tests/tools.sh
 
-prometheus:
-	@command -v prometheus >/dev/null && command -v promtool >/dev/null || \
-	  { echo "the alerts' tests need prometheus and promtool; install Debian's prometheus, or put a release on PATH" >&2; exit 2; }
+# The long form of the tests under fire.
+soak: tools
+	SOAK_SECONDS=$${SOAK_SECONDS:-1800} cargo test --locked --test suite -- --include-ignored --nocapture fire::
 
 bench: tools
 	cargo bench --locked

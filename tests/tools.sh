@@ -40,3 +40,21 @@ install "$tools" kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 k
 # An apiserver from before matchConditions, to test that the guard refuses it.
 install "$tools-old" kubernetes-server=1.25.3
 ln -sf "$tools-old/bin/kube-apiserver" "$tools/bin/kube-apiserver-1.25"
+
+# For the audit log's query and the alerts, where this machine has none of its own.
+if ! command -v jq >/dev/null; then
+  install "$tools-jq" jq
+  ln -sf "$tools-jq/bin/jq" "$tools/bin/jq"
+fi
+if ! command -v prometheus >/dev/null || ! command -v promtool >/dev/null; then
+  # conda-forge has no promtool. Unpacking Debian's package needs no root.
+  mkdir -p "$tools-prometheus"
+  cd "$tools-prometheus"
+  apt-get download -qq prometheus || { apt-get update -qq && apt-get download -qq prometheus; } || {
+    echo "the alerts' tests need prometheus and promtool; put a release of Prometheus on PATH" >&2 && exit 2
+  }
+  # Newer releases of Debian package it apart.
+  apt-get download -qq promtool 2>/dev/null || true
+  for package in ./*.deb; do dpkg-deb --extract "$package" .; done
+  ln -sf "$PWD/usr/bin/prometheus" "$PWD/usr/bin/promtool" "$tools/bin/"
+fi

@@ -55,7 +55,7 @@ pub async fn gather(
     let mut facts = Facts { is_live: true, ..Facts::default() };
     (survey.progress)("reading the cluster");
     let (vantage, resource_sets) =
-        tokio::join!(reader.vantage(survey.via), reader.cluster_wide(&mut facts));
+        tokio::join!(reader.vantage(survey), reader.cluster_wide(&mut facts));
     let resource_sets = resource_sets?;
     reader.backends(&mut facts, survey).await;
     (survey.progress)("reading critical workloads");
@@ -249,8 +249,8 @@ impl Reader<'_> {
             read.into_iter().filter_map(|(map, held)| Some((map.clone(), held?))).collect();
     }
 
-    async fn vantage(&self, via: Via) -> Vantage {
-        if via == Via::Direct {
+    async fn vantage(&self, survey: &Survey) -> Vantage {
+        if survey.via == Via::Direct {
             return Vantage::Vouched;
         }
         // The kubeconfig's address cannot tell: through a tunnel, or to a container, it is loopback.
@@ -262,6 +262,10 @@ impl Reader<'_> {
         }
         // A pod, such as a CI job's, may be looking at another cluster than its own.
         let Ok(home) = std::env::var("KUBERNETES_SERVICE_HOST") else { return Vantage::Outside };
+        // A guard's pod looks at its own cluster, though the chart may give it another address for it.
+        if survey.is_unattended {
+            return Vantage::Pod;
+        }
         match self.get::<Service>("/api/v1/namespaces/default/services/kubernetes").await {
             Ok(service) if service.spec.cluster_ip == home => Vantage::Pod,
             _ => Vantage::Outside,

@@ -83,7 +83,16 @@ A twin outlives its place in `protect` until the guard has released it, so live 
     {{- $seen = append $seen .name -}}
   {{- end -}}
 {{- end -}}
+{{- if and (eq $values.placement "controlPlane") $values.affinity (not $values.affinity.nodeAffinity) (not $values.nodeSelector) -}}
+  {{- fail "affinity replaces the control plane's selector: give it a nodeAffinity" -}}
+{{- end -}}
+{{- $prefixes := list -}}
 {{- range $values.routes -}}
+  {{- $prefix := .prefix | default "" | trimSuffix "/" -}}
+  {{- if has $prefix $prefixes -}}
+    {{- fail (printf "the route %s has another's prefix: give each its own" .name) -}}
+  {{- end -}}
+  {{- $prefixes = append $prefixes $prefix -}}
   {{- if eq (empty .backend.ca) (empty .backend.caSecret) -}}
     {{- fail (printf "the route %s must say whom to trust: set either backend.ca or backend.caSecret" .name) -}}
   {{- end -}}

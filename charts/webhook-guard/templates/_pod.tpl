@@ -62,7 +62,9 @@ podAntiAffinity:
 {{/* Ends with `env`, so that a caller can add to it. */}}
 {{- define "webhook-guard.container" -}}
 {{- $image := .Values.image -}}
-image: {{ empty $image.digest | ternary (printf "%s:%s" $image.repository ($image.tag | default .Chart.AppVersion | toString)) (printf "%s@%s" $image.repository $image.digest) | quote }}
+{{- /* A values file reads 20261225 as a float, which would print with an exponent. */ -}}
+{{- $tag := kindIs "float64" $image.tag | ternary (int64 $image.tag) $image.tag -}}
+image: {{ empty $image.digest | ternary (printf "%s:%s" $image.repository ($tag | default .Chart.AppVersion | toString)) (printf "%s@%s" $image.repository $image.digest) | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:

@@ -6,6 +6,10 @@
 {{- range .Values.routes -}}
   {{- $needsClusterDns = or $needsClusterDns (regexMatch "^https://[^/]+\\.svc([.:/]|$)" .backend.url) -}}
 {{- end -}}
+{{- $hostIsAName := and .Values.apiServer.host (not (regexMatch "^[0-9.]+$|:" .Values.apiServer.host)) -}}
+{{- if and $needsClusterDns $hostIsAName (include "webhook-guard.scope" . | fromJson).watches -}}
+  {{- fail "a .svc route would make apiServer.host depend on cluster DNS: give either one as an IP address" -}}
+{{- end -}}
 apiVersion: apps/v1
 kind: {{ $isBeside | ternary "DaemonSet" "Deployment" }}
 metadata:

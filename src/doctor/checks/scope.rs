@@ -155,6 +155,8 @@ fn own_needs(context: &Context<'_>, hook: &Hook) -> Vec<String> {
     if pods.is_empty() || pods.iter().any(|pod| !pod.spec.host_network) {
         for cni in facts.workloads.iter().filter(|workload| is_cni(context, workload)) {
             let (namespace, pod) = (&cni.metadata.namespace, &cni.spec.template.metadata);
+            // A chart's output may leave the namespace to the installer.
+            let namespace = if namespace.is_empty() { "kube-system" } else { namespace };
             lines.extend(start_gate(context, hook, namespace, &pod.labels).map(|step| {
                 format!(
                     "{step} for the CNI, {}, without which its pods get no network",

@@ -83,9 +83,19 @@ pub fn fault(context: &Context<'_>, callee: &Callee, dials: &Dials<'_>) -> Optio
             }
         }
     }
-    unreachable(callee, dials).map(|fault| {
+    let fault = unreachable(callee, dials).map(|fault| {
         fault.cure("See why it does not serve TLS on that port:", [site.inspect("logs")])
-    })
+    });
+    fault.or_else(|| (service.spec.cluster_ip == "None").then(|| headless(callee)))
+}
+
+/// A warning, since doctor cannot see the apiserver's flags.
+fn headless(callee: &Callee) -> Finding {
+    let summary =
+        format!("Its {} is headless, and the apiserver cannot route to that.", callee.target());
+    Finding::new(Code::Unreachable, Severity::Warning, summary)
+        .unless(["it works if the apiserver has --enable-aggregator-routing".into()])
+        .cure("Create the Service again without `clusterIP: None`.", [])
 }
 
 /// A webhook on everything gates the port-forward to its own pod, and the refusal gives it away.
@@ -188,6 +198,8 @@ impl Site<'_> {
         let fault = Finding::new(Code::PortMismatch, severity, summary)
             .seen([format!("it selects {}", some(pods.iter().map(|pod| &pod.metadata.name), 4))])
             .seen(dials.failures())
+            // A pod that has crashed may well listen on a port that it does not declare.
+            .seen(if is_empty { self.no_endpoints().evidence } else { Vec::new() })
             .unless((!is_certain).then(|| {
                 format!(
                     "could not dial {target}; a pod may listen on a port that it does not declare"

@@ -172,6 +172,7 @@ fn values_reach_the_config_as_they_were_written() {
 fn bad_values_stop_the_render_and_say_why() {
     assert_has(&template(&[]).unwrap_err(), &["nothing to guard", "protect[0].name=NAME"]);
     let route = "routes[0].name=a,routes[0].backend.url=https://a";
+    let whole = format!("{route},tls.secretName=a,routes[0].backend.caSecret.name=c");
     for (set, why) in [
         ("replica=3", "'replica' not allowed"),
         ("protect[0].mod=inline", "'mod' not allowed"),
@@ -184,6 +185,14 @@ fn bad_values_stop_the_render_and_say_why() {
         ("tls.clientNames[0]=a", "set tls.clientCa"),
         (route, "set tls.secretName"),
         (&format!("{route},tls.secretName=a"), "either backend.ca or backend.caSecret"),
+        (&format!("{whole},routes[1].name=b,routes[1].backend.url=https://b"), "another's prefix"),
+        (
+            &format!("{whole},routes[0].backend.url=https://a.b.svc,apiServer.host=api"),
+            "cluster DNS",
+        ),
+        ("placement=controlPlane,affinity.podAffinity.a=b", "give it a nodeAffinity"),
+        ("critical.presets[0]=calcio", "/critical/presets/0"),
+        ("critical.rules[0].name=all", "/critical/rules/0"),
         ("prometheusRule.enabled=true,prometheusRule.disabled[0]=Typo", "no such alert: Typo"),
     ] {
         assert_has(&template(&[&MINIMAL[..], &["--set", set]].concat()).unwrap_err(), &[why]);

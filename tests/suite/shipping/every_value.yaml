@@ -3,7 +3,7 @@ protect:
   - {name: hook, mode: inline, maxWait: 2s, ownNamespace: false, probe: {interval: 1s, path: /health}, clientSecretName: client}
   - {name: watched, mode: observe}
 releasing: [former]
-apiServer: {host: api.example.com, port: 443}
+apiServer: {host: 192.0.2.1, port: 443}
 image: {repository: example.com/guard, tag: "1.10"}
 imagePullSecrets: [{name: pull}]
 routes:

@@ -186,3 +186,18 @@ fn a_hostile_name_stays_one_word_of_text() {
         assert_eq!(String::from_utf8(words).unwrap(), format!("{flag}<{escaped}>"));
     }
 }
+
+#[test]
+fn a_headless_service_is_a_risk_and_an_ordinary_one_is_not() {
+    for (cluster_ip, expected) in [("None", &["warning unreachable hook"][..]), ("", &[])] {
+        let service = json!({
+            "apiVersion": "v1", "kind": "Service", "metadata": {"name": "hook", "namespace": "vendor"},
+            "spec": {"clusterIP": cluster_ip, "ports": [{"port": 443}]},
+        });
+        let configuration = json!({
+            "apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration", "metadata": {"name": "hook"},
+            "webhooks": [{"name": "hook.example.com", "clientConfig": {"service": {"name": "hook", "namespace": "vendor"}}}],
+        });
+        Report::read(&piped(json!([service, configuration]).to_string())).assert_is(expected);
+    }
+}
