@@ -249,7 +249,7 @@ impl Reader<'_> {
             read.into_iter().filter_map(|(map, held)| Some((map.clone(), held?))).collect();
     }
 
-    async fn vantage(&self, survey: &Survey) -> Vantage {
+    async fn vantage(&self, survey: &Survey<'_>) -> Vantage {
         if survey.via == Via::Direct {
             return Vantage::Vouched;
         }
