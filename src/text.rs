@@ -3,8 +3,16 @@
 use std::borrow::Cow;
 use std::error::Error;
 
+use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
+
 /// Every message of the guard's own starts with this.
 pub const PREFIX: &str = "webhook-guard:";
+
+/// As lenient as Go's, which takes stray bits in the last character.
+pub const GO_BASE64: GeneralPurpose = GeneralPurpose::new(
+    &base64::alphabet::STANDARD,
+    GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
+);
 
 /// Escapes whatever could move a terminal's cursor, forge a log line or reorder what is shown.
 pub fn printable(text: &str) -> Cow<'_, str> {

@@ -6,13 +6,13 @@
 use std::borrow::Cow;
 
 use base64::Engine;
-use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
 use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use serde::{Deserialize, Serialize};
 
 use super::go_json::{Json, WrongType};
 use super::{Envelope, Version};
+use crate::text::GO_BASE64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -250,12 +250,8 @@ fn set<T>(field: &mut T, value: Option<T>) {
 
 /// Go fills a `[]byte` from base64, line breaks and all, or from a list of numbers.
 fn bytes(value: Json<'_>) -> Result<Vec<u8>, WrongType> {
-    const BASE64: GeneralPurpose = GeneralPurpose::new(
-        &base64::alphabet::STANDARD,
-        GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
-    );
     if let Ok(text) = value.string() {
-        return BASE64
+        return GO_BASE64
             .decode(text.unwrap_or_default().replace(['\r', '\n'], ""))
             .map_err(|_| WrongType);
     }

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use base64::Engine;
-use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
 
 use super::{Certificate, Problem};
+use crate::text::GO_BASE64;
 
 /// The certificates that a client trusts. Cheap to clone.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,12 +47,6 @@ impl Bundle {
     }
 }
 
-/// As lenient as Go's, which takes stray bits in the last character.
-pub(super) const BASE64: GeneralPurpose = GeneralPurpose::new(
-    &base64::alphabet::STANDARD,
-    GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
-);
-
 /// The CERTIFICATE blocks that Go's encoding/pem finds: each marker alone on its line and not
 /// indented, and no headers.
 pub(super) fn blocks(pem: &[u8]) -> Vec<Vec<u8>> {
@@ -61,7 +55,7 @@ pub(super) fn blocks(pem: &[u8]) -> Vec<Vec<u8>> {
     for line in pem.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii_end) {
         if line.starts_with(b"-----") {
             let body = open.take().filter(|_| line == b"-----END CERTIFICATE-----");
-            blocks.extend(body.and_then(|body| BASE64.decode(body).ok()));
+            blocks.extend(body.and_then(|body| GO_BASE64.decode(body).ok()));
             open = (line == b"-----BEGIN CERTIFICATE-----").then(Vec::new);
         } else if let Some(body) = &mut open {
             body.extend(line.iter().filter(|byte| !b" \t\r".contains(byte)));

@@ -2,9 +2,9 @@
 
 use base64::Engine;
 
-use super::bundle::{BASE64, blocks};
+use super::bundle::blocks;
 use super::{Bundle, Certificate, Problem};
-use crate::text;
+use crate::text::{self, GO_BASE64};
 
 pub struct Pasted {
     /// DER, in order. Whether each is a sound certificate is for the verifier to say.
@@ -120,7 +120,7 @@ fn refused(flaw: &str) -> String {
 fn decode_body(body: &str) -> Option<Vec<u8>> {
     let body = body.replace("\\r", "").replace("\\n", "\n");
     let lines = body.split(['\r', '\n']).filter(|line| !line.contains(':'));
-    BASE64
+    GO_BASE64
         .decode(lines.flat_map(str::split_whitespace).collect::<String>())
         .ok()
         .filter(|der| !der.is_empty())
@@ -130,7 +130,7 @@ fn decode_body(body: &str) -> Option<Vec<u8>> {
 fn decode_base64(text: &str) -> Option<Vec<u8>> {
     let value = text.split_once(':').map_or(text, |(_, value)| value);
     let compact: String = value.split_whitespace().collect();
-    BASE64.decode(compact.trim_matches(['"', '\'', ',', '|', '>', '-', '%'])).ok()
+    GO_BASE64.decode(compact.trim_matches(['"', '\'', ',', '|', '>', '-', '%'])).ok()
 }
 
 fn split_der(mut bytes: &[u8]) -> Vec<Vec<u8>> {
