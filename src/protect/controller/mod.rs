@@ -140,18 +140,14 @@ impl Controller {
             {
                 holds.insert(key.clone(), hold);
             }
-            let is_contested =
-                self.writer.is_contested(key, cluster.get(key).map(|live| &**live), now);
-            match intent {
-                Intent::Withdraw(_) => drop(holds.remove(key)),
-                Intent::Protect(claim) if is_contested && !holds.contains_key(key) => {
-                    *intent = Intent::BackOff(Some(claim.clone()))
-                }
-                _ if is_contested => *intent = Intent::BackOff(None),
-                Intent::Protect(claim) if holds.contains_key(key) => {
-                    *intent = Intent::Cover(claim.clone())
-                }
-                _ => {}
+            if matches!(intent, Intent::Withdraw(_)) {
+                holds.remove(key);
+            }
+            if holds.contains_key(key) {
+                *intent = intent.clone().on_hold();
+            }
+            if self.writer.is_contested(key, cluster.get(key).map(|live| &**live), now) {
+                *intent = intent.clone().contested();
             }
         }
         let wanted =

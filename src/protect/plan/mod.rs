@@ -36,10 +36,21 @@ pub enum Intent {
     /// As `Keep`, but where a condition has lost its twin, make one by this claim.
     Cover(Arc<Claim>),
     /// Add no condition, and keep a twin only for those that are there.
-    BackOff(Option<Arc<Claim>>),
+    BackOff(Basis),
     /// Release it for the config with this stamp, having first told replicas with older ones.
     Withdraw(i64),
     Release(Skip),
+}
+
+/// What shapes the twin of a contested configuration.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Basis {
+    /// As under `Protect`.
+    Claim(Arc<Claim>),
+    /// As under `Cover`.
+    Stopgap(Arc<Claim>),
+    /// As under `Keep`.
+    Record,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -142,6 +153,26 @@ pub fn rehearse(cluster: &Snapshot, wanted: &Wanted) -> (Vec<Write>, Snapshot, V
 
 /// No change takes more than four writes; the rest is room for conflicts.
 pub const MAX_ROUNDS: usize = 12;
+
+impl Intent {
+    /// What is left of it while nothing new may be protected.
+    pub fn on_hold(self) -> Self {
+        match self {
+            Self::Protect(claim) => Self::Cover(claim),
+            other => other,
+        }
+    }
+
+    /// What is left of it while the owner keeps removing the condition.
+    pub fn contested(self) -> Self {
+        match self {
+            Self::Protect(claim) => Self::BackOff(Basis::Claim(claim)),
+            Self::Cover(claim) => Self::BackOff(Basis::Stopgap(claim)),
+            Self::Keep => Self::BackOff(Basis::Record),
+            Self::BackOff(_) | Self::Withdraw(_) | Self::Release(_) => self,
+        }
+    }
+}
 
 impl Write {
     pub fn pretend(&self, cluster: &mut Snapshot) {

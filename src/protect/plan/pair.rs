@@ -1,6 +1,6 @@
 //! What one original and its twin should look like next.
 
-use super::{Action, Claim, Intent, Skip, State, Step, Wanted, Write};
+use super::{Action, Basis, Claim, Intent, Skip, State, Step, Wanted, Write};
 use crate::config::Mode;
 use crate::k8s::{Configuration, Entry, Key, Snapshot};
 use crate::policy::cel;
@@ -152,27 +152,10 @@ impl Pair<'_> {
             _ if self.live.annotations.contains_key(SKIP) && !is_rescue => {
                 return self.release(Skip::Leave, &format!("it has the annotation {SKIP}; remove that, or run `webhook-guard rescue {name}`"));
             }
-            Intent::BackOff(claim) => return self.back_off(claim.as_deref()),
-            Intent::Cover(claim)
-                if self.stored.is_none()
-                    && self
-                        .live
-                        .entries
-                        .iter()
-                        .any(|entry| entry.condition(CONDITION).is_some()) =>
-            {
-                // The oldest of claims, so that any other replaces it, and the mildest of modes.
-                let stopgap = Claim {
-                    stamp: 0,
-                    settings: Settings { mode: Mode::Split, ..claim.settings.clone() },
-                    ..(**claim).clone()
-                };
-                return self.shape(
-                    self.record(Some(&stopgap)).ok().flatten(),
-                    Conditions::Leave,
-                    State::Pending,
-                    "its twin was missing".into(),
-                );
+            Intent::BackOff(basis) => return self.back_off(basis),
+            Intent::Cover(claim) if let Some(stopgap) = self.stopgap(claim) => {
+                let why = "its twin was missing".into();
+                return self.shape(Some(stopgap), Conditions::Leave, State::Pending, why);
             }
             Intent::Protect(_) | Intent::Keep | Intent::Cover(_) => {}
         }
@@ -229,8 +212,23 @@ impl Pair<'_> {
         target
     }
 
-    fn back_off(&self, claim: Option<&Claim>) -> Target {
-        let record = self.record(claim).unwrap_or_else(|_| self.stored.clone());
+    /// The record for a condition that has no twin, from a claim that may change no twin.
+    fn stopgap(&self, claim: &Claim) -> Option<Record> {
+        let has_condition =
+            self.live.entries.iter().any(|entry| entry.condition(CONDITION).is_some());
+        // The oldest of claims, so that any other replaces it, and the mildest of modes.
+        let settings = Settings { mode: Mode::Split, ..claim.settings.clone() };
+        (self.stored.is_none() && has_condition)
+            .then(|| self.first_record(&Claim { stamp: 0, settings, ..claim.clone() }))
+    }
+
+    fn back_off(&self, basis: &Basis) -> Target {
+        let claimed = match basis {
+            Basis::Claim(claim) => self.record(Some(claim)).ok().flatten(),
+            Basis::Stopgap(claim) => self.stopgap(claim),
+            Basis::Record => None,
+        };
+        let record = claimed.or_else(|| self.stored.clone());
         let is_cured =
             record.is_some() && self.live.entries.iter().all(|entry| self.is_shipped(entry, None));
         let name = shell_word(&self.live.key.name);
@@ -275,21 +273,7 @@ impl Pair<'_> {
             withdrawn: false,
             ..earlier
         };
-        let Some(stored) = stored else {
-            let fresh_token = || digest(&format!("{} {}", self.wanted.seed, self.live.key), 32);
-            return Ok(Some(Record {
-                format: FORMAT,
-                made_by: claim.made_by,
-                guard: claim.guard.clone(),
-                stamp: claim.stamp,
-                token: self.restored.was.as_ref().map_or_else(fresh_token, |was| was.token.clone()),
-                settings: claim.settings.clone(),
-                retiring: Vec::new(),
-                inlined: None,
-                inline_abandoned: false,
-                withdrawn: false,
-            }));
-        };
+        let Some(stored) = stored else { return Ok(Some(self.first_record(claim))) };
         let takes_over = match (claim.made_by, stored.made_by) {
             _ if stored.withdrawn => !self.is_withdrawn(Some(claim)),
             (Maker::Guard, Maker::Guard) if stored.guard != claim.guard => {
@@ -321,6 +305,22 @@ impl Pair<'_> {
         record.retiring.push(earlier);
         record.retiring.retain(|scope| *scope != record.settings.scope);
         Ok(Some(record))
+    }
+
+    fn first_record(&self, claim: &Claim) -> Record {
+        let fresh_token = || digest(&format!("{} {}", self.wanted.seed, self.live.key), 32);
+        Record {
+            format: FORMAT,
+            made_by: claim.made_by,
+            guard: claim.guard.clone(),
+            stamp: claim.stamp,
+            token: self.restored.was.as_ref().map_or_else(fresh_token, |was| was.token.clone()),
+            settings: claim.settings.clone(),
+            retiring: Vec::new(),
+            inlined: None,
+            inline_abandoned: false,
+            withdrawn: false,
+        }
     }
 
     /// Whether the owner's source holds this entry's condition, so that it is not ours to change.

@@ -1,3 +1,7 @@
+//! The order of writes, and the means to rehearse a plan.
+
+mod restraint;
+
 use serde_json::json;
 
 use super::*;
@@ -73,6 +77,71 @@ fn edit(cluster: &Snapshot, name: &str, change: impl FnOnce(&mut Configuration))
     cluster
 }
 
+fn bare() -> Snapshot {
+    cluster(&[(key("h"), "pods")])
+}
+
+fn split() -> Intent {
+    claim("n", 1, Mode::Split)
+}
+
+fn protected() -> Snapshot {
+    settle(&bare(), &split()).1
+}
+
+/// The same, but from a command rather than a running guard.
+fn by(made_by: Maker, intent: Intent) -> Intent {
+    amend(intent, |claim| (claim.made_by, claim.guard) = (made_by, None))
+}
+
+fn amend(mut intent: Intent, change: impl FnOnce(&mut Claim)) -> Intent {
+    let Intent::Protect(claim) = &mut intent else { panic!("{intent:?} has no claim") };
+    change(Arc::make_mut(claim));
+    intent
+}
+
+/// The owner writes the condition itself.
+fn ship(cluster: &Snapshot, condition: &str) -> Snapshot {
+    edit(cluster, "h", |live| {
+        set_condition(&mut live.entries[0], Some(condition.into()));
+        live.foreign_conditions.insert(("a.example.com".into(), CONDITION.into()));
+    })
+}
+
+fn revert(cluster: &Snapshot) -> Snapshot {
+    edit(cluster, "h", |live| set_condition(&mut live.entries[0], None))
+}
+
+fn without(cluster: &Snapshot, name: &str) -> Snapshot {
+    let mut cluster = cluster.clone();
+    cluster.remove(&key(name));
+    cluster
+}
+
+fn record(cluster: &Snapshot) -> Record {
+    marks::read(&cluster[&key("h--guard")], RECORD).unwrap()
+}
+
+fn order(writes: &[Write]) -> Vec<String> {
+    writes.iter().map(|write| format!("{:?} {}", write.action, write.object.key.name)).collect()
+}
+
+/// Checks every write that an intent leads to, and the state and reason at the end.
+#[track_caller]
+fn expect(
+    cluster: &Snapshot,
+    intent: &Intent,
+    writes: &[&str],
+    state: State,
+    why: &str,
+) -> Snapshot {
+    let (made, after, step) = settle(cluster, intent);
+    assert_eq!(order(&made), writes);
+    assert_eq!(step.state, state, "{}", step.why);
+    assert!(step.why.contains(why), "{}", step.why);
+    after
+}
+
 fn is_covered(cluster: &Snapshot) -> bool {
     let twin = cluster.get(&key("h--guard")).map_or(&[][..], |twin| &twin.entries);
     cluster[&key("h")].entries.iter().all(|entry| {
@@ -88,12 +157,6 @@ fn is_covered(cluster: &Snapshot) -> bool {
 #[test]
 fn the_twin_comes_first_widens_before_a_change_and_goes_last() {
     let bare = cluster(&[(key("h"), "pods")]);
-    let order = |writes: &[Write]| {
-        writes
-            .iter()
-            .map(|write| format!("{:?} {}", write.action, write.object.key.name))
-            .collect::<Vec<_>>()
-    };
     let (writes, protected, _) = settle(&bare, &claim("old", 1, Mode::Split));
     assert_eq!(order(&writes), ["Create h--guard", "Update h"]);
     assert_eq!(protected[&key("h--guard")].entries[0].rest["futureField"], 1);
@@ -272,17 +335,12 @@ fn inline_keeps_whichever_half_of_a_client_config_someone_else_changed() {
     }
     // The twin has a copy of what the annotation saved, and the annotation of the twin's token.
     assert_eq!(settle(&edit(&inlined, "h", |live| live.annotations.clear()), &intent).1, inlined);
-    let mut twinless = inlined.clone();
-    twinless.remove(&key("h--guard"));
-    assert_eq!(settle(&twinless, &intent).1, inlined);
+    assert_eq!(settle(&without(&inlined, "h--guard"), &intent).1, inlined);
 }
 
 #[test]
 fn a_shipped_condition_is_covered_as_it_is_and_outlives_a_release() {
-    let shipped = edit(&cluster(&[(key("h"), "pods")]), "h", |live| {
-        set_condition(&mut live.entries[0], Some("!(a) && !(b) // why".into()));
-        live.foreign_conditions.insert(("a.example.com".into(), CONDITION.into()));
-    });
+    let shipped = ship(&bare(), "!(a) && !(b) // why");
     let (writes, after, _) = settle(&shipped, &claim("n", 1, Mode::Split));
     let twin = &after[&key("h--guard")];
     assert_eq!(
