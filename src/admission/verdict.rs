@@ -3,6 +3,11 @@
 //! This is the safety line. A [`CallError`] can lead to a bypass, so it is returned only where the
 //! apiserver is certain to count one too. Anything doubtful is [`Verdict::Unread`], and is relayed.
 
+#[cfg(test)]
+mod odd_answers;
+#[cfg(test)]
+mod tests;
+
 use std::borrow::Cow;
 
 use base64::Engine;
@@ -293,46 +298,4 @@ fn could_be_another_encoding(body: &[u8]) -> bool {
     [&b"response"[..], b"\\", b"!!", b"!<", b"%TAG"]
         .iter()
         .any(|sign| memchr::memmem::find(body, sign).is_some())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::admission::Operation;
-
-    // The table of odd answers is judged by a real apiserver, in tests/suite/cluster/verdicts.rs.
-
-    fn read(phase: Option<Phase>, response: &str) -> Result<Verdict, CallError> {
-        let body = format!(
-            r#"{{"apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview","response":{{"uid":"u",{response}}}}}"#
-        );
-        Verdict::read(
-            &Envelope::sample("a", Operation::Create, "pods", "n"),
-            phase,
-            &HeaderMap::new(),
-            body.as_bytes(),
-        )
-    }
-
-    #[test]
-    fn a_denial_keeps_its_message_and_reason() {
-        let denial = Denial { message: "no \u{fffd}\u{fffd}\u{fffd}".into(), reason: "Why".into() };
-        assert_eq!(
-            read(None, r#""status":{"message":"no \ud800"},"status":{"reason":"Why"}"#),
-            Ok(Verdict::Denied(denial))
-        );
-    }
-
-    #[test]
-    fn a_patch_is_an_error_only_where_the_webhook_is_known_to_validate() {
-        let patched = r#""allowed":true,"patchType":"JSONPatch","patch":"W3t9XQ==""#;
-        assert_eq!(read(None, patched), Ok(Verdict::Allowed { mutated: true }));
-        assert_eq!(read(Some(Phase::Validating), patched), Err(CallError::PatchWhileValidating));
-    }
-
-    #[test]
-    fn an_empty_patch_mutates_nothing() {
-        let patched = r#""allowed":true,"patchType":"JSONPatch","patch":"W10=""#;
-        assert_eq!(read(None, patched), Ok(Verdict::Allowed { mutated: false }));
-    }
 }
