@@ -77,3 +77,45 @@ pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
     }
     overruns
 }
+
+#[cfg(test)]
+mod tests {
+    use Phase::{Mutating, Validating};
+    use serde_json::json;
+
+    use super::*;
+
+    /// Twins that each ask for 30s on one resource: the timeouts that they get, and the overruns.
+    fn fitted((group, resource): (&str, &str), phases: &[Phase]) -> (Vec<u32>, Vec<Overrun>) {
+        let name = if (group, resource) == LEASES { LEASE_ENTRY_PREFIX } else { "e" };
+        let entry = json!({"name": name, "timeoutSeconds": 30, "rules": [{"apiGroups": [group], "resources": [resource]}]});
+        let twin = |(at, phase): (usize, &Phase)| Configuration {
+            entries: vec![serde_json::from_value(entry.clone()).unwrap()],
+            ..Configuration::new(Key { phase: *phase, name: at.to_string() })
+        };
+        let mut twins: Vec<_> = phases.iter().enumerate().map(twin).collect();
+        let overruns = fit(&mut twins.iter_mut().collect::<Vec<_>>());
+        (twins.iter().map(|twin| twin.entries[0].timeout()).collect(), overruns)
+    }
+
+    #[test]
+    fn leases_get_4_seconds_nodes_8_and_the_rest_25() {
+        for (resource, seconds) in [(LEASES, 4), (("", "nodes"), 8), (("", "pods"), 25)] {
+            assert_eq!(fitted(resource, &[Mutating]), (vec![seconds], Vec::new()));
+        }
+    }
+
+    #[test]
+    fn mutating_twins_add_up_and_validating_ones_run_together() {
+        assert_eq!(fitted(("", "nodes"), &[Validating; 3]).0, [8; 3]);
+        assert_eq!(fitted(("", "nodes"), &[Mutating; 3]).0, [2; 3]);
+        assert_eq!(fitted(("", "nodes"), &[Mutating, Validating, Validating]).0, [4; 3]);
+    }
+
+    #[test]
+    fn an_overrun_is_reported_only_where_a_second_each_does_not_fit() {
+        assert_eq!(fitted(LEASES, &[Mutating; 4]), (vec![1; 4], Vec::new()));
+        let (timeouts, overruns) = fitted(LEASES, &[Mutating; 5]);
+        assert_eq!((timeouts, overruns.len(), overruns[0].twins.len()), (vec![1; 5], 1, 5));
+    }
+}

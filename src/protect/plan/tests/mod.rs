@@ -1,6 +1,8 @@
 //! The order of writes, and the means to rehearse a plan.
 
+mod precedence;
 mod restraint;
+mod states;
 
 use serde_json::json;
 
