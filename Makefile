@@ -7,7 +7,7 @@ HOST = $(shell rustc --print host-tuple)
 # A store of its own needs no daemon and no kernel driver, and leaves the user's images alone.
 BUILDAH := buildah --storage-driver vfs --root "$(CURDIR)/target/image/store" --runroot "$(CURDIR)/target/image/run"
 
-.PHONY: test e2e lint image tools soak bench
+.PHONY: test e2e lint image tools soak bench mutants
 
 # Everything but the tests on real nodes, which need root.
 test: tools
@@ -49,3 +49,8 @@ soak: tools
 
 bench: tools
 	cargo bench --locked
+
+# Fails if the unit tests miss a change to the code that decides; see .cargo/mutants.toml.
+mutants:
+	@cargo mutants --version >/dev/null 2>&1 || { echo "make mutants needs cargo-mutants; run 'cargo install --locked cargo-mutants'" >&2; exit 2; }
+	cargo mutants

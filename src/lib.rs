@@ -4,6 +4,7 @@
 //! exists for the binary, its tests and its benchmarks, and may change in any release.
 
 // Each module uses only those listed above it. docs/architecture.md says what each is for.
+mod socket;
 mod sync;
 mod text;
 
@@ -15,6 +16,7 @@ pub mod policy;
 #[doc(hidden)]
 pub mod trust;
 
+mod body;
 mod capacity;
 mod route;
 
@@ -23,6 +25,8 @@ pub mod config;
 mod telemetry;
 
 mod backend;
+#[doc(hidden)]
+pub use backend::HeadReader;
 
 mod ledger;
 

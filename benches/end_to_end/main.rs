@@ -43,7 +43,7 @@ fn main() {
 
 /// Each proxy in turn, round after round, so that a noisy moment falls on all alike.
 fn interleave(runs: &[(&Proxy, Load)]) -> Vec<Vec<Sample>> {
-    let rounds = std::env::var("ROUNDS").map_or(5, |rounds| rounds.parse().unwrap());
+    let rounds = std::env::var("ROUNDS").map_or(11, |rounds| rounds.parse().unwrap());
     let mut samples = vec![Vec::new(); runs.len()];
     for is_warm in [false].into_iter().chain(std::iter::repeat_n(true, rounds)) {
         for (samples, (proxy, load)) in samples.iter_mut().zip(runs) {
@@ -63,10 +63,15 @@ fn spread(values: impl Iterator<Item = f64>) -> (f64, String) {
     (median, format!("{median:.1} ({:.1}-{:.1})", values[0], values[values.len() - 1]))
 }
 
+/// The median over the rounds, each taken by itself, since the machine's speed drifts between them.
+fn ratio(these: &[Sample], those: &[Sample], measure: fn(&Sample) -> f64) -> f64 {
+    spread(these.iter().zip(those).map(|(this, that)| measure(this) / measure(that))).0
+}
+
 fn cpu(bed: &Bed) {
     println!("\nCPU per review in µs, median (range), and the guard against the cheaper peer");
     for (label, bytes, requests) in
-        [("4 KB", 4_000, 30_000), ("64 KB", 64_000, 8_000), ("1 MB", 1_000_000, 640)]
+        [("4 KB", 4_000, 16_000), ("64 KB", 64_000, 4_000), ("1 MB", 1_000_000, 320)]
     {
         for is_http2 in [false, true] {
             let (proxies, load) =
@@ -82,11 +87,9 @@ fn cpu(bed: &Bed) {
                 .zip(&costs)
                 .map(|(proxy, (_, shown))| format!("{} {shown}", proxy.name))
                 .collect();
-            let ratio = costs[1..]
-                .iter()
-                .map(|(cost, _)| costs[0].0 / cost)
-                .reduce(f64::max)
-                .map(|ratio| format!("  {ratio:.2}x"));
+            let against = |peer| ratio(&samples[0], peer, |sample| sample.cpu_micros);
+            let ratio = samples[1..].iter().map(|peer| against(peer)).reduce(f64::max);
+            let ratio = ratio.map(|ratio| format!("  {ratio:.2}x"));
             println!(
                 "  {label:>5} {}: {}{}",
                 if is_http2 { "HTTP/2  " } else { "HTTP/1.1" },
@@ -110,7 +113,7 @@ fn latency(bed: &Bed) {
     );
     let (proxies, load) = (
         bed.proxies(),
-        Load { requests: 4_000, connections: 10, per_second: Some(100), ..Load::default() },
+        Load { requests: 3_000, connections: 10, per_second: Some(100), ..Load::default() },
     );
     let direct = Proxy { name: "direct", address: bed.backend, ..bed.guard(json!({})) };
     let all: Vec<_> = [&direct].into_iter().chain(&proxies).collect();
@@ -131,7 +134,7 @@ fn bypass(bed: &Bed) {
         bed.guard(json!({"routes": [{"backend": {"url": "https://127.0.0.1:1"}}]})),
     );
     let load =
-        Load { requests: 10_000, connections: 1, namespace: "kube-system", ..Load::default() };
+        Load { requests: 4_000, connections: 1, namespace: "kube-system", ..Load::default() };
     for (label, samples) in
         ["proxied ", "bypassed"].iter().zip(interleave(&[(&up, load), (&down, load)]))
     {
@@ -158,14 +161,14 @@ fn start(bed: &Bed) {
 
 fn scale(bed: &Bed) {
     println!("\nThe guard's CPU per review in µs, at the usual size and at ten times that");
-    let usual = Load { requests: 20_000, ..Load::default() };
+    let usual = Load { requests: 10_000, ..Load::default() };
     let rules = |count| json!({"critical": {"rules": (0..count).map(|at| json!({"namespaces": [format!("n{at}")]})).collect::<Value>()}});
     let routes = |count| {
         let route = |at| json!({"name": format!("r{at}"), "prefix": format!("/r{at}"), "backend": {"url": format!("https://{}", bed.backend), "ca": "webhook-ca.crt"}});
         let routes: Value = [json!({})].into_iter().chain((1..count).map(route)).collect();
         json!({"routes": routes})
     };
-    let sized = |bytes| Load { bytes, requests: 4_000, ..usual };
+    let sized = |bytes| Load { bytes, requests: 1_000, ..usual };
     for (label, configs, loads) in [
         ("body, 40 and 400 KB", [json!({}), json!({})], [sized(40_000), sized(400_000)]),
         ("rules, 30 and 300", [rules(0), rules(270)], [usual; 2]),
@@ -173,15 +176,17 @@ fn scale(bed: &Bed) {
         (
             "connections, 32 and 320",
             [json!({}), json!({})],
-            [usual, Load { connections: 320, requests: 100_000, ..usual }],
+            [
+                Load { requests: 6_400, ..usual },
+                Load { connections: 320, requests: 64_000, ..usual },
+            ],
         ),
     ] {
         let guards = configs.map(|config| bed.guard(config));
-        let costs: Vec<_> = interleave(&[(&guards[0], loads[0]), (&guards[1], loads[1])])
-            .iter()
-            .map(|samples| spread(samples.iter().map(|s| s.cpu_micros)))
-            .collect();
-        println!("  {label:24} {} and {}  {:.2}x", costs[0].1, costs[1].1, costs[1].0 / costs[0].0);
+        let samples = interleave(&[(&guards[0], loads[0]), (&guards[1], loads[1])]);
+        let cost = |at: usize| spread(samples[at].iter().map(|sample| sample.cpu_micros)).1;
+        let growth = ratio(&samples[1], &samples[0], |sample| sample.cpu_micros);
+        println!("  {label:24} {} and {}  {growth:.2}x", cost(0), cost(1));
     }
 }
 

@@ -1,5 +1,6 @@
 //! The wire format between the apiserver and a webhook. No I/O.
 
+mod compact;
 mod envelope;
 mod go_json;
 mod naming;

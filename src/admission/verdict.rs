@@ -5,6 +5,7 @@
 
 #[cfg(test)]
 mod odd_answers;
+mod plain;
 #[cfg(test)]
 mod tests;
 
@@ -86,6 +87,9 @@ impl Verdict {
             .is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"gzip"))
         {
             return Ok(Self::Unread);
+        }
+        if plain::is_allowed(request, body) {
+            return Ok(Self::Allowed { mutated: false });
         }
         if body.trim_ascii_start().first() != Some(&b'{') {
             return if could_be_another_encoding(body) {

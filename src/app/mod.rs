@@ -170,6 +170,7 @@ async fn keep_time(proxy: Arc<Proxy>) {
         }
         if second % 10 == 0 {
             proxy.ledger.summarise();
+            proxy.release_spares();
         }
     }
 }

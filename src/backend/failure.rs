@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use http::StatusCode;
 
+use super::http1::Malformed;
 use crate::admission::CallError;
+use crate::body::Excess;
 use crate::telemetry::Reason;
 use crate::trust::Problem;
 
@@ -57,15 +59,28 @@ impl Failure {
         }
     }
 
-    pub(super) fn from_transport(error: &hyper::Error) -> Self {
+    pub(super) fn from_transport(error: &(dyn std::error::Error + 'static)) -> Self {
         let text = crate::text::causes(error);
-        match () {
-            // In TLS 1.3 a server refuses a client's certificate after the handshake seems over.
-            () if text.contains("fatal alert") => Self::Handshake(format!(
-                "{text}; if it wants a client certificate, set clientCert and clientKey"
-            )),
-            () if error.is_parse() => Self::Answer(CallError::Undecodable),
-            () => Self::Reset(text),
+        // In TLS 1.3 a server refuses a client's certificate after the handshake seems over.
+        if text.contains("fatal alert") {
+            let cure = "if it wants a client certificate, set clientCert and clientKey";
+            return Self::Handshake(format!("{text}; {cure}"));
+        }
+        Self::Reset(text)
+    }
+}
+
+impl From<Malformed> for Failure {
+    fn from(_: Malformed) -> Self {
+        Self::Answer(CallError::Undecodable)
+    }
+}
+
+impl From<Excess> for Failure {
+    fn from(excess: Excess) -> Self {
+        match excess {
+            Excess::Size => Self::TooLarge,
+            Excess::Budget => Self::Starved,
         }
     }
 }

@@ -1,39 +1,24 @@
 //! HTTP with one webhook under one set of addresses and trust. Replaced whole when those change.
 
-use std::borrow::Cow;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{HOST, LOCATION, RETRY_AFTER};
-use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri};
-use http_body_util::Full;
-use hyper::body::Incoming;
-use tokio::net::TcpStream;
+use http::header::{LOCATION, RETRY_AFTER};
+use http::{Method, StatusCode};
 use tokio::time::Instant;
 use tokio_rustls::client::TlsStream;
 
-use super::connect::{Sender, handshake, speak_http};
+use super::connection::{Broken, Connection};
 use super::dial::Dialer;
 use super::pool::Pool;
-use super::{Capacity, Failure};
-use crate::capacity::{self, Lane, Unread};
+use super::{Answer, Call, Capacity, Failure, handshake};
+use crate::capacity::Lane;
 use crate::route::Webhook;
+use crate::socket::Socket;
 use crate::sync::Lock;
 use crate::text::excerpt;
 use crate::trust::Assessment;
-
-#[derive(Clone, Default)]
-pub struct Call {
-    pub method: Method,
-    /// On the webhook, with the query.
-    pub path: String,
-    pub headers: HeaderMap,
-    pub body: Bytes,
-}
-
-pub type Answer = Response<Bytes>;
 
 pub(super) struct Link {
     pub webhook: Webhook,
@@ -70,10 +55,11 @@ impl Link {
         capacity: &Capacity,
         deadline: Instant,
     ) -> Result<Answer, Failure> {
-        let mut call = Cow::Borrowed(call);
+        let mut redirected: Option<Box<Call>> = None;
         let mut follow_ups = 0..MAX_FOLLOW_UPS;
         loop {
-            let answer = self.exchange(&call, lane, capacity).await?;
+            let call = redirected.as_deref().unwrap_or(call);
+            let answer = self.exchange(call, lane, capacity).await?;
             let status = answer.status();
             if (200..=206).contains(&status.as_u16()) {
                 return Ok(answer);
@@ -88,8 +74,8 @@ impl Link {
                 (status == 429 || status.is_server_error()) && Instant::now() + *pause < deadline
             });
             match (follow_ups.next(), location, pause) {
-                (Some(_), Some(location), _) => match self.redirected(&call, status, location) {
-                    Some(next) => call = Cow::Owned(next),
+                (Some(_), Some(location), _) => match self.redirected(call, status, location) {
+                    Some(next) => redirected = Some(Box::new(next)),
                     None => return Ok(answer),
                 },
                 (Some(_), None, Some(pause)) => tokio::time::sleep(pause).await,
@@ -106,12 +92,8 @@ impl Link {
             let _ = tokio::io::AsyncWriteExt::shutdown(&mut stream).await;
             return Ok(());
         };
-        let mut sender =
-            speak_http(stream).await.map_err(|error| Failure::from_transport(&error))?;
-        let status = self
-            .send(&mut sender, &Call { path: path.to_owned(), ..Call::default() })
-            .await?
-            .status();
+        let call = Call { path: path.to_owned(), ..Call::default() };
+        let status = Connection::open(stream).await?.status(&call, &self.webhook.authority).await?;
         // As for a kubelet's probe.
         if (200..400).contains(&status.as_u16()) {
             Ok(())
@@ -127,83 +109,42 @@ impl Link {
         capacity: &Capacity,
     ) -> Result<Answer, Failure> {
         let mut pooled = self.pool.take(lane);
-        let (connection, response) = loop {
+        loop {
             let is_reused = pooled.is_some();
             let mut connection = match pooled.take() {
                 Some(connection) => connection,
                 // Boxed, so that every request does not carry a handshake's state.
-                None => self.pool.adopt(lane, Box::pin(self.connect()).await?),
+                None => Box::pin(self.connect(lane)).await?,
             };
-            match self.send(&mut connection.sender, call).await {
-                Ok(response) => break (connection, response),
-                // It may have gone stale in the pool, which is not the webhook's failure.
-                Err(_) if is_reused => self.pool.discard(lane, connection),
-                Err(failure) => return Err(failure),
-            }
-        };
-        let (head, body) = response.into_parts();
-        let body = match capacity::collect(body, capacity.max_body, |_| &capacity.bytes[lane]).await
-        {
-            // An answer that ends may be a denial, so only one that does not is the webhook's failure.
-            Err(Unread::OverBudget(rest, length)) => {
-                match capacity::discard(rest, length, capacity.max_body).await {
-                    Ok(()) => return Err(Failure::Starved),
-                    Err(unread) => Err(unread),
+            match connection.exchange(call, &self.webhook.authority, lane, capacity).await {
+                Ok(exchanged) => {
+                    if exchanged.is_reusable {
+                        self.pool.give_back(connection);
+                    }
+                    return Ok(exchanged.answer);
                 }
+                // It may have gone stale in the pool, which is not the webhook's failure.
+                Err(Broken::BeforeHead(_)) if is_reused => self.pool.discard(lane, connection),
+                Err(Broken::BeforeHead(failure) | Broken::InBody(failure)) => return Err(failure),
             }
-            collected => collected,
-        };
-        let body = body.map_err(|unread| match unread {
-            Unread::TooLarge | Unread::OverBudget(..) => Failure::TooLarge,
-            Unread::Broken(error) => Failure::from_transport(&error),
-        })?;
-        self.pool.give_back(connection);
-        Ok(Response::from_parts(head, body))
+        }
     }
 
-    async fn send(&self, sender: &mut Sender, call: &Call) -> Result<Response<Incoming>, Failure> {
-        let unusable =
-            |error: http::Error| Failure::Connect(format!("its address is unusable: {error}"));
-        let mut request = Request::new(Full::new(call.body.clone()));
-        *request.method_mut() = call.method.clone();
-        *request.headers_mut() = call.headers.clone();
-        let authority = self.webhook.authority.as_str();
-        let sent = match sender {
-            Sender::Http1(sender) => {
-                *request.uri_mut() =
-                    PathAndQuery::try_from(&call.path).map_err(|e| unusable(e.into()))?.into();
-                request.headers_mut().insert(
-                    HOST,
-                    HeaderValue::from_str(authority).map_err(|e| unusable(e.into()))?,
-                );
-                sender.send_request(request).await
-            }
-            Sender::Http2(sender) => {
-                *request.uri_mut() = Uri::builder()
-                    .scheme("https")
-                    .authority(authority)
-                    .path_and_query(&call.path)
-                    .build()
-                    .map_err(unusable)?;
-                sender.send_request(request).await
-            }
-        };
-        sent.map_err(|error| Failure::from_transport(&error))
+    async fn connect(&self, lane: Lane) -> Result<Connection, Failure> {
+        let connection = Connection::open(self.handshake().await?).await?;
+        self.pool.share(lane, &connection);
+        Ok(connection)
     }
 
-    async fn connect(&self) -> Result<Sender, Failure> {
-        speak_http(self.handshake().await?).await.map_err(|error| Failure::from_transport(&error))
-    }
-
-    async fn handshake(&self) -> Result<TlsStream<TcpStream>, Failure> {
+    async fn handshake(&self) -> Result<TlsStream<Socket>, Failure> {
         let webhook = &self.webhook;
         let bundle =
             webhook.bundle.as_ref().map_err(|problem| Failure::Certificate(problem.clone()))?;
         let alpn: &[&[u8]] =
             if webhook.offer_http2 { &[b"http/1.1", b"h2"] } else { &[b"http/1.1"] };
-        let tcp = self.dialer.dial(&webhook.target).await?;
+        let socket = Socket::new(self.dialer.dial(&webhook.target).await?);
         let (stream, assessment) =
-            handshake(tcp, &webhook.server_name, bundle, webhook.identity.as_ref(), alpn).await;
+            handshake(socket, &webhook.server_name, bundle, webhook.identity.as_ref(), alpn).await;
         if assessment.is_some() {
             *self.assessment.locked() = assessment;
         }

@@ -1,15 +1,20 @@
 //! One webhook: connections, probes and health.
 
-mod connect;
+mod call;
+mod connection;
 mod dial;
 mod failure;
+mod handshake;
 mod health;
+mod http1;
+mod http2;
 mod link;
 mod pool;
 mod probe;
 mod webhook;
 
-pub use connect::handshake;
+pub use call::{Answer, Call};
 pub use failure::Failure;
-pub use link::{Answer, Call};
+pub use handshake::handshake;
+pub use http1::HeadReader;
 pub use webhook::{Backend, BackendStatus, Capacity};

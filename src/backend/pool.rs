@@ -3,32 +3,23 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use http_body_util::Full;
-use hyper::client::conn::{http1, http2};
-
-use super::connect::Sender;
+use super::connection::Connection;
+use super::{http1, http2};
 use crate::capacity::{Lane, Lanes};
 use crate::sync::Lock;
 
 #[derive(Default)]
 pub(super) struct Pool(Mutex<Open>);
 
-pub(super) struct Connection {
-    pub sender: Sender,
-    /// Shared with the pool for HTTP/2, where its count is the number of streams in use.
-    streams: Option<Arc<()>>,
-}
-
 #[derive(Default)]
 struct Open {
-    idle: Vec<(http1::SendRequest<Full<Bytes>>, Instant)>,
+    idle: Vec<(Box<http1::Connection>, Instant)>,
     /// By lane, so that tenants' streams and flow control cannot hold up a critical request.
     shared: Lanes<Vec<Shared>>,
 }
 
 struct Shared {
-    sender: http2::SendRequest<Full<Bytes>>,
+    connection: http2::Connection,
     streams: Arc<()>,
     last_used: Instant,
 }
@@ -43,49 +34,45 @@ impl Pool {
         let mut open = self.0.locked();
         if let Some(shared) = open.shared[lane].iter_mut().find(|shared| shared.has_room()) {
             shared.last_used = Instant::now();
-            return Some(Connection {
-                sender: Sender::Http2(shared.sender.clone()),
-                streams: Some(shared.streams.clone()),
-            });
+            return Some(Connection::Http2(shared.connection.clone(), shared.streams.clone()));
         }
-        let ready = open.idle.iter().rposition(|(sender, _)| sender.is_ready())?;
-        Some(Connection { sender: Sender::Http1(open.idle.remove(ready).0), streams: None })
+        std::iter::from_fn(|| open.idle.pop())
+            .find_map(|(mut idle, _)| idle.is_quiet().then_some(Connection::Http1(idle)))
     }
 
     /// Shares a new HTTP/2 connection at once, unless a burst has already opened enough.
-    pub fn adopt(&self, lane: Lane, sender: Sender) -> Connection {
-        let Sender::Http2(shareable) = &sender else { return Connection { sender, streams: None } };
-        let (mut open, streams) = (self.0.locked(), Arc::new(()));
-        if !open.shared[lane].iter().any(Shared::has_room) {
-            open.shared[lane].push(Shared {
-                sender: shareable.clone(),
+    pub fn share(&self, lane: Lane, connection: &Connection) {
+        let Connection::Http2(connection, streams) = connection else { return };
+        let shared = &mut self.0.locked().shared[lane];
+        if !shared.iter().any(Shared::has_room) {
+            shared.push(Shared {
+                connection: connection.clone(),
                 streams: streams.clone(),
                 last_used: Instant::now(),
             });
         }
-        Connection { sender, streams: Some(streams) }
     }
 
     /// Takes back a connection whose answer was read to its end.
     pub fn give_back(&self, connection: Connection) {
         let mut open = self.0.locked();
-        if let (Sender::Http1(sender), true) = (connection.sender, open.idle.len() < MAX_IDLE) {
-            open.idle.push((sender, Instant::now()));
+        if let (Connection::Http1(idle), true) = (connection, open.idle.len() < MAX_IDLE) {
+            open.idle.push((idle, Instant::now()));
         }
     }
 
     pub fn discard(&self, lane: Lane, connection: Connection) {
-        if let Some(streams) = connection.streams {
+        if let Connection::Http2(_, streams) = connection {
             self.0.locked().shared[lane].retain(|shared| !Arc::ptr_eq(&shared.streams, &streams));
         }
     }
 
     pub fn prune(&self) {
         let mut open = self.0.locked();
-        open.idle.retain(|(sender, since)| !sender.is_closed() && since.elapsed() < IDLE_TIMEOUT);
+        open.idle.retain_mut(|(idle, since)| idle.is_quiet() && since.elapsed() < IDLE_TIMEOUT);
         for lane in open.shared.iter_mut() {
             lane.retain(|shared| {
-                !shared.sender.is_closed() && shared.last_used.elapsed() < IDLE_TIMEOUT
+                !shared.connection.is_closed() && shared.last_used.elapsed() < IDLE_TIMEOUT
             });
         }
     }
@@ -98,6 +85,6 @@ impl Pool {
 
 impl Shared {
     fn has_room(&self) -> bool {
-        !self.sender.is_closed() && Arc::strong_count(&self.streams) <= MAX_STREAMS
+        !self.connection.is_closed() && Arc::strong_count(&self.streams) <= MAX_STREAMS
     }
 }

@@ -16,7 +16,8 @@ use super::link::Link;
 use super::{Answer, Call, Failure};
 use crate::admission::replay::{self, Objects};
 use crate::admission::{Envelope, Verdict};
-use crate::capacity::{Budget, FREE_BYTES, Lane, Lanes, Lease};
+use crate::body::{FREE_BYTES, Spares};
+use crate::capacity::{Budget, Lane, Lanes, Lease};
 use crate::config::Limits;
 use crate::route::Route;
 use crate::sync::{Lock, Task};
@@ -39,6 +40,7 @@ pub struct Capacity {
     pub max_body: usize,
     pub max_in_flight: usize,
     pub bytes: Lanes<Budget>,
+    pub spares: Arc<Spares>,
     unattended: Budget,
 }
 
@@ -314,20 +316,8 @@ impl Capacity {
             max_body,
             max_in_flight: limits.max_in_flight,
             bytes,
+            spares: Spares::new(),
             unattended: Budget::new(unit / 4),
         }
-    }
-}
-
-impl Call {
-    /// A copy for keeping. Header values point into the connection's buffer, and would pin it.
-    pub fn detached(&self, body: bytes::Bytes) -> Self {
-        let copy = |value: &http::HeaderValue| http::HeaderValue::from_bytes(value.as_bytes()).ok();
-        let headers = self
-            .headers
-            .iter()
-            .filter_map(|(name, value)| Some((name.clone(), copy(value)?)))
-            .collect();
-        Self { method: self.method.clone(), path: self.path.clone(), headers, body }
     }
 }

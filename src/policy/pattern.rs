@@ -25,8 +25,10 @@ impl Pattern {
 
     /// Not even `*` matches what is absent, such as the namespace of a node.
     pub fn matches(&self, value: &str) -> bool {
-        !value.is_empty()
-            && self.prefix().map_or(self.0 == value, |prefix| value.starts_with(prefix))
+        match self.prefix() {
+            Some(prefix) => !value.is_empty() && value.starts_with(prefix),
+            None => self.0 == value,
+        }
     }
 }
 
@@ -96,5 +98,15 @@ impl TryFrom<Vec<Pattern>> for Patterns {
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_is_shown_as_it_was_written() {
+        assert_eq!(Pattern::try_from("team-*".to_owned()).unwrap().to_string(), "team-*");
     }
 }

@@ -255,4 +255,23 @@ mod tests {
         assert!(beyond("system") && beyond(""));
         assert!(!beyond("tenant"));
     }
+
+    #[test]
+    fn a_namespaces_own_rule_covers_that_namespace_alone_and_gives_its_name() {
+        let rules = Rules(
+            ["a", "b"].map(|ns| Rule::for_namespace(&format!("own-{ns}"), ns).unwrap()).into(),
+        );
+        let name = |namespace| {
+            let request = Envelope::sample("ann", Create, "pods", namespace);
+            rules.classify(&request).map(|criticality| rules.name(criticality))
+        };
+        assert_eq!(["a", "b", "ab", ""].map(name), [Some("own-a"), Some("own-b"), None, None]);
+    }
+
+    #[test]
+    fn default_and_wildcards_get_no_rule_of_their_own() {
+        for namespace in ["default", "*", "team-*", ""] {
+            assert_eq!(Rule::for_namespace("own", namespace), None, "{namespace}");
+        }
+    }
 }

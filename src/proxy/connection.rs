@@ -4,22 +4,21 @@ use std::io;
 use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
 use std::time::Duration;
 
+use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use hyper_util::server::conn::auto;
-use tokio::io::{AsyncRead, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
-use tokio::time::{Instant, interval_at, timeout};
+use tokio::time::{Instant, Interval, interval_at, timeout};
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 use tower::ServiceExt;
 
-use super::crowd::{Seat, Seated};
-use super::read_ahead::ReadAhead;
+use super::crowd::Seat;
+use super::woken::when_woken;
 use super::{Proxy, stack};
+use crate::socket::Socket;
 use crate::sync::Lock;
 use crate::telemetry::Throttle;
 
@@ -31,75 +30,112 @@ const STALLED_TICKS: u32 = 2;
 /// Longer than the apiserver's 90 s, so that it closes first: it does not retry if the guard does.
 const IDLE_TICKS: u32 = 24;
 
-pub(super) async fn serve(proxy: Arc<Proxy>, stream: TcpStream, closing: watch::Receiver<bool>) {
-    let seated = proxy.crowd.enter();
-    tokio::select! {
-        biased;
-        () = converse(&proxy, stream, &seated, closing) => {}
-        () = seated.seat.evicted.notified() => {}
-    }
-}
-
-async fn converse(
-    proxy: &Arc<Proxy>,
+pub(super) async fn serve(
+    proxy: Arc<Proxy>,
     stream: TcpStream,
-    seated: &Seated,
     mut closing: watch::Receiver<bool>,
 ) {
-    let stream = tokio::select! {
+    let seated = proxy.crowd.enter();
+    let shaken = tokio::select! {
         // Boxed, so that an open connection does not carry a handshake's state.
-        shaken = timeout(HANDSHAKE_LIMIT, Box::pin(handshake(proxy, stream))) => shaken,
+        shaken = timeout(HANDSHAKE_LIMIT, Box::pin(handshake(&proxy, stream))) => shaken,
         () = async { drop(closing.wait_for(|is_closing| *is_closing).await) } => return,
+        () = seated.seat.evicted.notified() => return,
     };
-    let Ok(Some(stream)) = stream else { return };
+    let Ok(Some(mut stream)) = shaken else { return };
 
-    let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-    let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().header_read_timeout(None).max_buf_size(MAX_HEAD);
-    // More streams than ordinary requests may hold, so that a critical one always finds room.
-    let streams = u32::try_from(proxy.capacity.max_in_flight * 4).unwrap_or(u32::MAX).max(256);
-    builder.http2().max_concurrent_streams(streams).max_header_list_size(MAX_HEAD as u32);
-    let builder = if is_http2 { builder.http2_only() } else { builder.http1_only() };
-
-    let (seat, stack) = (&seated.seat, stack::build(proxy));
+    let stack = stack::build(&proxy);
     let service = hyper::service::service_fn(|request| {
         stack.clone().oneshot((request, seated.begin_request()))
     });
-    let mut connection = pin!(
-        builder.serve_connection(TokioIo::new(Watched { stream, seat: seat.clone() }), service)
-    );
-    let mut ticks = interval_at(Instant::now() + TICK, TICK);
-    let (mut idle, mut stalled, mut is_closing) = (0, 0, false);
-    loop {
-        tokio::select! {
-            biased;
-            _ = &mut connection => return,
-            _ = closing.changed(), if !is_closing => is_closing = true,
-            _ = ticks.tick() => {
-                let is_quiet = seat.is_quiet();
-                idle = if is_quiet { idle + 1 } else { 0 };
-                // HTTP/2 sends pings and settings between requests.
-                stalled = if is_quiet && !is_http2 && seat.has_stray_bytes.load(Relaxed) { stalled + 1 } else { 0 };
-                if stalled > STALLED_TICKS || idle > IDLE_TICKS {
-                    return;
-                }
-                is_closing |= idle == IDLE_TICKS;
-            }
-        }
-        if is_closing {
-            connection.as_mut().graceful_shutdown();
-        }
+    let watchman = Watchman::new(&seated.seat, closing);
+    if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
+        // More streams than ordinary requests may hold, so that a critical one always finds room.
+        let streams = u32::try_from(proxy.capacity.max_in_flight * 4).unwrap_or(u32::MAX).max(256);
+        let connection = http2::Builder::new(TokioExecutor::new())
+            .max_concurrent_streams(streams)
+            .max_header_list_size(MAX_HEAD as u32)
+            .serve_connection(TokioIo::new(stream), service);
+        Box::pin(watchman.oversee(connection, |open| open.graceful_shutdown())).await;
+    } else {
+        // Not for HTTP/2, which sends pings and settings between requests.
+        stream.get_mut().0.report_to(seated.seat.has_stray_bytes.clone());
+        let connection = http1::Builder::new()
+            .header_read_timeout(None)
+            .max_buf_size(MAX_HEAD)
+            .serve_connection(TokioIo::new(stream), service);
+        Box::pin(watchman.oversee(connection, |open| open.graceful_shutdown())).await;
     }
 }
 
-async fn handshake(proxy: &Proxy, stream: TcpStream) -> Option<TlsStream<ReadAhead>> {
+/// Decides when a connection has to end.
+struct Watchman<'a> {
+    seat: &'a Seat,
+    closing: watch::Receiver<bool>,
+    ticks: Interval,
+    idle_ticks: u32,
+    stalled_ticks: u32,
+    is_finishing: bool,
+}
+
+enum Order {
+    /// Answer what has been asked, then close.
+    Finish,
+    Drop,
+}
+
+impl<'a> Watchman<'a> {
+    fn new(seat: &'a Seat, closing: watch::Receiver<bool>) -> Self {
+        let ticks = interval_at(Instant::now() + TICK, TICK);
+        Self { seat, closing, ticks, idle_ticks: 0, stalled_ticks: 0, is_finishing: false }
+    }
+
+    async fn oversee<C: Future>(mut self, connection: C, finish: fn(Pin<&mut C>)) {
+        let mut connection = pin!(connection);
+        loop {
+            let order = pin!(self.next_order());
+            let order = tokio::select! {
+                biased;
+                order = when_woken(order) => order,
+                _ = when_woken(connection.as_mut()) => return,
+            };
+            match order {
+                Order::Finish => finish(connection.as_mut()),
+                Order::Drop => return,
+            }
+        }
+    }
+
+    async fn next_order(&mut self) -> Order {
+        loop {
+            tokio::select! {
+                () = self.seat.evicted.notified() => return Order::Drop,
+                _ = self.closing.changed(), if !self.is_finishing => break,
+                _ = self.ticks.tick() => {}
+            }
+            let is_quiet = self.seat.is_quiet();
+            let is_stalled = is_quiet && self.seat.has_stray_bytes.load(Relaxed);
+            self.idle_ticks = if is_quiet { self.idle_ticks + 1 } else { 0 };
+            self.stalled_ticks = if is_stalled { self.stalled_ticks + 1 } else { 0 };
+            if self.stalled_ticks > STALLED_TICKS || self.idle_ticks > IDLE_TICKS {
+                return Order::Drop;
+            }
+            if self.idle_ticks == IDLE_TICKS {
+                break;
+            }
+        }
+        self.is_finishing = true;
+        Order::Finish
+    }
+}
+
+async fn handshake(proxy: &Proxy, stream: TcpStream) -> Option<TlsStream<Socket>> {
     static LINES: Mutex<Throttle> = Mutex::new(Throttle::new(2, Duration::from_secs(60)));
     let peer = stream.peer_addr().ok()?;
     stream.set_nodelay(true).ok()?;
-    let hello =
-        LazyConfigAcceptor::new(rustls::server::Acceptor::default(), ReadAhead::new(stream))
-            .await
-            .ok()?;
+    let hello = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), Socket::new(stream))
+        .await
+        .ok()?;
     let shaken = hello.into_stream(proxy.serving.config_for_handshake().await?).await;
     if let Err(error) = &shaken
         && error.kind() == io::ErrorKind::InvalidData
@@ -109,24 +145,3 @@ async fn handshake(proxy: &Proxy, stream: TcpStream) -> Option<TlsStream<ReadAhe
     }
     shaken.ok()
 }
-
-struct Watched {
-    stream: TlsStream<ReadAhead>,
-    seat: Arc<Seat>,
-}
-
-impl AsyncRead for Watched {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let read = Pin::new(&mut self.stream).poll_read(cx, buffer);
-        if read.is_ready() {
-            self.seat.has_stray_bytes.store(true, Relaxed);
-        }
-        read
-    }
-}
-
-crate::delegate_writes!(Watched, stream);

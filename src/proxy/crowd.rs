@@ -29,7 +29,7 @@ pub(super) struct Crowd {
 pub(super) struct Seat {
     pub evicted: Notify,
     /// Bytes have come since the last answer, and have not made a request yet.
-    pub has_stray_bytes: AtomicBool,
+    pub has_stray_bytes: Arc<AtomicBool>,
     had_request: AtomicBool,
     has_sent_a_review: AtomicBool,
     arriving: AtomicUsize,

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use tower::BoxError;
 
 use super::CANARY_DENIAL;
-use super::intake::{Job, Pending, remove_hop_by_hop};
+use super::intake::{Job, Pending};
 use super::refusal::Refusal;
 use super::stack::json;
 use crate::admission::{Denial, Envelope, Verdict, reply};
@@ -36,8 +36,12 @@ impl Pending {
     async fn ordinary(&mut self) -> Result<Response<Bytes>, Refusal> {
         let wait = self.timeout.for_ordinary();
         let deadline = self.started + wait;
-        let asking =
-            self.way.backend.ask(&self.call, self.envelope.as_ref(), Lane::Ordinary, deadline);
+        let asking = self.way.backend.ask(
+            &self.question.call,
+            self.question.envelope.as_ref(),
+            Lane::Ordinary,
+            deadline,
+        );
         match timeout_at(deadline, asking).await.unwrap_or(Err(Failure::Timeout(wait))) {
             Ok((answer, verdict)) => Ok(self.relay(answer, &verdict)),
             Err(failure) => self.failed(failure).map(|(response, _)| response),
@@ -74,13 +78,9 @@ impl Pending {
 
     /// A call that can outlive this request.
     fn ask(&self, retry_until: Instant) -> impl Future<Output = Asked> + Send + use<> {
-        let (backend, call, envelope, lane) = (
-            self.way.backend.clone(),
-            self.call.clone(),
-            self.envelope.clone(),
-            Lane::of(self.criticality),
-        );
-        async move { backend.ask(&call, envelope.as_ref(), lane, retry_until).await }
+        let (backend, question) = (self.way.backend.clone(), self.question.clone());
+        let lane = Lane::of(self.criticality);
+        async move { backend.ask(&question.call, question.envelope.as_ref(), lane, retry_until).await }
     }
 
     fn await_late_verdict(
@@ -89,7 +89,7 @@ impl Pending {
         ticket: Ticket,
     ) {
         let (proxy, backend) = (self.proxy.clone(), self.way.backend.clone());
-        self.way.backend.leave_running(&self.call, async move {
+        self.way.backend.leave_running(&self.question.call, async move {
             if let Ok(Ok((_, verdict))) = tokio::time::timeout(LATE_VERDICT_LIMIT, asking).await {
                 backend.record_verdict();
                 proxy
@@ -100,8 +100,8 @@ impl Pending {
         });
     }
 
-    fn relay(&mut self, mut answer: Answer, verdict: &Verdict) -> Response<Bytes> {
-        if let Some(envelope) = &self.envelope {
+    fn relay(&mut self, answer: Answer, verdict: &Verdict) -> Response<Bytes> {
+        if let Some(envelope) = &self.question.envelope {
             self.way.backend.record_verdict();
             match verdict {
                 Verdict::Allowed { .. } => self.proxy.loops.allowed(self.review(envelope)),
@@ -124,12 +124,7 @@ impl Pending {
             Verdict::Denied(_) => Outcome::Denied,
             Verdict::Unread => Outcome::Relayed,
         };
-        remove_hop_by_hop(answer.headers_mut());
-        // The version and any reason phrase belong to the other connection.
-        let (head, body) = answer.into_parts();
-        let mut response = Response::new(body);
-        (*response.status_mut(), *response.headers_mut()) = (head.status, head.headers);
-        response
+        answer
     }
 
     /// Admits a denied request, where an override covers it.
@@ -140,8 +135,8 @@ impl Pending {
                 .iter()
                 .find(|lift| lift.applies(&self.way.route.name, envelope, denial, Timestamp::now()))
         };
-        covering(self.envelope.as_ref()?)?;
-        let envelope = Envelope::read_whole(&self.call.body).ok()?;
+        covering(self.question.envelope.as_ref()?)?;
+        let envelope = Envelope::read_whole(&self.question.call.body).ok()?;
         let lift = covering(&envelope)?;
         self.proxy
             .ledger
@@ -161,15 +156,18 @@ impl Pending {
         if matches!(failure, Failure::Starved) {
             return Err(Refusal::Starved(failure));
         }
-        if self.envelope.is_none() {
+        if self.question.envelope.is_none() {
             self.way.backend.record_failure(&failure);
             return Err(self.refuse(failure));
         }
         let envelope = self.confirm()?;
         match Lane::of(self.criticality) {
-            Lane::Core => {
-                self.way.backend.record_core_failure(&failure, &self.call, &envelope, self.started)
-            }
+            Lane::Core => self.way.backend.record_core_failure(
+                &failure,
+                &self.question.call,
+                &envelope,
+                self.started,
+            ),
             Lane::Critical | Lane::Ordinary => self.way.backend.record_failure(&failure),
         }
         self.bypass(&envelope, failure)
@@ -177,7 +175,7 @@ impl Pending {
 
     /// Reads every byte, and classifies again: the quick read is never grounds for admitting.
     fn confirm(&mut self) -> Result<Envelope, Refusal> {
-        let envelope = Envelope::read_whole(&self.call.body)?;
+        let envelope = Envelope::read_whole(&self.question.call.body)?;
         self.criticality = self.way.rules.classify(&envelope);
         Ok(envelope)
     }
@@ -216,7 +214,7 @@ impl Pending {
         Review {
             route: &self.way.route.name,
             envelope,
-            call: &self.call,
+            call: &self.question.call,
             lane: Lane::of(self.criticality),
         }
     }

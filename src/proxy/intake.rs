@@ -3,11 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{
-    ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, EXPECT, HOST, PROXY_AUTHORIZATION, TE, TRAILER,
-    TRANSFER_ENCODING, UPGRADE,
-};
-use http::{HeaderMap, Method, Request};
+use http::{Method, Request};
 use hyper::body::Incoming;
 use tokio::time::{Instant, timeout_at};
 
@@ -18,7 +14,8 @@ use super::router::Way;
 use super::waits::Timeout;
 use crate::admission::{Envelope, NotAReview};
 use crate::backend::Call;
-use crate::capacity::{self, Lane, Lease, Unread};
+use crate::body::{self, Excess, Unread};
+use crate::capacity::{Lane, Lease};
 use crate::policy::Criticality;
 use crate::telemetry::Outcome;
 
@@ -44,9 +41,8 @@ pub enum Job {
 pub struct Pending {
     pub proxy: Arc<Proxy>,
     pub way: Way,
-    pub call: Call,
-    /// None for a ConversionReview, which may share the webhook's Service and is only relayed.
-    pub envelope: Option<Envelope>,
+    /// Shared with a call that outlives this request.
+    pub question: Arc<Question>,
     pub criticality: Option<Criticality>,
     pub timeout: Timeout,
     pub started: Instant,
@@ -55,8 +51,14 @@ pub struct Pending {
     _turn: Turn,
 }
 
+pub struct Question {
+    pub call: Call,
+    /// None for a ConversionReview, which may share the webhook's Service and is only relayed.
+    pub envelope: Option<Envelope>,
+}
+
 pub fn route(proxy: &Arc<Proxy>, (request, turn): Arrival) -> Result<Routed, Refusal> {
-    let (mut head, body) = request.into_parts();
+    let (head, body) = request.into_parts();
     let (path, query) = (head.uri.path(), head.uri.query());
     let is_canary = proxy.canary_path.load().as_deref().is_some_and(|canary| canary == path);
     let found = if is_canary {
@@ -65,27 +67,15 @@ pub fn route(proxy: &Arc<Proxy>, (request, turn): Arrival) -> Result<Routed, Ref
         Some(proxy.router.find(path).ok_or_else(|| Refusal::NoRoute(path.to_owned()))?)
     };
 
-    // A clientConfig with no path sends `/`, which must not turn the webhook's /validate into /validate/.
-    let join = |(way, rest): &(Way, &str)| {
-        [way.route.webhook.path.as_str(), if *rest == "/" { "" } else { rest }].concat()
-    };
-    let mut onward = found.as_ref().map(join).unwrap_or_default();
-    if onward.is_empty() {
-        onward.push('/');
-    }
-    onward.extend(query.into_iter().flat_map(|query| ["?", query]));
-    remove_hop_by_hop(&mut head.headers);
-    // Without Accept-Encoding the webhook answers in a form that the guard can read.
-    for name in [HOST, EXPECT, ACCEPT_ENCODING] {
-        head.headers.remove(name);
-    }
+    let onward =
+        found.as_ref().map(|(way, rest)| onward_path(&way.route.webhook.path, rest, query));
     Ok(Routed {
         turn,
         proxy: proxy.clone(),
         way: found.map(|(way, _)| way),
         call: Call {
             method: Method::POST,
-            path: onward,
+            path: onward.unwrap_or_default(),
             headers: head.headers,
             body: Bytes::new(),
         },
@@ -93,6 +83,16 @@ pub fn route(proxy: &Arc<Proxy>, (request, turn): Arrival) -> Result<Routed, Ref
         timeout: Timeout::from_query(query),
         started: Instant::now(),
     })
+}
+
+fn onward_path(base: &str, rest: &str, query: Option<&str>) -> String {
+    let rest = match (base, rest) {
+        ("", "") => "/",
+        // A clientConfig with no path sends `/`, which must not turn /validate into /validate/.
+        (_, "/") if !base.is_empty() => "",
+        _ => rest,
+    };
+    [base, rest, query.map_or("", |_| "?"), query.unwrap_or_default()].concat()
 }
 
 pub async fn read(routed: Routed) -> Result<Job, Refusal> {
@@ -104,14 +104,14 @@ pub async fn read(routed: Routed) -> Result<Job, Refusal> {
     };
     call.body = match timeout_at(
         started + timeout.whole(),
-        capacity::collect(body, capacity.max_body, payer),
+        body::read(body, capacity.max_body, &capacity.spares, payer),
     )
     .await
     {
         Ok(Ok(body)) => body,
-        Ok(Err(Unread::TooLarge)) => return Err(Refusal::TooLarge(capacity.max_body)),
-        Ok(Err(Unread::Broken(_))) => return Err(Refusal::Broken),
-        Ok(Err(Unread::OverBudget(..))) => {
+        Ok(Err(Unread::Excess(Excess::Size))) => return Err(Refusal::TooLarge(capacity.max_body)),
+        Ok(Err(Unread::Broken)) => return Err(Refusal::Broken),
+        Ok(Err(Unread::Excess(Excess::Budget))) => {
             way.inspect(|way| {
                 way.backend.metrics.count_request(false, Outcome::Failed, started.elapsed())
             });
@@ -129,8 +129,7 @@ pub async fn read(routed: Routed) -> Result<Job, Refusal> {
     Ok(Job::Review(Box::new(Pending {
         proxy,
         way,
-        call,
-        envelope,
+        question: Arc::new(Question { call, envelope }),
         criticality,
         timeout,
         started,
@@ -151,15 +150,6 @@ pub fn reserve(mut job: Job) -> Result<Job, Refusal> {
         }
     }
     Ok(job)
-}
-
-pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
-    for name in
-        [CONNECTION, CONTENT_LENGTH, TE, TRAILER, TRANSFER_ENCODING, UPGRADE, PROXY_AUTHORIZATION]
-    {
-        headers.remove(name);
-    }
-    headers.remove("keep-alive");
 }
 
 impl Drop for Pending {

@@ -5,12 +5,12 @@ mod crowd;
 mod decide;
 mod intake;
 mod listener;
-mod read_ahead;
 mod refusal;
 mod router;
 mod serving;
 mod stack;
 mod waits;
+mod woken;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -56,6 +56,11 @@ impl Proxy {
             crowd: crowd::Crowd::new(descriptor_limit()),
             canary_path: arc_swap::ArcSwapOption::empty(),
         }
+    }
+
+    /// Gives back the memory that a burst of large bodies left behind.
+    pub fn release_spares(&self) {
+        self.capacity.spares.release();
     }
 
     /// From now on, every review sent to `path` is denied with [`CANARY_DENIAL`].

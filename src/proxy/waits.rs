@@ -59,4 +59,10 @@ mod tests {
             assert_eq!(waits(unusable), (3000, 9750));
         }
     }
+
+    #[test]
+    fn the_whole_timeout_is_the_apiservers_up_to_30_seconds() {
+        let whole = |query| Timeout::from_query(query).whole().as_secs();
+        assert_eq!([Some("timeout=2s"), Some("timeout=1h"), None].map(whole), [2, 30, 10]);
+    }
 }

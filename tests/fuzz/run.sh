@@ -8,7 +8,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 seconds=${1:-600}
 targets=("${@:2}")
-[ ${#targets[@]} -gt 0 ] || targets=(envelope verdict bundle chain rules config)
+[ ${#targets[@]} -gt 0 ] || targets=(envelope verdict http bundle chain rules config)
 out=$(cd ../.. && pwd)/target/fuzz
 host=$(rustc --print host-tuple)
 

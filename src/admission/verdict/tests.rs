@@ -112,3 +112,10 @@ fn an_empty_patch_mutates_nothing() {
     let patched = r#""allowed":true,"patchType":"JSONPatch","patch":"W10=""#;
     assert_eq!(read(None, patched), Ok(Verdict::Allowed { mutated: false }));
 }
+
+#[test]
+fn a_phase_has_one_name_in_routes_and_in_json() {
+    for phase in Phase::BOTH {
+        assert_eq!(serde_json::json!(phase), phase.as_str());
+    }
+}

@@ -117,7 +117,7 @@ fn the_apiserver_reads_each_odd_answer_as_listed_and_the_guard_agrees() {
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
 fn a_denial_survives_each_odd_status_header_and_framing() {
-    let mut bench = Bench::start();
+    let bench = Bench::start();
     for status in
         [200, 201, 202, 203, 204, 206, 207, 226, 300, 304, 307, 400, 403, 404, 429, 500, 503]
     {
@@ -149,19 +149,69 @@ fn a_denial_survives_each_odd_status_header_and_framing() {
         }
     });
     assert_eq!(bench.compare("a denial after Retry-After", Sight::Sure), DENIED);
+}
 
+/// `BODY` is a denial, `SIZE` its length, and `HEX` that in hexadecimal.
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn the_guard_reads_http_as_the_apiserver_does() {
+    let mut bench = Bench::start();
     bench.webhook.listener.manner = Manner::Raw;
     bench.webhook.restart();
-    let many_headers = format!("HTTP/1.0 200 OK\r\n{}\r\n", "x-a: b\r\n".repeat(300));
-    for head in [
-        "HTTP/1.0 200 OK\r\n\r\n",
-        "HTTP/1.1 200\nconnection: close\n\n",
-        "HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 Fine\r\nx-a: b\r\n c\r\nx b : c\r\n\r\n",
-        &many_headers,
-        &format!("HTTP/1.0 200 OK\r\ncontent-type: {UNICODE_CONTENT_TYPE}\r\n\r\n"),
-    ] {
-        let raw = [head, DENIAL].concat();
-        bench.webhook.answer(move |seen| Answer::body(200, fill(&raw, seen)));
-        assert_eq!(bench.compare(head, Sight::Sure), DENIED);
+    let ok = |rest: &str| format!("HTTP/1.1 200 OK\r\nconnection: close\r\n{rest}");
+    let chunked = |chunks: &str| ok(&format!("Transfer-Encoding: Chunked\r\n\r\n{chunks}"));
+    let denials = [
+        "HTTP/1.0 200 OK\r\n\r\nBODY".into(),
+        "HTTP/1.1 200\nconnection: close\n\nBODY".into(),
+        "HTTP/1.1   200 \x01odd\r\n\r\nBODY".into(),
+        "HTTP/1.9 200 OK\r\n\r\nBODY".into(),
+        "HTTP/2.0 200 OK\r\n\r\nBODY".into(),
+        "HTTP/0.0 200 OK\r\nconnection: close\r\ntransfer-encoding: chunked\r\n\r\nHEX\r\nBODY\r\n0\r\n\r\n".into(),
+        "HTTP/1.0 200 OK\r\ntransfer-encoding: chunked\r\n\r\nBODY".into(),
+        format!("HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Hints\r\nlink: a\r\n\r\n{}", ok("\r\nBODY")),
+        ok("x-a: b\r\n c\r\n \r\nx b : c\r\n\r\nBODY"),
+        ok(&format!("{}\r\nBODY", "x-a: b\r\n".repeat(3000))),
+        ok(&format!("x-a: {}\r\n\r\nBODY", "b".repeat(20_000))),
+        ok(&format!("content-type: {UNICODE_CONTENT_TYPE}\r\n\r\nBODY")),
+        ok("Content-Length : 1\r\n\r\nBODY"),
+        ok("content-length:\t00SIZE \r\n\r\nBODY and more"),
+        ok("content-length: SIZE\r\ncontent-length: SIZE\r\n\r\nBODY"),
+        ok("content-length:\r\n SIZE\r\n\r\nBODY and more"),
+        ok("content-length: 1\r\ntransfer-encoding: chunked\r\n\r\nHEX\r\nBODY\r\n0\r\n\r\n"),
+        chunked("1\r\n \r\n00HEX;a=b\r\nBODY\r\n0 \r\n\r\n"),
+        chunked("HEX\r\nBODY\r\n0\r\nx-a: b\r\n\r\n"),
+    ];
+    let failures = [
+        String::new(),
+        "BODY".into(),
+        "HTTP/1.1 200 OK\r\n".into(),
+        "HTTP/1.1 20 OK\r\n\r\nBODY".into(),
+        "HTTP/11 200 OK\r\n\r\nBODY".into(),
+        "\r\nHTTP/1.1 200 OK\r\n\r\nBODY".into(),
+        "HTTP/1.1 100 Continue\r\n\r\n".into(),
+        ok("content-length: 1SIZE\r\n\r\nBODY"),
+        ok("content-length: -1\r\n\r\nBODY"),
+        ok("content-length: SIZE, SIZE\r\n\r\nBODY"),
+        ok("content-length: SIZE\r\ncontent-length: 1\r\n\r\nBODY"),
+        ok("transfer-encoding: gzip, chunked\r\n\r\nHEX\r\nBODY\r\n0\r\n\r\n"),
+        chunked("BODY"),
+        chunked("HEX\r\nBODY\r\n"),
+        chunked("HEX\r\nBODY\r\n0\r\n"),
+        chunked("HEX\r\nBODY?\r\n0\r\n\r\n"),
+        chunked("10000000000000000\r\nBODY\r\n0\r\n\r\n"),
+    ];
+    let rows =
+        denials.map(|wire| (wire, DENIED)).into_iter().chain(failures.map(|wire| (wire, FAILED)));
+    for (wire, reads) in rows {
+        let label = format!("{:.200}", wire.escape_debug().to_string());
+        bench.webhook.answer(move |seen| {
+            let body = String::from_utf8(fill(DENIAL, seen)).unwrap();
+            let sized = wire.replace("SIZE", &body.len().to_string());
+            Answer::body(
+                200,
+                sized.replace("HEX", &format!("{:X}", body.len())).replace("BODY", &body),
+            )
+        });
+        assert_eq!(bench.compare(&label, Sight::Sure), reads, "{label}");
     }
 }

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::guarded;
+use super::{guarded, guarded_with};
 use crate::support::client::Client;
 use crate::support::guard::Setup;
 use crate::support::pki::Ca;
-use crate::support::webhook::{Answer, Fault, Webhook};
-use crate::support::{assert_has, review};
+use crate::support::webhook::{Answer, Fault, Manner, Webhook};
+use crate::support::{assert_has, review, wait_until};
 
 #[test]
 fn bodies_and_headers_cross_unchanged_over_either_protocol_on_either_side() {
@@ -130,6 +130,25 @@ fn a_bypass_answers_in_the_requests_version_whatever_the_order_of_its_fields() {
     let debugger =
         review::review("ann", "UPDATE", "pods/ephemeralcontainers", "kube-system", "p", "{}");
     assert_eq!(guard.post(hide(debugger, r#""subResource":"ephemeralcontainers","#)).status, 503);
+}
+
+#[test]
+fn a_denial_that_comes_before_the_request_is_sent_is_relayed() {
+    let (mut webhook, guard) = guarded_with(json!({"routes": [{"maxWait": "8s"}]}));
+    // More than the sockets' buffers hold.
+    let object = format!("\"{}\"", "x".repeat(15 << 20));
+    let review = review::review("ann", "CREATE", "configmaps", "kube-system", "big", &object);
+    let uid = review.split('"').find(|word| word.starts_with("uid-")).unwrap();
+    let denial = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": {"uid": uid}}).to_string();
+    let wire = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{denial}", denial.len());
+    webhook.answer(move |_| Answer::body(200, wire.clone()));
+    for closes in [true, false] {
+        webhook.listener.manner = Manner::Hasty { closes };
+        webhook.restart();
+        wait_until("the guard has seen it back", || guard.is_healthy());
+        // The second would hang on a connection that was kept with half a request on it.
+        (0..2).for_each(|_| assert_eq!(guard.post(review.clone()).text(), denial, "{closes}"));
+    }
 }
 
 #[test]

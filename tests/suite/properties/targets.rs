@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use webhook_guard::HeadReader;
 use webhook_guard::admission::replay::{self, Objects};
 use webhook_guard::admission::{Envelope, ObjectName, Operation, Verdict};
 use webhook_guard::config::Source;
@@ -19,17 +20,25 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 6] = [
+pub const TARGETS: [Target; 7] = [
     Target {
         name: "envelope",
         check: envelope,
-        seeds: || vec![REVIEW.into(), include_bytes!("../../../docs/review.json").into()],
+        seeds: || {
+            let no_objects = REVIEW.replace("bject\":", "ther\":");
+            vec![
+                REVIEW.into(),
+                no_objects.into(),
+                include_bytes!("../../../docs/review.json").into(),
+            ]
+        },
     },
     Target {
         name: "verdict",
         check: verdict,
-        seeds: || vec![ANSWER.into(), b"response:\n  allowed: false\n".into()],
+        seeds: || vec![ANSWER.into(), PLAIN_ANSWER.into(), b"response:\n  allowed: false\n".into()],
     },
+    Target { name: "http", check: http, seeds: || HTTP_ANSWERS.map(Into::into).into() },
     Target { name: "bundle", check: bundle, seeds: bundles },
     Target {
         name: "chain",
@@ -47,6 +56,10 @@ pub const TARGETS: [Target; 6] = [
 /// The envelope is what a full parse finds.
 fn envelope(bytes: &[u8]) -> bool {
     let (quick, _) = (Envelope::read(bytes), Envelope::peek(bytes));
+    // Only around objects may the quick read take anything on trust.
+    if memchr::memmem::find(bytes, br#""object":"#).is_none() {
+        assert_eq!(quick, Envelope::read_whole(bytes));
+    }
     let Ok(envelope) = Envelope::read_whole(bytes) else { return false };
     assert!(quick.is_ok());
     ObjectName::read(&envelope, bytes);
@@ -109,6 +122,10 @@ fn verdict(bytes: &[u8]) -> bool {
         ));
     }
     let verdict = read(bytes);
+    // A space means nothing, but keeps an answer off the short cut.
+    if bytes.starts_with(b"{") {
+        assert_eq!(verdict, read(&[b" ", bytes].concat()));
+    }
     if let (Ok(Verdict::Allowed { .. }), Ok(answer)) =
         (&verdict, serde_json::from_slice::<Value>(bytes))
     {
@@ -119,6 +136,33 @@ fn verdict(bytes: &[u8]) -> bool {
         );
     }
     verdict.is_ok()
+}
+
+/// An answer reads the same wherever the network cuts it, and any body survives being chunked.
+fn http(bytes: &[u8]) -> bool {
+    let read = |wire: &[u8], piece: usize| {
+        let (mut heads, mut head, mut body) = (HeadReader::default(), None, Vec::new());
+        for mut input in wire.chunks(piece) {
+            if head.is_none() {
+                head = heads.read(&mut input).ok()?;
+            }
+            while let Some(data) =
+                head.as_mut().map_or(Ok(None), |head| head.body.read(&mut input)).ok()?
+            {
+                body.extend_from_slice(data);
+            }
+        }
+        head.map(|head| (head, body))
+    };
+    let piece = 1 + bytes.len() % 7;
+    let mut chunked = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n".to_vec();
+    for chunk in bytes.chunks(piece * 5).chain([&[][..]]) {
+        chunked.extend([format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
+    }
+    assert!(read(&chunked, piece).is_some_and(|(head, body)| head.body.is_done() && body == bytes));
+    let whole = read(bytes, usize::MAX);
+    assert_eq!(whole, read(bytes, piece));
+    whole.is_some()
 }
 
 /// Whatever the apiserver reads in a bundle, `check` reads too, and no message quotes the input.
@@ -224,3 +268,10 @@ const REVIEW: &str = r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io
 const ANSWER: &str = r#"{"apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview","response":{"uid":"u","allowed":true,"patchType":"JSONPatch","patch":"W3t9XQ==","warnings":["w"],"auditAnnotations":{"a":"b"},"status":{"code":403,"message":"m\n","reason":"r","details":{}}}}"#;
 const RULES: &str = r#"[{"name":"a","namespaces":["shop","x*"],"users":["ann","\"\\*"]},{"groups":["*"],"resources":["pods/*","pods/exec","namespaces"],"operations":["DELETE","C*"]}]"#;
 const CONFIG: &str = "listen: 0.0.0.0:1\ntls: {cert: a, key: b}\nlimits: {maxBody: 1MiB}\nroutes:\n  - &r {name: r, prefix: /r, maxWait: 1s, backend: {url: 'https://h:1/p', ca: c}, probe: {path: /h}}\noverrides:\n  - {name: o, match: {users: [u]}, denial: d, expires: 2030-01-01T00:00:00Z}\ncluster:\n  advertise: {service: s}\n  protect: [{name: p, mode: inline}]\n";
+
+const PLAIN_ANSWER: &str = r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","response":{"uid":"u","allowed":true,"status":{"metadata":{},"code":200}}}"#;
+
+const HTTP_ANSWERS: [&str; 2] = [
+    "HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: 2\r\nConnection: close\r\n\r\n{}",
+    "HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nA: b\r\n c\r\nTransfer-Encoding: chunked\r\n\r\n2;x=y\r\n{}\r\n0\r\nD: e\r\n\r\n",
+];

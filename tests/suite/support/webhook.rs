@@ -51,6 +51,10 @@ pub enum Manner {
     BlackHole,
     /// Writes an answer's body as the whole HTTP/1.1 response, and closes without `close_notify`.
     Raw,
+    /// As `Raw`, having read only as far as the object. It then closes, or else hangs.
+    Hasty {
+        closes: bool,
+    },
 }
 
 /// A request that reached the webhook.
@@ -352,9 +356,10 @@ async fn serve_connection(
         return Ok(socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?);
     }
     let mut stream = acceptor.accept(stream).await?;
-    if manner == Manner::Raw {
+    if matches!(manner, Manner::Raw | Manner::Hasty { .. }) {
         let mut request = Vec::new();
-        while !request.ends_with(b"}\n") {
+        let last = if manner == Manner::Raw { "}\n" } else { r#""object":"# };
+        while !request.ends_with(last.as_bytes()) {
             request.push(stream.read_u8().await?);
         }
         let body = request
@@ -371,7 +376,11 @@ async fn serve_connection(
         if let Answer::Http(.., raw) = shared.handle(seen) {
             stream.write_all(&raw).await?;
         }
-        return Ok(stream.flush().await?);
+        stream.flush().await?;
+        if manner == (Manner::Hasty { closes: false }) {
+            std::future::pending::<()>().await;
+        }
+        return Ok(());
     }
     let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
         let shared = shared.clone();

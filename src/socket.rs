@@ -6,15 +6,20 @@
 use std::cell::RefCell;
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
-use tokio::io::{AsyncRead, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-pub(super) struct ReadAhead {
+pub struct Socket {
     stream: TcpStream,
     buffer: Vec<u8>,
     unread: std::ops::Range<usize>,
+    /// Set whenever bytes arrive.
+    heard: Option<Arc<AtomicBool>>,
 }
 
 const SIZE: usize = 64 * 1024;
@@ -24,9 +29,14 @@ thread_local! {
     static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
 }
 
-impl ReadAhead {
+impl Socket {
     pub fn new(stream: TcpStream) -> Self {
-        Self { stream, buffer: Vec::new(), unread: 0..0 }
+        Self { stream, buffer: Vec::new(), unread: 0..0, heard: None }
+    }
+
+    /// From now on, sets `flag` whenever bytes arrive.
+    pub fn report_to(&mut self, flag: Arc<AtomicBool>) {
+        self.heard = Some(flag);
     }
 
     fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -35,11 +45,14 @@ impl ReadAhead {
         let mut filling = ReadBuf::new(&mut self.buffer);
         let read = Pin::new(&mut self.stream).poll_read(cx, &mut filling);
         self.unread = 0..filling.filled().len();
+        if let Some(flag) = self.heard.as_ref().filter(|_| read.is_ready()) {
+            flag.store(true, Relaxed);
+        }
         read
     }
 }
 
-impl AsyncRead for ReadAhead {
+impl AsyncRead for Socket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -59,4 +72,36 @@ impl AsyncRead for ReadAhead {
     }
 }
 
-crate::delegate_writes!(ReadAhead, stream);
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match slices {
+            // `send` skips the file layer that `writev` goes through.
+            [record] => self.poll_write(cx, record),
+            _ => Pin::new(&mut self.stream).poll_write_vectored(cx, slices),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,53 @@
+//! What goes to a webhook, and what comes back.
+
+use bytes::Bytes;
+use http::header::{
+    ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, EXPECT, HOST, PROXY_AUTHORIZATION, TE, TRAILER,
+    TRANSFER_ENCODING, UPGRADE,
+};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response};
+
+#[derive(Clone, Default)]
+pub struct Call {
+    pub method: Method,
+    /// On the webhook, with the query.
+    pub path: String,
+    /// As the caller sent them.
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+/// Ready to relay: nothing in it belongs to the webhook's connection.
+pub type Answer = Response<Bytes>;
+
+impl Call {
+    /// Without `Accept-Encoding`, the webhook answers in a form that the guard can read.
+    pub fn onward_headers(&self) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
+        self.headers.iter().filter(|(name, _)| {
+            !is_hop_by_hop(name) && !matches!(**name, HOST | EXPECT | ACCEPT_ENCODING)
+        })
+    }
+
+    /// A copy for keeping. Header values point into the connection's buffer, and would pin it.
+    pub fn detached(&self, body: Bytes) -> Self {
+        let copy = |value: &HeaderValue| HeaderValue::from_bytes(value.as_bytes()).ok();
+        let headers = self
+            .onward_headers()
+            .filter_map(|(name, value)| Some((name.clone(), copy(value)?)))
+            .collect();
+        Self { method: self.method.clone(), path: self.path.clone(), headers, body }
+    }
+}
+
+pub(super) fn is_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(
+        *name,
+        CONNECTION
+            | CONTENT_LENGTH
+            | TE
+            | TRAILER
+            | TRANSFER_ENCODING
+            | UPGRADE
+            | PROXY_AUTHORIZATION
+    ) || name.as_str() == "keep-alive"
+}

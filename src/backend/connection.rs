@@ -1,0 +1,124 @@
+//! One exchange on an open connection, in whichever version of HTTP the webhook chose.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, StatusCode};
+use http_body_util::BodyExt;
+use hyper::body::Body;
+use tokio_rustls::client::TlsStream;
+
+use super::{Answer, Call, Capacity, Failure, http1, http2};
+use crate::body::{Excess, Gathering};
+use crate::capacity::{Budget, Lane};
+use crate::socket::Socket;
+
+pub(super) enum Connection {
+    Http1(Box<http1::Connection>),
+    /// The count is shared with the pool, and is the number of streams in use.
+    Http2(http2::Connection, Arc<()>),
+}
+
+pub(super) struct Exchanged {
+    pub answer: Answer,
+    pub is_reusable: bool,
+}
+
+pub(super) enum Broken {
+    /// The connection may have been dead before the request was sent.
+    BeforeHead(Failure),
+    InBody(Failure),
+}
+
+impl Connection {
+    pub async fn open(stream: TlsStream<Socket>) -> Result<Self, Failure> {
+        Ok(match stream.get_ref().1.alpn_protocol() {
+            Some(b"h2") => Self::Http2(http2::Connection::open(stream).await?, Arc::default()),
+            _ => Self::Http1(http1::Connection::new(stream)),
+        })
+    }
+
+    /// Leaves the body unread, and so the connection unusable.
+    pub async fn status(mut self, call: &Call, authority: &str) -> Result<StatusCode, Failure> {
+        Ok(match &mut self {
+            Self::Http1(connection) => connection.send(call, authority)?.head().await?.status,
+            Self::Http2(connection, _) => connection.send(call, authority).await?.status(),
+        })
+    }
+
+    pub async fn exchange(
+        &mut self,
+        call: &Call,
+        authority: &str,
+        lane: Lane,
+        capacity: &Capacity,
+    ) -> Result<Exchanged, Broken> {
+        match self {
+            Self::Http1(connection) => {
+                let mut exchange = connection.send(call, authority).map_err(Broken::BeforeHead)?;
+                let head = exchange.head().await.map_err(Broken::BeforeHead)?;
+                let mut body = gather(head.body.remaining(), lane, capacity)?;
+                exchange.body(head.body, |data| keep(&mut body, data)).await?;
+                let is_reusable = head.keeps_alive && exchange.is_sent();
+                Ok(Exchanged { answer: answer(head.status, head.headers, body)?, is_reusable })
+            }
+            // Boxed, so that the usual request does not carry its state.
+            Self::Http2(connection, _) => {
+                Box::pin(exchange_http2(connection, call, authority, lane, capacity)).await
+            }
+        }
+    }
+}
+
+async fn exchange_http2(
+    connection: &mut http2::Connection,
+    call: &Call,
+    authority: &str,
+    lane: Lane,
+    capacity: &Capacity,
+) -> Result<Exchanged, Broken> {
+    let response = connection.send(call, authority).await.map_err(Broken::BeforeHead)?;
+    let (head, mut frames) = response.into_parts();
+    let mut body = gather(frames.size_hint().exact(), lane, capacity)?;
+    while let Some(frame) = frames.frame().await {
+        let frame = frame.map_err(|error| Failure::from_transport(&error))?;
+        keep(&mut body, frame.data_ref().map_or(&[], |data| data))?;
+    }
+    Ok(Exchanged { answer: answer(head.status, head.headers, body)?, is_reusable: true })
+}
+
+fn gather<'a>(
+    declared: Option<u64>,
+    lane: Lane,
+    capacity: &'a Capacity,
+) -> Result<Gathering<'a, impl Fn(&[u8]) -> &'a Budget>, Failure> {
+    let payer = move |_: &[u8]| &capacity.bytes[lane];
+    Ok(Gathering::new(declared, capacity.max_body, &capacity.spares, payer)?)
+}
+
+/// Reads on past the budget: an answer that ends may be a denial, so only one that does not is the
+/// webhook's failure.
+fn keep<'a>(
+    body: &mut Gathering<'a, impl Fn(&[u8]) -> &'a Budget>,
+    data: &[u8],
+) -> Result<(), Failure> {
+    match body.push(data) {
+        Ok(()) | Err(Excess::Budget) => Ok(()),
+        Err(Excess::Size) => Err(Failure::TooLarge),
+    }
+}
+
+fn answer<'a>(
+    status: StatusCode,
+    headers: HeaderMap,
+    body: Gathering<'a, impl Fn(&[u8]) -> &'a Budget>,
+) -> Result<Answer, Failure> {
+    let mut answer = Answer::new(body.finish()?);
+    (*answer.status_mut(), *answer.headers_mut()) = (status, headers);
+    Ok(answer)
+}
+
+impl From<Failure> for Broken {
+    fn from(failure: Failure) -> Self {
+        Self::InBody(failure)
+    }
+}

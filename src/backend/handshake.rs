@@ -1,0 +1,45 @@
+//! TLS on a new connection to a webhook.
+
+use std::io;
+use std::sync::Arc;
+
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use super::Failure;
+use crate::trust::tls::ServerJudge;
+use crate::trust::{Assessment, Bundle, Identity};
+
+/// A full handshake, with what the server's chain turned out to be if it got that far.
+pub async fn handshake<S: AsyncRead + AsyncWrite + Unpin>(
+    stream: S,
+    server_name: &str,
+    bundle: &Bundle,
+    identity: Option<&Identity>,
+    alpn: &[&[u8]],
+) -> (Result<TlsStream<S>, Failure>, Option<Assessment>) {
+    let judge = ServerJudge::new(bundle.clone(), server_name);
+    let connected = async {
+        let name = ServerName::try_from(server_name.to_owned()).map_err(io::Error::other)?;
+        let config = judge.client_config(identity, alpn).map_err(io::Error::other)?;
+        TlsConnector::from(Arc::new(config)).connect(name, stream).await
+    };
+    let (connected, assessment) = (connected.await, judge.assessment());
+    let explain = |error: io::Error| match assessment.as_ref().and_then(|seen| seen.problem.clone())
+    {
+        Some(problem) => Failure::Certificate(problem),
+        None => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(
+                rustls::Error::AlertReceived(rustls::AlertDescription::HandshakeFailure)
+                | rustls::Error::PeerIncompatible(_),
+            ) => Failure::Handshake(format!(
+                "{error}; it may want a client certificate, or offer only CBC ciphers, which the guard's TLS library lacks though the apiserver may accept them"
+            )),
+            Some(_) => Failure::Handshake(error.to_string()),
+            None => Failure::Reset(format!("{error}, during the TLS handshake")),
+        },
+    };
+    (connected.map_err(explain), assessment)
+}

@@ -1,0 +1,54 @@
+//! HTTP/2 with a webhook, which the apiserver offers only to a loopback URL.
+
+use bytes::Bytes;
+use http::{Request, Response, Uri};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio_rustls::client::TlsStream;
+
+use super::call::is_hop_by_hop;
+use super::{Call, Failure};
+use crate::socket::Socket;
+
+#[derive(Clone)]
+pub(super) struct Connection(SendRequest<Full<Bytes>>);
+
+impl Connection {
+    pub async fn open(stream: TlsStream<Socket>) -> Result<Self, Failure> {
+        let (sender, connection) = Builder::new(TokioExecutor::new())
+            .max_header_list_size(1 << 20)
+            .handshake(TokioIo::new(stream))
+            .await
+            .map_err(|error| Failure::from_transport(&error))?;
+        tokio::spawn(connection);
+        Ok(Self(sender))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    pub async fn send(
+        &mut self,
+        call: &Call,
+        authority: &str,
+    ) -> Result<Response<Incoming>, Failure> {
+        let uri = Uri::builder().scheme("https").authority(authority).path_and_query(&call.path);
+        let mut request = Request::new(Full::new(call.body.clone()));
+        *request.method_mut() = call.method.clone();
+        *request.uri_mut() = uri
+            .build()
+            .map_err(|error| Failure::Connect(format!("its address is unusable: {error}")))?;
+        *request.headers_mut() =
+            call.onward_headers().map(|(name, value)| (name.clone(), value.clone())).collect();
+        let mut response =
+            self.0.send_request(request).await.map_err(|error| Failure::from_transport(&error))?;
+        let headers = response.headers_mut();
+        while let Some(name) = headers.keys().find(|name| is_hop_by_hop(name)).cloned() {
+            headers.remove(name);
+        }
+        Ok(response)
+    }
+}
