@@ -126,6 +126,7 @@ impl<'a, P: Fn(&[u8]) -> &'a Budget> Gathering<'a, P> {
         })
     }
 
+    /// A body that went over its budget has lost bytes, and never catches up.
     fn is_kept(&self) -> bool {
         self.buffer.bytes.len() == self.length
     }
@@ -135,9 +136,9 @@ impl<'a, P: Fn(&[u8]) -> &'a Budget> Gathering<'a, P> {
     }
 
     fn grow(&mut self) {
-        let step =
-            self.length.saturating_mul(8).min(self.declared.unwrap_or(self.limit)).max(self.length);
         let expected = self.declared.unwrap_or(self.length).max(self.length);
+        let at_most = self.declared.unwrap_or(self.limit);
+        let step = self.length.saturating_mul(GROWTH).min(at_most).max(self.length);
         if expected <= FREE_BYTES {
             return self.buffer.reserve(step);
         }
@@ -166,7 +167,7 @@ impl Spares {
     /// The one used last, whose pages are likeliest to be in a cache.
     fn take(&self, length: usize) -> Option<Buffer> {
         let mut idle = self.idle.locked();
-        let fitting = length..=length.saturating_mul(4);
+        let fitting = length..=length.saturating_mul(MAX_SLACK);
         let at = idle.iter().rposition(|spare| fitting.contains(&spare.bytes.capacity()))?;
         Some(idle.remove(at))
     }
@@ -180,6 +181,7 @@ impl Spares {
 }
 
 impl Buffer {
+    /// It stops being a spare, since its room was for the old size.
     fn reserve(&mut self, capacity: usize) {
         self.room = None;
         self.bytes.reserve_exact(capacity - self.bytes.len());
@@ -206,6 +208,10 @@ impl From<Excess> for Unread {
 
 pub const FREE_BYTES: usize = 16 * 1024;
 const SPARE_BYTES: usize = 32 << 20;
+/// A full buffer grows to this many times what has arrived.
+const GROWTH: usize = 8;
+/// A spare is lent to a body of down to this part of its size.
+const MAX_SLACK: usize = 4;
 
 #[cfg(test)]
 mod tests {

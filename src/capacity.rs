@@ -10,7 +10,7 @@ use crate::policy::Criticality;
 pub enum Lane {
     Ordinary,
     /// Critical, but about an object that a tenant wrote, such as its pod's status.
-    Critical,
+    TenantCritical,
     /// Critical, and beyond any tenant's reach.
     Core,
 }
@@ -33,7 +33,7 @@ impl Lane {
     pub fn of(criticality: Option<Criticality>) -> Self {
         match criticality {
             None => Self::Ordinary,
-            Some(Criticality { beyond_tenants: false, .. }) => Self::Critical,
+            Some(Criticality { beyond_tenants: false, .. }) => Self::TenantCritical,
             Some(Criticality { beyond_tenants: true, .. }) => Self::Core,
         }
     }
@@ -41,7 +41,7 @@ impl Lane {
 
 impl<T> Lanes<T> {
     pub fn new(make: impl FnMut(Lane) -> T) -> Self {
-        Self([Lane::Ordinary, Lane::Critical, Lane::Core].map(make))
+        Self([Lane::Ordinary, Lane::TenantCritical, Lane::Core].map(make))
     }
 
     /// The most critical first.

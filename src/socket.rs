@@ -1,7 +1,7 @@
 //! Fewer system calls on a socket, at no cost in memory while it is idle.
 //!
 //! rustls reads 4 KiB at a time. This reads all that has arrived, into a buffer that it borrows
-//! only until rustls has taken it.
+//! only until rustls has taken it. It also tells the stall timer that bytes have come.
 
 use std::cell::RefCell;
 use std::io;
@@ -34,8 +34,9 @@ impl Socket {
         Self { stream, buffer: Vec::new(), unread: 0..0, heard: None }
     }
 
-    /// From now on, sets `flag` whenever bytes arrive.
+    /// Sets `flag` if bytes are waiting, and from now on whenever more arrive.
     pub fn report_to(&mut self, flag: Arc<AtomicBool>) {
+        flag.fetch_or(!self.unread.is_empty(), Relaxed);
         self.heard = Some(flag);
     }
 

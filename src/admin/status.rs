@@ -52,7 +52,7 @@ pub struct OverrideStatus {
 }
 
 impl Guard {
-    /// Never depends on a webhook, a certificate's trust or the apiserver.
+    /// Under `cluster`, false until the first sync. It never depends on a webhook or a certificate.
     pub fn is_ready(&self) -> bool {
         self.is_listening.load(Relaxed) && !self.proxy.is_draining.load(Relaxed)
     }

@@ -6,13 +6,22 @@
 use std::borrow::Cow;
 
 pub struct Compact<'a> {
-    pub rest: &'a [u8],
+    rest: &'a [u8],
 }
 
 /// Deeper than any field of an envelope.
 const MAX_DEPTH: u8 = 8;
 
 impl<'a> Compact<'a> {
+    pub fn new(json: &'a [u8]) -> Self {
+        Self { rest: json }
+    }
+
+    /// Takes whatever lies between here and `rest` on trust.
+    pub fn jump_to(&mut self, rest: &'a [u8]) {
+        self.rest = rest;
+    }
+
     /// Calls `member` with each key, to consume that key's value.
     pub fn object(
         &mut self,
@@ -65,7 +74,12 @@ impl<'a> Compact<'a> {
     fn skip_within(&mut self, depth: u8) -> Option<()> {
         let deeper = depth.checked_sub(1)?;
         match self.rest.first()? {
-            b'{' => self.object(|json, _| json.skip_within(deeper)),
+            // Unlike the keys that are read, a user's `extra` may have any.
+            b'{' => self.sequence(b'{', b'}', |json| {
+                json.plain_string().map(drop).or_else(|| json.string().map(drop))?;
+                json.byte(b':')?;
+                json.skip_within(deeper)
+            }),
             b'[' => self.list(|json| json.skip_within(deeper)),
             _ if self.plain_string().is_some() => Some(()),
             _ => self.parse::<serde::de::IgnoredAny>().map(drop),

@@ -96,6 +96,7 @@ impl Envelope {
 
     /// A guess from the first bytes of a body that is still arriving.
     pub fn peek(start: &[u8]) -> Option<Self> {
+        // Closes the request and the review where the objects would begin.
         skim::read(start, b"}}")
     }
 

@@ -271,6 +271,7 @@ fn bytes(value: Json<'_>) -> Result<Vec<u8>, WrongType> {
 fn count_operations(patch: &[u8]) -> Option<usize> {
     let text = String::from_utf8_lossy(patch);
     let operations = Json::parse(&text)?.items().ok()?.unwrap_or_default();
+    // Each operation is an object or `null`.
     operations
         .iter()
         .all(|operation| operation.raw().starts_with(['{', 'n']))

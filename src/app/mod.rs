@@ -1,6 +1,6 @@
 //! Wires a guard together, and runs it until it is told to stop.
 
-mod callers;
+mod live_bundles;
 mod reload;
 
 use std::io;
@@ -96,7 +96,8 @@ impl App {
 
     pub async fn run(self, stop: impl Future<Output = ()>) -> io::Result<()> {
         let (guard, mut stop) = (&self.guard, pin!(stop));
-        // A refused connection fails open at once. A 404 would too, but another replica might have answered.
+        // Listen only once every route is known. Until then, calls go to a replica that has synced;
+        // a 404 from this one would make the twin fail open.
         if let Some(cluster) = &guard.cluster {
             let mut is_synced = cluster.is_synced.subscribe();
             tokio::select! {
@@ -166,7 +167,7 @@ async fn keep_time(proxy: Arc<Proxy>) {
         reported = expired;
         tokio::time::sleep(Duration::from_secs(1)).await;
         if second % 2 == 0 {
-            proxy.serving.review();
+            proxy.serving.reassess();
         }
         if second % 10 == 0 {
             proxy.ledger.summarise();

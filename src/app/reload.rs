@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use self::checkups::Checkups;
-use super::{StartError, callers};
+use super::{StartError, live_bundles};
 use crate::admin::Guard;
 use crate::config::{Config, File, Loader};
 use crate::k8s::{Access, Trouble};
@@ -26,7 +26,7 @@ pub struct Reloader {
     access: Access,
     client: Option<Client>,
     goals: Option<(watch::Sender<Arc<Goal>>, Task)>,
-    callers: Option<(watch::Sender<Arc<Config>>, Vec<String>, Task)>,
+    live_bundles: Option<(watch::Sender<Arc<Config>>, Vec<String>, Task)>,
     checkups: Option<Checkups>,
 }
 
@@ -48,7 +48,7 @@ impl Reloader {
             access,
             client: None,
             goals: None,
-            callers: None,
+            live_bundles: None,
             checkups: None,
         };
         if let (Some(goal), Some(shared)) = (Goal::of(&config), reloader.guard.cluster.clone()) {
@@ -139,18 +139,21 @@ impl Reloader {
 
     async fn watch_callers(&mut self, config: &Arc<Config>) -> Result<(), Trouble> {
         let names = &config.file.tls.webhook_configs;
-        match &self.callers {
+        match &self.live_bundles {
             Some((configs, watched, _)) if watched == names => {
                 drop(configs.send_replace(config.clone()))
             }
             _ if names.is_empty() => {
-                self.callers = None;
-                self.guard.proxy.serving.expect(callers::WATCHER, LiveBundles::default());
+                self.live_bundles = None;
+                self.guard
+                    .proxy
+                    .serving
+                    .set_live_bundles(live_bundles::WATCHER, LiveBundles::default());
             }
             _ => {
                 let (configs, receiver) = watch::channel(config.clone());
-                let task = callers::start(&self.client().await?, receiver, self.guard.clone());
-                self.callers = Some((configs, names.clone(), task));
+                let task = live_bundles::start(&self.client().await?, receiver, self.guard.clone());
+                self.live_bundles = Some((configs, names.clone(), task));
             }
         }
         Ok(())

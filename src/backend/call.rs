@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use http::header::{
-    ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, EXPECT, HOST, PROXY_AUTHORIZATION, TE, TRAILER,
-    TRANSFER_ENCODING, UPGRADE,
+    ACCEPT_ENCODING, CONNECTION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, EXPECT, HOST,
+    LOCATION, PROXY_AUTHORIZATION, RETRY_AFTER, TE, TRAILER, TRANSFER_ENCODING, UPGRADE,
 };
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response};
 
@@ -19,6 +19,16 @@ pub struct Call {
 
 /// Ready to relay: nothing in it belongs to the webhook's connection.
 pub type Answer = Response<Bytes>;
+
+/// An answer's headers, less those of the connection, in bounded memory however many there are.
+#[derive(Default)]
+pub(super) struct RelayedHeaders {
+    headers: HeaderMap,
+    bytes: usize,
+}
+
+const MAX_HEADERS: usize = 1024;
+const MAX_HEADER_BYTES: usize = 64 * 1024;
 
 impl Call {
     /// Without `Accept-Encoding`, the webhook answers in a form that the guard can read.
@@ -39,7 +49,32 @@ impl Call {
     }
 }
 
-pub(super) fn is_hop_by_hop(name: &HeaderName) -> bool {
+impl RelayedHeaders {
+    pub fn add(&mut self, name: HeaderName, value: HeaderValue) {
+        if is_hop_by_hop(&name) {
+            return;
+        }
+        let bytes = self.bytes + name.as_str().len() + value.len();
+        let has_room = self.headers.len() < MAX_HEADERS && bytes <= MAX_HEADER_BYTES;
+        // The first of each of these changes how the apiserver reads the answer.
+        let decides = || {
+            matches!(name, CONTENT_TYPE | CONTENT_ENCODING | LOCATION | RETRY_AFTER)
+                && !self.headers.contains_key(&name)
+        };
+        if has_room || decides() {
+            self.headers.append(name, value);
+            self.bytes = bytes;
+        }
+    }
+}
+
+impl From<RelayedHeaders> for HeaderMap {
+    fn from(relayed: RelayedHeaders) -> Self {
+        relayed.headers
+    }
+}
+
+fn is_hop_by_hop(name: &HeaderName) -> bool {
     matches!(
         *name,
         CONNECTION

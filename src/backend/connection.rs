@@ -26,6 +26,7 @@ pub(super) struct Exchanged {
 pub(super) enum Broken {
     /// The connection may have been dead before the request was sent.
     BeforeHead(Failure),
+    /// The webhook had begun to answer, so the call is not tried again. A bare `?` gives this.
     InBody(Failure),
 }
 
@@ -57,8 +58,9 @@ impl Connection {
                 let mut exchange = connection.send(call, authority).map_err(Broken::BeforeHead)?;
                 let head = exchange.head().await.map_err(Broken::BeforeHead)?;
                 let mut body = gather(head.body.remaining(), lane, capacity)?;
-                exchange.body(head.body, |data| keep(&mut body, data)).await?;
-                let is_reusable = head.keeps_alive && exchange.is_sent();
+                let read = exchange.body(head.body, |data| keep(&mut body, data)).await;
+                let is_reusable = read.is_ok() && head.keeps_alive && exchange.is_clean();
+                read.or_else(|failure| forgive(head.status, failure))?;
                 Ok(Exchanged { answer: answer(head.status, head.headers, body)?, is_reusable })
             }
             // Boxed, so that the usual request does not carry its state.
@@ -80,8 +82,13 @@ async fn exchange_http2(
     let (head, mut frames) = response.into_parts();
     let mut body = gather(frames.size_hint().exact(), lane, capacity)?;
     while let Some(frame) = frames.frame().await {
-        let frame = frame.map_err(|error| Failure::from_transport(&error))?;
-        keep(&mut body, frame.data_ref().map_or(&[], |data| data))?;
+        match frame {
+            Ok(frame) => keep(&mut body, frame.data_ref().map_or(&[], |data| data))?,
+            Err(error) => {
+                forgive(head.status, Failure::from_transport(&error))?;
+                break;
+            }
+        }
     }
     Ok(Exchanged { answer: answer(head.status, head.headers, body)?, is_reusable: true })
 }
@@ -105,6 +112,11 @@ fn keep<'a>(
         Ok(()) | Err(Excess::Budget) => Ok(()),
         Err(Excess::Size) => Err(Failure::TooLarge),
     }
+}
+
+/// Go follows a redirect or a `Retry-After` though its body breaks off.
+fn forgive(status: StatusCode, failure: Failure) -> Result<(), Failure> {
+    if status.is_success() || matches!(failure, Failure::TooLarge) { Err(failure) } else { Ok(()) }
 }
 
 fn answer<'a>(

@@ -28,6 +28,11 @@ pub enum Failure {
     Certificate(Problem),
     #[error("the TLS handshake failed: {0}")]
     Handshake(String),
+    /// The apiserver's own handshake might succeed.
+    #[error(
+        "the TLS handshake failed: {0}; it may want a client certificate, or offer only CBC ciphers, which the guard's TLS library lacks though the apiserver may accept them"
+    )]
+    NothingInCommon(String),
     /// `said` is for the client alone, who would have seen it without the guard.
     #[error("it answered HTTP {}", status.as_u16())]
     Status { status: StatusCode, said: String },
@@ -46,7 +51,7 @@ impl Failure {
             Self::Reset(_) => Reason::Reset,
             Self::Timeout(_) => Reason::Timeout,
             Self::Certificate(_) => Reason::Certificate,
-            Self::Handshake(_) => Reason::Handshake,
+            Self::Handshake(_) | Self::NothingInCommon(_) => Reason::Handshake,
             Self::Status { .. } | Self::Probe { .. } => Reason::Status,
             Self::Answer(_) | Self::TooLarge => Reason::Answer,
         }

@@ -26,7 +26,7 @@ pub async fn handshake<S: AsyncRead + AsyncWrite + Unpin>(
         let config = judge.client_config(identity, alpn).map_err(io::Error::other)?;
         TlsConnector::from(Arc::new(config)).connect(name, stream).await
     };
-    let (connected, assessment) = (connected.await, judge.assessment());
+    let (connected, assessment) = (connected.await, judge.take_assessment());
     let explain = |error: io::Error| match assessment.as_ref().and_then(|seen| seen.problem.clone())
     {
         Some(problem) => Failure::Certificate(problem),
@@ -34,9 +34,7 @@ pub async fn handshake<S: AsyncRead + AsyncWrite + Unpin>(
             Some(
                 rustls::Error::AlertReceived(rustls::AlertDescription::HandshakeFailure)
                 | rustls::Error::PeerIncompatible(_),
-            ) => Failure::Handshake(format!(
-                "{error}; it may want a client certificate, or offer only CBC ciphers, which the guard's TLS library lacks though the apiserver may accept them"
-            )),
+            ) => Failure::NothingInCommon(error.to_string()),
             Some(_) => Failure::Handshake(error.to_string()),
             None => Failure::Reset(format!("{error}, during the TLS handshake")),
         },

@@ -8,7 +8,7 @@ use hyper::client::conn::http2::{Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio_rustls::client::TlsStream;
 
-use super::call::is_hop_by_hop;
+use super::call::RelayedHeaders;
 use super::{Call, Failure};
 use crate::socket::Socket;
 
@@ -45,10 +45,12 @@ impl Connection {
             call.onward_headers().map(|(name, value)| (name.clone(), value.clone())).collect();
         let mut response =
             self.0.send_request(request).await.map_err(|error| Failure::from_transport(&error))?;
-        let headers = response.headers_mut();
-        while let Some(name) = headers.keys().find(|name| is_hop_by_hop(name)).cloned() {
-            headers.remove(name);
-        }
+        let mut relayed = RelayedHeaders::default();
+        response
+            .headers()
+            .iter()
+            .for_each(|(name, value)| relayed.add(name.clone(), value.clone()));
+        *response.headers_mut() = relayed.into();
         Ok(response)
     }
 }

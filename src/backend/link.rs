@@ -47,13 +47,15 @@ impl Link {
     }
 
     /// Follows redirects and `Retry-After` as the apiserver would, since a denial may lie behind
-    /// either. The answer is a success, or a redirect to another host. The caller enforces `deadline`.
+    /// either. The answer is a success, or a redirect to another host.
+    ///
+    /// No pause runs past `retry_until`. The caller sets the timeout.
     pub async fn call(
         &self,
         call: &Call,
         lane: Lane,
         capacity: &Capacity,
-        deadline: Instant,
+        retry_until: Instant,
     ) -> Result<Answer, Failure> {
         let mut redirected: Option<Box<Call>> = None;
         let mut follow_ups = 0..MAX_FOLLOW_UPS;
@@ -64,17 +66,18 @@ impl Link {
             if (200..=206).contains(&status.as_u16()) {
                 return Ok(answer);
             }
-            let header = |name| answer.headers().get(name).and_then(|value| value.to_str().ok());
+            let header =
+                |name| Some(String::from_utf8_lossy(answer.headers().get(name)?.as_bytes()));
             let location =
                 header(LOCATION).filter(|_| matches!(status.as_u16(), 301..=303 | 307 | 308));
             let pause = header(RETRY_AFTER)
                 .and_then(|seconds| seconds.parse::<u16>().ok())
                 .map(|s| Duration::from_secs(s.into()));
             let pause = pause.filter(|pause| {
-                (status == 429 || status.is_server_error()) && Instant::now() + *pause < deadline
+                (status == 429 || status.is_server_error()) && Instant::now() + *pause < retry_until
             });
             match (follow_ups.next(), location, pause) {
-                (Some(_), Some(location), _) => match self.redirected(call, status, location) {
+                (Some(_), Some(location), _) => match self.redirected(call, status, &location) {
                     Some(next) => redirected = Some(Box::new(next)),
                     None => return Ok(answer),
                 },
@@ -117,6 +120,8 @@ impl Link {
                 None => Box::pin(self.connect(lane)).await?,
             };
             match connection.exchange(call, &self.webhook.authority, lane, capacity).await {
+                // Some servers say this as they close an idle connection.
+                Ok(stale) if is_reused && stale.answer.status() == StatusCode::REQUEST_TIMEOUT => {}
                 Ok(exchanged) => {
                     if exchanged.is_reusable {
                         self.pool.give_back(connection);

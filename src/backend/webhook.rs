@@ -13,12 +13,11 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::health::{Event, Health, State};
 use super::link::Link;
-use super::{Answer, Call, Failure};
+use super::{Answer, Call, Capacity, Failure};
 use crate::admission::replay::{self, Objects};
 use crate::admission::{Envelope, Verdict};
-use crate::body::{FREE_BYTES, Spares};
+use crate::body::FREE_BYTES;
 use crate::capacity::{Budget, Lane, Lanes, Lease};
-use crate::config::Limits;
 use crate::route::Route;
 use crate::sync::{Lock, Task};
 use crate::telemetry::{RouteMetrics, Throttle};
@@ -33,15 +32,6 @@ pub struct Backend {
     unattended: Mutex<VecDeque<Task>>,
     condition: Mutex<Condition>,
     probe_wanted: Arc<Notify>,
-}
-
-/// The bounds that all routes share.
-pub struct Capacity {
-    pub max_body: usize,
-    pub max_in_flight: usize,
-    pub bytes: Lanes<Budget>,
-    pub spares: Arc<Spares>,
-    unattended: Budget,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -301,23 +291,6 @@ impl Backend {
                 healthy = true,
                 "the webhook is up; every request goes to it again"
             ),
-        }
-    }
-}
-
-impl Capacity {
-    pub fn new(limits: Limits) -> Self {
-        let max_body = limits.max_body.0;
-        // A low limit on one body should not become a limit on how many are in flight.
-        let unit = max_body.max(16 << 20);
-        let bytes =
-            Lanes::new(|lane| Budget::new(if lane == Lane::Ordinary { 2 * unit } else { unit }));
-        Self {
-            max_body,
-            max_in_flight: limits.max_in_flight,
-            bytes,
-            spares: Spares::new(),
-            unattended: Budget::new(unit / 4),
         }
     }
 }

@@ -1,3 +1,5 @@
+//! `check`: judges a certificate chain as the apiserver would.
+
 use std::path::PathBuf;
 use std::time::Duration;
 

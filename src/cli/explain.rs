@@ -1,9 +1,10 @@
-use std::path::{Path, PathBuf};
+//! `explain`: which rule makes a request critical.
+
+use std::path::PathBuf;
 
 use super::Outcome;
-use super::output::{read_input, say};
+use super::output::{read_config, read_input, say};
 use crate::admission::Envelope;
-use crate::config::{ConfigError, File, Source};
 use crate::policy::{cel, presets};
 use crate::text::{self, printable};
 
@@ -57,9 +58,4 @@ pub fn run(args: Args) -> Outcome {
         None => format!("ordinary, since no rule matches: {described}"),
     });
     Ok(criticality.is_some())
-}
-
-/// For commands that need a config's rules, but none of its certificates.
-pub fn read_config(path: Option<&Path>) -> Result<Option<File>, ConfigError> {
-    path.map(|path| Source::at(path).read()).transpose()
 }

@@ -70,7 +70,7 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Outcome {
-    // Two workers carry far more than an apiserver sends, whatever the size of the node.
+    // For watches, plans and the admin port. `serve` gives requests a thread of their own.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let outcome = runtime.block_on(async {

@@ -3,6 +3,8 @@
 use std::io::{Read, Write};
 use std::path::Path;
 
+use crate::config::{ConfigError, File, Source};
+use crate::protect::plan::{Action, Step};
 use crate::text::{PREFIX, printable};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -26,6 +28,24 @@ pub fn complain(text: &str) {
 pub fn say_json(value: &impl serde::Serialize) -> serde_json::Result<()> {
     let _ = writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(value)?);
     Ok(())
+}
+
+pub fn say_write(write: &crate::protect::plan::Write, is_dry_run: bool) {
+    let verb = match write.action {
+        Action::Create => "create",
+        Action::Update => "update",
+        Action::Delete => "delete",
+    };
+    let verb = if is_dry_run { format!("would {verb}") } else { format!("{verb}d") };
+    say(&format!("{verb} {}: {}", write.object.key, write.summary));
+}
+
+pub fn say_warnings(steps: &[Step]) {
+    for step in steps {
+        step.warnings
+            .iter()
+            .for_each(|warning| say(&labelled("warning: ", &format!("{}: {warning}", step.key))));
+    }
 }
 
 /// `label`, then `text` wrapped beside it. An indented line is a command or YAML, and stays whole.
@@ -81,4 +101,9 @@ pub fn read_input(path: &Path) -> Result<Vec<u8>, String> {
 
 fn lines(text: &str) -> String {
     text.split('\n').map(printable).collect::<Vec<_>>().join("\n")
+}
+
+/// For commands that need a config's rules, but none of its certificates.
+pub fn read_config(path: Option<&Path>) -> Result<Option<File>, ConfigError> {
+    path.map(|path| Source::at(path).read()).transpose()
 }

@@ -1,10 +1,11 @@
+//! `release`: takes the guard's marks off other people's configurations.
+
 use super::Outcome;
-use super::output::{labelled, say};
-use super::rescue::{say_warnings, say_write};
+use super::output::{labelled, say, say_warnings, say_write};
 use crate::k8s::{Access, Key};
 use crate::protect::marks::SKIP;
-use crate::protect::offline::Session;
 use crate::protect::plan::Skip;
+use crate::protect::session::Session;
 use crate::protect::wake;
 
 /// Undo `rescue` or a guard's protection, and restore the original configuration

@@ -1,14 +1,16 @@
+//! `render`: prints a protection, for its owner to ship.
+
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
 use super::Outcome;
-use super::explain::read_config;
+use super::output::read_config;
 use super::output::say;
 use crate::k8s::{Access, Configuration, Entry};
 use crate::protect::manifest;
 use crate::protect::marks::{self, CONDITION, Maker, RECORD, Record};
-use crate::protect::offline::Session;
+use crate::protect::session::Session;
 
 /// Print the twin and the match condition, for Git or a vendor's chart values
 ///

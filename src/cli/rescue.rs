@@ -1,12 +1,12 @@
+//! `rescue`: lets critical requests skip a webhook, with no guard installed.
+
 use std::path::PathBuf;
 
 use super::Outcome;
-use super::explain::read_config;
-use super::output::{labelled, say};
+use super::output::{labelled, read_config, say, say_warnings, say_write};
 use crate::k8s::{Access, Key};
 use crate::protect::marks::Maker;
-use crate::protect::offline::Session;
-use crate::protect::plan::{Action, Step, Write};
+use crate::protect::session::Session;
 use crate::protect::wake;
 use crate::text::shell_word;
 
@@ -101,22 +101,4 @@ async fn wake_workloads(session: &Session, keys: &[Key]) -> usize {
         });
     }
     asleep.len()
-}
-
-pub fn say_write(write: &Write, is_dry_run: bool) {
-    let verb = match write.action {
-        Action::Create => "create",
-        Action::Update => "update",
-        Action::Delete => "delete",
-    };
-    let verb = if is_dry_run { format!("would {verb}") } else { format!("{verb}d") };
-    say(&format!("{verb} {}: {}", write.object.key, write.summary));
-}
-
-pub fn say_warnings(steps: &[Step]) {
-    for step in steps {
-        step.warnings
-            .iter()
-            .for_each(|warning| say(&labelled("warning: ", &format!("{}: {warning}", step.key))));
-    }
 }

@@ -1,3 +1,5 @@
+//! `serve`: the proxy's flags, signals and threads.
+
 use std::path::PathBuf;
 
 use serde_json::{Map, Value, json};

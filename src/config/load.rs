@@ -176,7 +176,7 @@ impl Loader {
             }
             _ => {}
         }
-        let rules = Arc::new(file.critical.rules(None));
+        let rules = Arc::new(file.rules(None));
         let routes = file
             .routes
             .iter()

@@ -3,11 +3,13 @@
 mod cluster;
 mod file;
 mod load;
+mod rules;
 mod units;
 
 pub use cluster::{Cluster, Mode, Protect};
 pub use file::{DenialLoops, Doctor, File, Limits, Rechecks};
 pub use load::{Config, Loader, Source};
+pub use rules::rules_in_force;
 pub use units::Span;
 
 /// Names the file, the key and the cure.

@@ -182,7 +182,7 @@ impl Dialer {
         match timeout(self.patience, greeting).await {
             // A server that goes on to ask for a client certificate has shown its own all the same.
             Ok((_, Some(assessment))) => Attempt::Served(assessment),
-            Ok((Err(Failure::Handshake(why)), None)) if why.contains("CBC") => Attempt::Unable(why),
+            Ok((Err(why @ Failure::NothingInCommon(_)), None)) => Attempt::Unable(why.to_string()),
             Ok((Err(failure), None)) => Attempt::Broke(failure.to_string()),
             Ok((Ok(_), None)) => Attempt::Broke("it showed no certificate".into()),
             Err(_) => Attempt::Broke(format!(

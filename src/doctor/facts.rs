@@ -13,9 +13,10 @@ use super::{Criteria, Unchecked};
 use crate::admission::{Envelope, Operation};
 use crate::config::File;
 use crate::k8s::{Configuration, Key, ServiceRef, Snapshot};
+use crate::policy::presets::SYSTEM_NAMESPACES;
 use crate::policy::{Rules, presets};
 use crate::protect::inline;
-use crate::protect::marks::{self, RECORD, Record};
+use crate::protect::marks::{self, Record};
 
 #[derive(Default)]
 pub struct Facts {
@@ -55,8 +56,6 @@ pub struct Backend {
     pub pods: Option<Vec<Pod>>,
 }
 
-pub const SYSTEM_NAMESPACES: [&str; 4] =
-    ["kube-system", "kube-node-lease", "kube-public", "default"];
 pub const POD_CREATOR: &str = "system:serviceaccount:kube-system:daemon-set-controller";
 
 impl Facts {
@@ -65,7 +64,7 @@ impl Facts {
     }
 
     pub(super) fn record(&self, original: &Key) -> Option<Record> {
-        marks::read(self.configurations.get(&marks::twin_key(original))?, RECORD).ok()
+        marks::record(&self.configurations, original)
     }
 
     /// Other people's configurations, as their owners mean them.

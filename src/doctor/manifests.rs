@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::checks::Matcher;
+use super::documents::documents;
 use super::facts::{Backend, Facts};
 use super::objects::{Crd, Namespace, Pod, Service, Workload};
 use super::selector::has_all;
@@ -23,9 +24,6 @@ struct Reading {
     pods: Vec<Pod>,
     objects: usize,
 }
-
-/// A line's number, and what is wrong there.
-type Flaw = (usize, String);
 
 impl Facts {
     /// Takes each file's name, and its bytes or why it has none.
@@ -224,88 +222,6 @@ impl Reading {
         ));
         self.facts
     }
-}
-
-/// Each document, with the line that it starts on.
-fn documents(text: &str) -> Vec<Result<(usize, Value), Flaw>> {
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let (mut chunks, mut start, mut first_line, mut at) = (Vec::new(), 0, 1, 0);
-    for (index, line) in text.split_inclusive('\n').enumerate() {
-        // Files joined by `cat` may each bring a byte order mark.
-        let bare = line.trim_start_matches('\u{feff}');
-        let rest = ["---", "..."].iter().find_map(|marker| bare.strip_prefix(marker));
-        if let Some(rest) = rest.filter(|rest| rest.chars().next().is_none_or(char::is_whitespace))
-        {
-            chunks.push((first_line, &text[start..at]));
-            (start, first_line) = (at + line.len() - rest.len(), index + 1);
-        }
-        at += line.len();
-    }
-    chunks.push((first_line, &text[start..]));
-    chunks.into_iter().flat_map(|(line, chunk)| parse(line, chunk)).collect()
-}
-
-fn parse(first_line: usize, chunk: &str) -> Vec<Result<(usize, Value), Flaw>> {
-    let is_content = |line: &str| {
-        let line = line.trim_start_matches('\u{feff}').trim_start();
-        !line.is_empty() && !line.starts_with(['#', '%'])
-    };
-    let Some(skipped) = chunk.lines().position(is_content) else { return Vec::new() };
-    let first_line = first_line + skipped;
-    let chunk = &chunk[chunk.split_inclusive('\n').take(skipped).map(str::len).sum()..];
-    let chunk = chunk.trim_start_matches('\u{feff}');
-
-    // JSON may be indented with tabs, or hold one value after another; YAML allows neither.
-    let (mut values, mut line, mut read) = (Vec::new(), first_line, 0);
-    let mut stream = serde_json::Deserializer::from_str(chunk).into_iter::<Value>();
-    let is_json = chunk.trim_start().starts_with(['{', '[']);
-    let json_error = loop {
-        match is_json.then(|| stream.next()) {
-            Some(None) => return values,
-            Some(Some(Ok(value))) => {
-                let text = &chunk[read..stream.byte_offset()];
-                let gap = &text[..text.len() - text.trim_start().len()];
-                values.push(Ok((line + gap.matches('\n').count(), value)));
-                (line, read) = (line + text.matches('\n').count(), stream.byte_offset());
-            }
-            Some(Some(Err(error))) => break Some(error),
-            None => break None,
-        }
-    };
-    let options = serde_saphyr::options! {
-        strict_booleans: true,
-        // A snippet could show a Secret.
-        with_snippet: false,
-        // As kubectl reads them; charts do repeat labels.
-        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
-        // A whole cluster's `kubectl get -o yaml` is one document.
-        budget: serde_saphyr::budget! {
-            max_events: usize::MAX,
-            max_nodes: usize::MAX,
-            max_total_scalar_bytes: 256 << 20,
-            max_depth: 128,
-        },
-    };
-    let error = match serde_saphyr::from_str_with_options(chunk, options) {
-        Ok(value) => return vec![Ok((first_line, value))],
-        Err(error) => error,
-    };
-    let (line, language, why) = match json_error.filter(|_| chunk.contains("\":")) {
-        Some(error) => (error.line(), "JSON", error.to_string()),
-        None => {
-            let line = error.location().and_then(|at| usize::try_from(at.line()).ok());
-            (line.unwrap_or(1), "YAML", error.to_string())
-        }
-    };
-    // The parser counts lines from the start of the document, not of the file.
-    let why = excerpt(why.split(" at line ").next().unwrap_or_default(), 200);
-    let cure = match chunk.contains("{{") {
-        true => "if it is a chart's template, pass it through `helm template` first",
-        false => "correct it there",
-    };
-    let why = format!("this is not valid {language} ({why}); {cure}");
-    values.push(Err((first_line + line.saturating_sub(1), why)));
-    values
 }
 
 fn typed<T: DeserializeOwned>(value: &Value) -> Result<T, String> {

@@ -6,6 +6,7 @@
 mod callee;
 mod checks;
 mod dial;
+mod documents;
 mod facts;
 mod gather;
 mod manifests;

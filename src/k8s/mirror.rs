@@ -110,7 +110,13 @@ where
                 *view.locked() =
                     View { objects: std::mem::take(&mut listed), is_synced: true, trouble: None };
             }
-            Ok(Some(Ok(Event::Apply(object)))) => view.locked().objects.extend(entry(object)),
+            Ok(Some(Ok(Event::Apply(object)))) => {
+                let (name, entry) = (object.name_any(), entry(object));
+                let objects = &mut view.locked().objects;
+                // `read` may have no use for it any more.
+                objects.remove(&name);
+                objects.extend(entry);
+            }
             Ok(Some(Ok(Event::Delete(object)))) => {
                 drop(view.locked().objects.remove(&object.name_any()))
             }

@@ -100,6 +100,11 @@ const ENTRIES_PER_SHELF: NonZeroUsize = NonZeroUsize::new(1000).unwrap();
 const FIRST_RECHECK: Duration = Duration::from_secs(2);
 const MAX_ATTEMPTS: u32 = 20;
 
+// The shelves.
+const PODS: usize = 0;
+const OTHER: usize = 1;
+const ROUTINE: usize = 2;
+
 impl Ledger {
     pub fn new(rechecks: Rechecks) -> Self {
         let shelf = |eighths: usize, log_burst| Shelf {
@@ -108,6 +113,7 @@ impl Ledger {
             bodies: rechecks.enabled.then(|| Budget::new(rechecks.max_bytes.0 / 8 * eighths)),
             journal: Journal::new(log_burst),
         };
+        // In the order of `PODS`, `OTHER` and `ROUTINE`.
         Self(Mutex::new([shelf(4, 10), shelf(3, 10), shelf(1, 5)]))
     }
 
@@ -299,10 +305,10 @@ fn shelf_for(review: Review<'_>, outcome: Outcome) -> usize {
             Some("leases" | "events" | "endpoints" | "endpointslices")
         );
     match outcome {
-        Outcome::Overridden => 1,
-        _ if is_routine => 2,
-        _ if resource == "pods" && !review.envelope.dry_run => 0,
-        _ => 1,
+        Outcome::Overridden => OTHER,
+        _ if is_routine => ROUTINE,
+        _ if resource == "pods" && !review.envelope.dry_run => PODS,
+        _ => OTHER,
     }
 }
 

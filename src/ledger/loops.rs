@@ -156,7 +156,7 @@ impl Loops {
     /// Forgets what has gone silent, and lists the rest, the most critical first.
     pub fn list(&self, now: Instant) -> Vec<DenialLoop> {
         let mut found = Vec::new();
-        for lane in [Lane::Core, Lane::Critical, Lane::Ordinary] {
+        for lane in [Lane::Core, Lane::TenantCritical, Lane::Ordinary] {
             let mut table = self.tables[lane].locked();
             table.remove_where(|_, streak| !self.is_recent(streak.times.back(), now));
             found.extend(

@@ -24,6 +24,10 @@ pub struct PresetName(String);
 /// The CNI presets whose namespaces a cluster has.
 pub type InstalledCnis = BTreeSet<String>;
 
+/// Every cluster has these.
+pub const SYSTEM_NAMESPACES: [&str; 4] =
+    ["kube-system", "kube-node-lease", "kube-public", "default"];
+
 impl Critical {
     /// Whether the rules depend on which CNIs a cluster has.
     pub fn narrows(&self) -> bool {
@@ -87,9 +91,7 @@ pub fn claimable(rule: &Rule) -> impl Iterator<Item = &str> {
     let of_accounts = rule.users.iter().flat_map(Patterns::iter).filter_map(|user| {
         Some(user.as_str().strip_prefix("system:serviceaccount:")?.split_once(':')?.0)
     });
-    listed
-        .chain(of_accounts)
-        .filter(|ns| !["kube-system", "kube-node-lease", "kube-public", "default"].contains(ns))
+    listed.chain(of_accounts).filter(|ns| !SYSTEM_NAMESPACES.contains(ns))
 }
 
 impl TryFrom<String> for PresetName {

@@ -155,6 +155,7 @@ impl Guarded {
 
 pub(super) const EPHEMERAL_CONTAINERS: &str = "pods/ephemeralcontainers";
 
+// `remote = "Self"` makes the derives plain functions, which these wrap to validate every rule.
 impl<'de> Deserialize<'de> for Rule {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let rule = Self::deserialize(deserializer)?;

@@ -10,7 +10,7 @@ use crate::admission::Phase;
 use crate::k8s::{Configuration, Key};
 
 /// At 5s the scheduler and the controller-manager lose their elections.
-const LEASE_SECONDS: u32 = 4;
+pub const LEASE_SECONDS: u32 = 4;
 /// At 10s a kubelet gives up, and a new node never becomes Ready.
 const NODE_SECONDS: u32 = 8;
 /// The apiserver ends any write at 34s.

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::marks::{self, Address, Door, FORMAT, INLINED, Inlined, Record};
+use super::marks::{self, Address, DoorKind, FORMAT, INLINED, Inlined, Record};
 use crate::k8s::{ClientConfig, Configuration, Entry};
 use crate::trust::Bundle;
 
@@ -35,7 +35,7 @@ pub fn insert(
 ) {
     let replace = |entry: &mut Entry| {
         let guard =
-            address.client_config(&marks::path(Door::Inline, token, &entry.name), ca_bundle);
+            address.client_config(&marks::path(DoorKind::Inline, token, &entry.name), ca_bundle);
         (entry.name.clone(), std::mem::replace(&mut entry.client_config, guard))
     };
     let saved = original.entries.iter_mut().map(replace).collect();
@@ -53,7 +53,7 @@ pub fn insert(
 fn restore_entry(entry: &mut Entry, was: &Inlined) -> bool {
     let Some(saved) = was.saved.get(&entry.name) else { return false };
     let written = was.address.client_config(
-        &marks::path(Door::Inline, &was.token, &entry.name),
+        &marks::path(DoorKind::Inline, &was.token, &entry.name),
         was.ca_bundle.as_deref(),
     );
     let live = &mut entry.client_config;

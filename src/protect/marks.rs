@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Mode;
-use crate::k8s::{ClientConfig, Configuration, Entry, Key, ServiceRef};
+use crate::k8s::{ClientConfig, Configuration, Entry, Key, ServiceRef, Snapshot};
 use crate::policy::{Rule, Rules, cel};
 use crate::text::digest;
 
@@ -107,7 +107,7 @@ pub struct Inlined {
 }
 
 #[derive(Clone, Copy)]
-pub enum Door {
+pub enum DoorKind {
     Twin,
     Inline,
 }
@@ -122,6 +122,11 @@ pub enum Unreadable {
 
 pub fn twin_key(original: &Key) -> Key {
     Key { phase: original.phase, name: format!("{}{TWIN_SUFFIX}", original.name) }
+}
+
+/// What the twin of `original` holds, where it has one that can be read.
+pub fn record(cluster: &Snapshot, original: &Key) -> Option<Record> {
+    read(cluster.get(&twin_key(original))?, RECORD).ok()
 }
 
 /// `None` for anything but a twin.
@@ -161,10 +166,10 @@ pub fn write(configuration: &mut Configuration, annotation: &str, value: &impl S
 }
 
 /// A Service's path allows only DNS labels, so the entry's name is hashed.
-pub fn path(door: Door, token: &str, entry: &str) -> String {
+pub fn path(door: DoorKind, token: &str, entry: &str) -> String {
     let name = match door {
-        Door::Twin => "twin",
-        Door::Inline => "inline",
+        DoorKind::Twin => "twin",
+        DoorKind::Inline => "inline",
     };
     format!("/{name}/{}/{}", door.token(token), digest(entry, 12))
 }
@@ -185,7 +190,7 @@ pub fn excluded_by(entry: &Entry) -> Option<String> {
     Some(inner.map_or_else(|| format!("!({condition}\n)"), str::to_owned))
 }
 
-impl Door {
+impl DoorKind {
     pub fn token(self, twins: &str) -> String {
         match self {
             Self::Twin => twins.to_owned(),

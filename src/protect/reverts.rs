@@ -53,7 +53,7 @@ impl Reverts {
     }
 
     /// For a write of our own, which an owner may undo before the watch shows it.
-    pub fn expect(&mut self, written: &Configuration) {
+    pub fn note_own_write(&mut self, written: &Configuration) {
         self.conditions.clear();
         self.observe(written, Instant::now());
     }

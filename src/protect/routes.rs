@@ -59,5 +59,5 @@ fn doors(entry: &Entry, record: &Record) -> Vec<Door> {
         prefix: marks::path(door, &record.token, &entry.name),
         rules: Arc::new(rules),
     };
-    vec![door(marks::Door::Twin, critical), door(marks::Door::Inline, Rules::default())]
+    vec![door(marks::DoorKind::Twin, critical), door(marks::DoorKind::Inline, Rules::default())]
 }

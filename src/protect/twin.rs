@@ -1,6 +1,8 @@
 //! A twin's entries, and the original's side of the split.
 
-use super::marks::{self, Address, CONDITION, Door, ENTRY_PREFIX, LEASE_ENTRY_PREFIX, Settings};
+use super::marks::{
+    self, Address, CONDITION, DoorKind, ENTRY_PREFIX, LEASE_ENTRY_PREFIX, Settings,
+};
 use crate::k8s::{Condition, Entry};
 
 const MAX_CONDITIONS: usize = 64;
@@ -8,7 +10,7 @@ const MAX_NAME: usize = 253;
 const IS_LEASE: &str =
     r#"request.resource.group == "coordination.k8s.io" && request.resource.resource == "leases""#;
 
-pub struct Target<'a> {
+pub struct Wiring<'a> {
     pub settings: &'a Settings,
     pub token: &'a str,
     pub ca_bundle: Option<&'a str>,
@@ -17,7 +19,7 @@ pub struct Target<'a> {
 /// The twin's entries for one of the original's, covering each expression in `covered`.
 ///
 /// Leases get an entry of their own, so that their tight time budget shortens nothing else.
-pub fn entries(original: &Entry, covered: &[String], target: &Target<'_>) -> Vec<Entry> {
+pub fn entries(original: &Entry, covered: &[String], wiring: &Wiring<'_>) -> Vec<Entry> {
     let covered = match covered {
         [] => return Vec::new(),
         [one] => one.clone(),
@@ -27,11 +29,11 @@ pub fn entries(original: &Entry, covered: &[String], target: &Target<'_>) -> Vec
             .collect::<Vec<_>>()
             .join(" ||\n"),
     };
-    let path = marks::path(Door::Twin, target.token, &original.name);
-    let (client_config, timeout) = match &target.settings.address {
+    let path = marks::path(DoorKind::Twin, wiring.token, &original.name);
+    let (client_config, timeout) = match &wiring.settings.address {
         Some(address) => {
-            let longest = u32::try_from(target.settings.max_wait_ms / 1000 + 2).unwrap_or(u32::MAX);
-            (address.client_config(&path, target.ca_bundle), original.timeout().min(longest))
+            let longest = u32::try_from(wiring.settings.max_wait_ms / 1000 + 2).unwrap_or(u32::MAX);
+            (address.client_config(&path, wiring.ca_bundle), original.timeout().min(longest))
         }
         None => (Address::nowhere().client_config(&path, None), 1),
     };

@@ -10,7 +10,7 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch,
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
-use super::marks::{self, RECORD, Record, WOKEN};
+use super::marks::{self, WOKEN};
 use crate::admission::{Envelope, Operation};
 use crate::k8s::{FIELD_MANAGER, Key, Snapshot, Trouble, within};
 use crate::text::digest;
@@ -19,7 +19,7 @@ pub struct Workload {
     kind: &'static str,
     namespace: String,
     name: String,
-    lacks_pods: bool,
+    may_be_backing_off: bool,
     mark: Option<String>,
 }
 
@@ -31,9 +31,7 @@ pub async fn critical_workloads(
 ) -> Result<Vec<Workload>, Trouble> {
     let mut rules = Vec::new();
     for key in keys {
-        let record = cluster
-            .get(&marks::twin_key(key))
-            .and_then(|twin| marks::read::<Record>(twin, RECORD).ok());
+        let record = marks::record(cluster, key);
         if let (Some(record), Some(original)) = (record, cluster.get(key)) {
             rules.extend(
                 original
@@ -65,7 +63,7 @@ pub async fn critical_workloads(
                     kind,
                     namespace: namespace.clone(),
                     name: object.name_any(),
-                    lacks_pods: lacks_pods(kind, &object),
+                    may_be_backing_off: may_be_backing_off(kind, &object),
                     mark: object.annotations().get(WOKEN).cloned(),
                 }));
             }
@@ -86,7 +84,7 @@ pub fn occasion(cluster: &Snapshot, keys: &[Key]) -> String {
 
 impl Workload {
     pub fn needs_waking(&self, occasion: &str) -> bool {
-        self.lacks_pods && self.mark.as_deref() != Some(occasion)
+        self.may_be_backing_off && self.mark.as_deref() != Some(occasion)
     }
 
     pub fn is_marked(&self) -> bool {
@@ -104,7 +102,8 @@ impl Workload {
     }
 }
 
-fn lacks_pods(kind: &str, object: &DynamicObject) -> bool {
+/// Unlike in doctor, unready pods count: a needless waking costs nothing.
+fn may_be_backing_off(kind: &str, object: &DynamicObject) -> bool {
     let count = |path| object.data.pointer(path).and_then(Value::as_i64).unwrap_or(0);
     match kind {
         // A controller that cannot even write the status leaves an old generation in it.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::marks::{self, Address, Maker, RECORD, Record, Scope, Settings};
 use super::plan::{Claim, Intent};
-use crate::config::{Cluster, Config, File, Mode, Protect};
+use crate::config::{Cluster, Config, Mode, Protect, rules_in_force};
 use crate::k8s::{Key, Snapshot};
+use crate::policy::Rules;
 use crate::policy::presets::{Critical, InstalledCnis};
-use crate::policy::{Rule, Rules};
 use crate::route::DEFAULT_MAX_WAIT;
 use crate::text::digest;
 use crate::trust::{Bundle, Identity};
@@ -53,7 +53,7 @@ impl Goal {
             .map(|p| (&p.name, p.mode, p.max_wait.0, p.own_namespace))
             .collect();
         let written = (
-            rules(&self.critical, Some(&self.cluster), None),
+            rules_in_force(&self.critical, Some(&self.cluster), None),
             self.cluster.own_namespace,
             self.address(),
             settings,
@@ -88,7 +88,7 @@ impl Goal {
         };
         let mut intents: BTreeMap<_, _> =
             records.iter().map(|(key, record)| (key.clone(), unlisted(record))).collect();
-        let rules = rules(&self.critical, Some(&self.cluster), cnis);
+        let rules = rules_in_force(&self.critical, Some(&self.cluster), cnis);
         for protect in self.cluster.protect.iter().filter(|protect| protect.mode != Mode::Observe) {
             let claim = |stamp| Claim {
                 made_by: Maker::Guard,
@@ -104,22 +104,6 @@ impl Goal {
         }
         intents
     }
-}
-
-impl File {
-    /// What is critical, the guard's own namespace included where it runs in a cluster.
-    pub fn rules(&self, cnis: Option<&InstalledCnis>) -> Rules {
-        rules(&self.critical, self.cluster.as_ref(), cnis)
-    }
-}
-
-fn rules(critical: &Critical, cluster: Option<&Cluster>, cnis: Option<&InstalledCnis>) -> Rules {
-    let mut rules = critical.rules(cnis);
-    let own = cluster.filter(|cluster| cluster.own_namespace);
-    rules
-        .0
-        .extend(own.and_then(|cluster| Rule::for_namespace("guard-namespace", &cluster.namespace)));
-    rules
 }
 
 /// What a config asks for the configuration `name`; the defaults, where it does not list it.

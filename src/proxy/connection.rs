@@ -48,7 +48,7 @@ pub(super) async fn serve(
     let service = hyper::service::service_fn(|request| {
         stack.clone().oneshot((request, seated.begin_request()))
     });
-    let watchman = Watchman::new(&seated.seat, closing);
+    let watchdog = Watchdog::new(&seated.seat, closing);
     if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
         // More streams than ordinary requests may hold, so that a critical one always finds room.
         let streams = u32::try_from(proxy.capacity.max_in_flight * 4).unwrap_or(u32::MAX).max(256);
@@ -56,20 +56,23 @@ pub(super) async fn serve(
             .max_concurrent_streams(streams)
             .max_header_list_size(MAX_HEAD as u32)
             .serve_connection(TokioIo::new(stream), service);
-        Box::pin(watchman.oversee(connection, |open| open.graceful_shutdown())).await;
+        Box::pin(watchdog.oversee(connection, |open| open.graceful_shutdown())).await;
     } else {
         // Not for HTTP/2, which sends pings and settings between requests.
-        stream.get_mut().0.report_to(seated.seat.has_stray_bytes.clone());
+        let (socket, tls) = stream.get_mut();
+        // A head may have begun in the handshake's last packet.
+        seated.seat.has_stray_bytes.store(!tls.wants_read(), Relaxed);
+        socket.report_to(seated.seat.has_stray_bytes.clone());
         let connection = http1::Builder::new()
             .header_read_timeout(None)
             .max_buf_size(MAX_HEAD)
             .serve_connection(TokioIo::new(stream), service);
-        Box::pin(watchman.oversee(connection, |open| open.graceful_shutdown())).await;
+        Box::pin(watchdog.oversee(connection, |open| open.graceful_shutdown())).await;
     }
 }
 
 /// Decides when a connection has to end.
-struct Watchman<'a> {
+struct Watchdog<'a> {
     seat: &'a Seat,
     closing: watch::Receiver<bool>,
     ticks: Interval,
@@ -84,7 +87,7 @@ enum Order {
     Drop,
 }
 
-impl<'a> Watchman<'a> {
+impl<'a> Watchdog<'a> {
     fn new(seat: &'a Seat, closing: watch::Receiver<bool>) -> Self {
         let ticks = interval_at(Instant::now() + TICK, TICK);
         Self { seat, closing, ticks, idle_ticks: 0, stalled_ticks: 0, is_finishing: false }
@@ -113,7 +116,7 @@ impl<'a> Watchman<'a> {
                 _ = self.closing.changed(), if !self.is_finishing => break,
                 _ = self.ticks.tick() => {}
             }
-            let is_quiet = self.seat.is_quiet();
+            let is_quiet = self.seat.take_quiet();
             let is_stalled = is_quiet && self.seat.has_stray_bytes.load(Relaxed);
             self.idle_ticks = if is_quiet { self.idle_ticks + 1 } else { 0 };
             self.stalled_ticks = if is_stalled { self.stalled_ticks + 1 } else { 0 };

@@ -52,8 +52,8 @@ pub struct Turn {
 
 /// Of idle connections, and of arriving bodies. One of each costs up to about 70 KiB.
 const MAX_LOAD: usize = 1400;
-/// More half-sent bodies than an apiserver has writes in flight.
-const HOARD: usize = 256;
+/// On one connection: more half-sent bodies than an apiserver has writes in flight.
+const HOARDED_BODIES: usize = 256;
 /// For probes, the admin port, watches and files.
 const SPARE_DESCRIPTORS: usize = 64;
 
@@ -92,15 +92,16 @@ impl Crowd {
         let in_the_way = seats
             .iter()
             .filter(|(_, seat)| if is_about_bodies { bodies(seat) > 0 } else { !is_at_work(seat) });
-        let desert = |seat: &Seat| {
+        let claim_to_stay = |seat: &Seat| {
             (
-                bodies(seat) < HOARD,
+                bodies(seat) < HOARDED_BODIES,
                 is_at_work(seat),
                 Reverse(bodies(seat)),
                 seat.has_sent_a_review.load(Relaxed),
             )
         };
-        let least = in_the_way.min_by_key(|(_, seat)| desert(seat)).map(|(number, _)| *number);
+        let least =
+            in_the_way.min_by_key(|(_, seat)| claim_to_stay(seat)).map(|(number, _)| *number);
         if let Some(seat) = least.and_then(|number| seats.remove(&number)) {
             seat.evicted.notify_one();
         }
@@ -109,7 +110,7 @@ impl Crowd {
 
 impl Seat {
     /// Whether it has had no request since the last call.
-    pub fn is_quiet(&self) -> bool {
+    pub fn take_quiet(&self) -> bool {
         !self.had_request.swap(false, Relaxed)
             && self.arriving.load(Relaxed) + self.at_work.load(Relaxed) == 0
     }

@@ -168,7 +168,7 @@ impl Pending {
                 &envelope,
                 self.started,
             ),
-            Lane::Critical | Lane::Ordinary => self.way.backend.record_failure(&failure),
+            Lane::TenantCritical | Lane::Ordinary => self.way.backend.record_failure(&failure),
         }
         self.bypass(&envelope, failure)
     }

@@ -1,6 +1,8 @@
 //! From an HTTP request to a review that knows its route, its class and its deadline.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use http::{Method, Request};
@@ -99,8 +101,11 @@ pub async fn read(routed: Routed) -> Result<Job, Refusal> {
     let Routed { mut turn, proxy, way, mut call, body, timeout, started } = routed;
     let capacity = &proxy.capacity;
     let classify = |envelope: &Envelope| way.as_ref()?.rules.classify(envelope);
+    let seems_critical = AtomicBool::new(false);
     let payer = |start: &[u8]| {
-        &capacity.bytes[Lane::of(Envelope::peek(start).and_then(|envelope| classify(&envelope)))]
+        let criticality = Envelope::peek(start).and_then(|envelope| classify(&envelope));
+        seems_critical.store(criticality.is_some(), Relaxed);
+        &capacity.bytes[Lane::of(criticality)]
     };
     call.body = match timeout_at(
         started + timeout.whole(),
@@ -112,9 +117,10 @@ pub async fn read(routed: Routed) -> Result<Job, Refusal> {
         Ok(Err(Unread::Excess(Excess::Size))) => return Err(Refusal::TooLarge(capacity.max_body)),
         Ok(Err(Unread::Broken)) => return Err(Refusal::Broken),
         Ok(Err(Unread::Excess(Excess::Budget))) => {
-            way.inspect(|way| {
-                way.backend.metrics.count_request(false, Outcome::Failed, started.elapsed())
-            });
+            if let Some(way) = way {
+                let is_critical = seems_critical.load(Relaxed);
+                way.backend.metrics.count_request(is_critical, Outcome::Failed, started.elapsed());
+            }
             return Err(Refusal::Overloaded);
         }
         Err(_) => return Err(Refusal::Stalled(timeout.whole())),

@@ -53,7 +53,7 @@ impl Proxy {
             metrics,
             is_draining: AtomicBool::new(false),
             capacity,
-            crowd: crowd::Crowd::new(descriptor_limit()),
+            crowd: crowd::Crowd::new(raise_descriptor_limit()),
             canary_path: arc_swap::ArcSwapOption::empty(),
         }
     }
@@ -70,7 +70,7 @@ impl Proxy {
 }
 
 /// Raises the limit on open files as far as it may go.
-fn descriptor_limit() -> usize {
+fn raise_descriptor_limit() -> usize {
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     getrlimit(Resource::Nofile)

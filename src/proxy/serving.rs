@@ -100,14 +100,14 @@ impl Serving {
     }
 
     /// Replaces what `watcher` reported before.
-    pub fn expect(&self, watcher: &'static str, live: LiveBundles) {
+    pub fn set_live_bundles(&self, watcher: &'static str, live: LiveBundles) {
         if self.state.locked().live.get(watcher) != Some(&live) {
             self.update(|state| drop(state.live.insert(watcher, live)));
         }
     }
 
     /// Time alone can end a certificate, or begin one.
-    pub fn review(&self) {
+    pub fn reassess(&self) {
         self.update(|_| {});
     }
 

@@ -55,6 +55,7 @@ impl Wake for Bell {
 
 const ASLEEP: u8 = 0;
 const POLLING: u8 = 1;
+/// The task is running or already scheduled, so only a ring from `ASLEEP` has to wake it.
 const RUNG: u8 = 2;
 /// About a megabyte of body, after which other connections get their turn.
 const MAX_TURNS: usize = 64;

@@ -36,7 +36,7 @@ impl ServerJudge {
         Arc::new(Self { bundle, name: name.to_owned(), seen: Mutex::default() })
     }
 
-    pub fn assessment(&self) -> Option<Assessment> {
+    pub fn take_assessment(&self) -> Option<Assessment> {
         self.seen.locked().take()
     }
 

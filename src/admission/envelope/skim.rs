@@ -10,7 +10,7 @@ use crate::admission::compact::{Compact, once};
 
 /// At the key `object`, reading goes on with `after_objects`.
 pub fn read<'a>(start: &'a [u8], after_objects: &'a [u8]) -> Option<Envelope> {
-    let mut json = Compact { rest: start };
+    let mut json = Compact::new(start);
     let (mut api_version, mut kind, mut request) = (None, None, None);
     json.object(|json, key| match key {
         b"apiVersion" => once(&mut api_version, json.string()),
@@ -47,7 +47,7 @@ fn read_request<'a>(json: &mut Compact<'a>, after_objects: &'a [u8]) -> Option<R
         b"operation" => once(&mut request.operation, operation(json)),
         b"userInfo" => once(&mut request.user_info, user_info(json)),
         b"dryRun" => once(&mut request.dry_run, json.boolean()),
-        b"object" => after_objects.take().map(|rest| json.rest = rest),
+        b"object" => after_objects.take().map(|rest| json.jump_to(rest)),
         _ => json.skip(),
     })?;
     Some(request)

@@ -58,6 +58,18 @@ fn markers_inside_a_users_extra_or_an_object_mislead_nobody() {
 }
 
 #[test]
+fn the_first_bytes_show_who_asks_however_go_spells_it() {
+    for odd in ["é", r"\u0026", r#"\""#, r"\\", r"\ufffd"] {
+        let plain = review(&fields("{"));
+        for spelled in [r#""b""#, r#""ann""#, r#""dev""#, r#""web""#] {
+            let start = plain.replace(spelled, &format!(r#""{odd}""#));
+            let namespace = Envelope::peek(start.as_bytes()).map(|envelope| envelope.namespace);
+            assert_eq!(namespace.as_deref(), Some("shop"), "{start}");
+        }
+    }
+}
+
+#[test]
 fn objects_nest_without_limit() {
     let deep = format!("{}{}", "[".repeat(50_000), "]".repeat(50_000));
     assert_eq!(Envelope::read_whole(review(&fields(&deep)).as_bytes()), Ok(expected()));

@@ -5,7 +5,7 @@ use crate::admission::{Envelope, Version};
 
 /// Whether `body` is a bare "allowed", as webhook libraries write it. False says nothing.
 pub fn is_allowed(request: &Envelope, body: &[u8]) -> bool {
-    request.version == Version::V1 && review(Compact { rest: body }, &request.uid).is_some()
+    request.version == Version::V1 && review(Compact::new(body), &request.uid).is_some()
 }
 
 fn review(mut json: Compact<'_>, uid: &str) -> Option<()> {

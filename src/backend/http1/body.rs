@@ -1,13 +1,12 @@
 //! Where an answer's body ends, and which of its bytes are data.
 
 use super::Malformed;
-use super::head::MAX_HEAD;
+use super::line::Line;
 
 #[derive(Debug, PartialEq)]
 pub struct BodyReader {
     state: State,
-    /// A line that has not ended yet.
-    line: Vec<u8>,
+    line: Line,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,17 +21,20 @@ enum State {
     Trailers(usize),
 }
 
+/// For a chunk's line, and for all trailers. Go's limit is 4 KiB.
+pub const MAX_FRAMING: usize = 32 * 1024;
+
 impl BodyReader {
     pub(super) fn exactly(length: u64) -> Self {
-        Self { state: State::Exactly(length), line: Vec::new() }
+        Self { state: State::Exactly(length), line: Line::default() }
     }
 
     pub(super) fn chunked() -> Self {
-        Self { state: State::ChunkSize, line: Vec::new() }
+        Self { state: State::ChunkSize, line: Line::default() }
     }
 
     pub(super) fn until_close() -> Self {
-        Self { state: State::UntilClose, line: Vec::new() }
+        Self { state: State::UntilClose, line: Line::default() }
     }
 
     pub fn remaining(&self) -> Option<u64> {
@@ -69,26 +71,23 @@ impl BodyReader {
     }
 
     fn read_line(&mut self, input: &mut &[u8]) -> Result<(), Malformed> {
-        let end = memchr::memchr(b'\n', input);
-        self.line.extend_from_slice(
-            input.split_off(..end.map_or(input.len(), |at| at + 1)).unwrap_or_default(),
-        );
+        self.line.read(input);
         let before = if let State::Trailers(before) = self.state { before } else { 0 };
-        if before + self.line.len() > MAX_HEAD {
+        let length = before + self.line.start().len();
+        if length > MAX_FRAMING {
             return Err(Malformed);
         }
-        if end.is_none() {
+        if !self.line.has_ended() {
             return Ok(());
         }
-        let is_empty = matches!(self.line[..], [b'\n'] | [b'\r', b'\n']);
         self.state = match self.state {
-            State::ChunkSize => match chunk_size(&self.line).ok_or(Malformed)? {
+            State::ChunkSize => match chunk_size(self.line.start()).ok_or(Malformed)? {
                 0 => State::Trailers(0),
                 size => State::Chunk(size),
             },
-            State::Trailers(_) if is_empty => State::Exactly(0),
-            State::Trailers(_) => State::Trailers(before + self.line.len()),
-            _ if is_empty => State::ChunkSize,
+            State::Trailers(_) if self.line.is_blank() => State::Exactly(0),
+            State::Trailers(_) => State::Trailers(length),
+            _ if self.line.is_blank() => State::ChunkSize,
             _ => return Err(Malformed),
         };
         self.line.clear();

@@ -5,6 +5,7 @@
 
 mod body;
 mod head;
+mod line;
 #[cfg(test)]
 mod tests;
 
@@ -19,7 +20,7 @@ use tokio::io::{AsyncBufRead, AsyncWrite};
 use tokio_rustls::client::TlsStream;
 
 pub use self::body::BodyReader;
-pub use self::head::{Head, HeadReader, Malformed};
+pub use self::head::{Head, HeadReader};
 use super::{Call, Failure};
 use crate::socket::Socket;
 
@@ -29,9 +30,21 @@ pub(super) struct Connection(TlsStream<Socket>);
 pub(super) struct Exchange<'a> {
     stream: &'a mut TlsStream<Socket>,
     unsent: Chain<io::Cursor<Vec<u8>>, &'a [u8]>,
-    /// None until the request is written, or cannot be.
-    is_sent: Option<bool>,
+    request: Request,
+    /// What broke the connection, kept while the bytes that came before it are read.
+    breakage: Option<Failure>,
 }
+
+#[derive(PartialEq)]
+enum Request {
+    Sending,
+    Sent,
+    Abandoned,
+}
+
+/// An answer that Go's client would not read either.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Malformed;
 
 impl Connection {
     pub fn new(stream: TlsStream<Socket>) -> Box<Self> {
@@ -52,7 +65,7 @@ impl Connection {
             Failure::Connect("its address is unusable: it holds a space or a control code".into())
         })?;
         let unsent = io::Cursor::new(head).chain(&call.body[..]);
-        Ok(Exchange { stream: &mut self.0, unsent, is_sent: None })
+        Ok(Exchange { stream: &mut self.0, unsent, request: Request::Sending, breakage: None })
     }
 }
 
@@ -93,9 +106,9 @@ impl Exchange<'_> {
         .await
     }
 
-    /// Whether the whole request went out. If not, the connection can carry no other.
-    pub fn is_sent(&self) -> bool {
-        self.is_sent == Some(true)
+    /// Whether the whole request went out, and nothing broke. If not, no other may follow it.
+    pub fn is_clean(&self) -> bool {
+        self.request == Request::Sent && self.breakage.is_none()
     }
 
     /// Hands what arrives to `take` until that has a result. Empty input is the connection's end.
@@ -105,18 +118,26 @@ impl Exchange<'_> {
     ) -> impl Future<Output = Result<T, Failure>> {
         poll_fn(move |cx| {
             // A failed write is not the last word: a denial may be waiting to be read.
-            if self.is_sent.is_none()
+            if self.request == Request::Sending
                 && let Poll::Ready(written) = self.poll_send(cx)
             {
-                self.is_sent = Some(written.is_ok());
+                self.request = if written.is_ok() { Request::Sent } else { Request::Abandoned };
             }
             loop {
+                let is_drained = |_: &mut Failure| self.stream.get_ref().1.wants_read();
+                if let Some(breakage) = self.breakage.take_if(is_drained) {
+                    return Poll::Ready(Err(breakage));
+                }
                 let mut input = match ready!(Pin::new(&mut *self.stream).poll_fill_buf(cx)) {
                     Ok(input) => input,
                     // As in Go, a close without `close_notify` is the end. Simple servers end a
                     // body that way, and a truncated verdict still fails to parse.
                     Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => &[],
-                    Err(error) => return Poll::Ready(Err(Failure::from_transport(&error))),
+                    // rustls reports a bad record ahead of the good ones that came with it.
+                    Err(error) => match self.breakage.replace(Failure::from_transport(&error)) {
+                        None => continue,
+                        Some(first) => return Poll::Ready(Err(first)),
+                    },
                 };
                 let arrived = input.len();
                 let taken = take(&mut input);

@@ -2,6 +2,7 @@
 
 use http::HeaderValue;
 
+use super::body::MAX_FRAMING;
 use super::head::MAX_HEAD;
 use super::*;
 
@@ -62,14 +63,31 @@ fn headers_are_unfolded_and_keep_their_repeats_but_not_the_connections_own() {
 
 #[test]
 fn nothing_but_data_may_go_on_without_end() {
-    let endless = |part: &str| part.repeat(MAX_HEAD / part.len() + 1);
+    let over = |limit: usize, part: &str| part.repeat(limit / part.len() + 1);
+    let header = format!("x-a: {}\r\n", "b".repeat(1000));
     for wire in [
-        format!("HTTP/1.1 200 OK\r\n{}", endless("x-a: b\r\n")),
-        endless("HTTP/1.1 100 Continue\r\n\r\n"),
-        format!("{CHUNKED}{}", endless("0")),
-        format!("{CHUNKED}0\r\n{}", endless("x-a: b\r\n")),
+        format!("HTTP/1.1 200 OK\r\n{}", over(MAX_HEAD, &header)),
+        format!("HTTP/1.1 200 OK\r\nx-a: {}", over(MAX_HEAD, "b")),
+        over(MAX_HEAD, &format!("HTTP/1.1 100 Continue\r\n{header}\r\n")),
+        format!("{CHUNKED}{}", over(MAX_FRAMING, "0")),
+        format!("{CHUNKED}0\r\n{}", over(MAX_FRAMING, "x-a: b\r\n")),
     ] {
         assert_eq!(read(&wire).err(), Some(Malformed), "{}", &wire[..60]);
+    }
+}
+
+#[test]
+fn a_huge_head_is_read_and_only_its_start_and_what_decides_are_kept() {
+    let many: String = (0..30_000).map(|at| format!("x{at}: 1\r\n")).collect();
+    let wide = format!("x: {}\r\n", "a".repeat(30_000)).repeat(100);
+    let long = format!("x: {}\r\n", "a".repeat(2 << 20));
+    for filler in [many, wide, long] {
+        let types = "content-type: a/b\r\n".repeat(2000);
+        let wire = format!("HTTP/1.1 200 OK\r\n{filler}{types}content-length: 2\r\n\r\nab");
+        let (head, body, _) = read(&wire).unwrap();
+        let kept: usize = head.headers.values().map(HeaderValue::len).sum();
+        assert!(head.headers.len() <= 1025 && kept < 100_000);
+        assert_eq!((head.headers["content-type"].as_bytes(), &*body), (&b"a/b"[..], "ab"));
     }
 }
 

@@ -1,3 +1,5 @@
+//! `doctor`: checks a cluster or manifests, and prints the findings.
+
 mod files;
 mod text;
 
@@ -8,8 +10,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::Outcome;
-use super::explain::read_config;
-use super::output::{Format, say, say_json};
+use super::output::{Format, read_config, say, say_json};
 use crate::config::{Doctor, Span};
 use crate::doctor::{self, Criteria, Facts, Gap, Severity, Survey, Via};
 use crate::k8s::Access;

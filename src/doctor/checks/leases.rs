@@ -9,10 +9,8 @@ use crate::admission::{Operation, Phase};
 use crate::doctor::report::Code;
 use crate::doctor::selector::Labels;
 use crate::doctor::{Finding, Severity};
+use crate::protect::LEASE_SECONDS;
 use crate::protect::marks::LEASE_ENTRY_PREFIX;
-
-/// A leader gives each renewal 5s.
-const LEASE_SECONDS: u32 = 4;
 
 pub fn slow(context: &Context<'_>) -> Option<Finding> {
     let (user, leases) = ("system:kube-controller-manager", "leases.coordination.k8s.io");

@@ -107,8 +107,7 @@ impl Listed {
 /// A rule of namespaces alone needs none of its own: they are among the critical ones.
 fn of_rule(rule: &Rule, critical: &BTreeSet<String>) -> Vec<Request> {
     fn examples(list: &Option<Patterns>) -> impl Iterator<Item = String> {
-        let example = |p: &Pattern| p.prefix().map_or(p.to_string(), |prefix| format!("{prefix}*"));
-        list.iter().flat_map(Patterns::iter).map(example)
+        list.iter().flat_map(Patterns::iter).map(Pattern::to_string)
     }
     let user = examples(&rule.users).next().unwrap_or("anyone".into());
     let mut namespaces: Vec<_> = examples(&rule.namespaces).collect();

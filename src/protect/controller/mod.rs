@@ -146,7 +146,7 @@ impl Controller {
             if holds.contains_key(key) {
                 *intent = intent.clone().on_hold();
             }
-            if self.writer.is_contested(key, cluster.get(key).map(|live| &**live), now) {
+            if self.writer.observe_reverts(key, cluster.get(key).map(|live| &**live), now) {
                 *intent = intent.clone().contested();
             }
         }

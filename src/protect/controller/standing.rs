@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::helpers::{Found, Helpers};
 use crate::k8s::{ClientConfig, Configuration, Key, Snapshot};
 use crate::policy::presets::InstalledCnis;
-use crate::protect::marks::{self, Address, CANARY, Door, FORMAT, Maker, Record, Unreadable};
+use crate::protect::marks::{self, Address, CANARY, DoorKind, FORMAT, Maker, Record, Unreadable};
 use crate::protect::plan::{State, Write};
 use crate::protect::signer::Signer;
 use crate::protect::wanted::Goal;
@@ -71,28 +71,8 @@ impl Standing {
         self.cnis = stored.as_ref().and_then(|stored| stored.cnis.clone()).or(self.cnis.take());
         helpers.wants_cnis.store(self.cnis.is_none() && goal.critical.narrows(), Relaxed);
 
-        let mine = Canary {
-            format: FORMAT,
-            guard: goal.cluster.name.clone(),
-            namespace: goal.cluster.namespace.clone(),
-            address: address.clone(),
-            stamp,
-            fingerprint: fingerprint.clone(),
-            protects: goal.cluster.protect.iter().map(|protect| protect.name.clone()).collect(),
-            cnis: None,
-            released: false,
-        };
-        let mut next = stored
-            .clone()
-            .filter(|stored| stored.fingerprint == fingerprint || stored.stamp > stamp)
-            .unwrap_or(mine);
         let cnis = self.cnis.clone().or(found.cnis.clone().and_then(Result::ok).flatten());
-        if stored.as_ref().is_some_and(|stored| stored.cnis != cnis) {
-            // Narrower rules must outrank the same config's wider ones.
-            next.stamp += 1;
-        }
-        (next.cnis, next.released) = (cnis, false);
-
+        let next = next_canary(goal, &address, (&fingerprint, stamp), stored.as_ref(), cnis);
         let in_force = stored
             .as_ref()
             .filter(|stored| stored.fingerprint == fingerprint && stored.cnis == next.cnis);
@@ -103,16 +83,7 @@ impl Standing {
             std::mem::replace(current, listening_at.clone()) != listening_at
         });
 
-        status.reachable = Some(found.reach == Some(Ok(())) && listening_at.is_some());
-        status.problems.extend(
-            found
-                .reach
-                .clone()
-                .and_then(Result::err)
-                .filter(|_| listening_at.is_some())
-                .into_iter()
-                .chain(found.held.unsaved.clone()),
-        );
+        report_reach(status, &found, listening_at.is_some());
         if next.fingerprint != fingerprint {
             status.problems.push("another replica has loaded a newer config, which is in force; restart this one if that is wrong".into());
         }
@@ -170,7 +141,10 @@ impl Standing {
         found: &Found,
         serving: &Serving,
     ) -> Option<Bundle> {
-        serving.expect("cluster", LiveBundles { expectations: callers.to_vec(), unknown: None });
+        serving.set_live_bundles(
+            "cluster",
+            LiveBundles { expectations: callers.to_vec(), unknown: None },
+        );
         if goal.ca_bundle.is_some() {
             return goal.ca_bundle.clone();
         }
@@ -217,6 +191,41 @@ impl Standing {
     }
 }
 
+/// The stored canary, unless this replica's config is newer than the one that it names.
+fn next_canary(
+    goal: &Goal,
+    address: &Address,
+    (fingerprint, stamp): (&str, i64),
+    stored: Option<&Canary>,
+    cnis: Option<InstalledCnis>,
+) -> Canary {
+    let mine = || Canary {
+        format: FORMAT,
+        guard: goal.cluster.name.clone(),
+        namespace: goal.cluster.namespace.clone(),
+        address: address.clone(),
+        stamp,
+        fingerprint: fingerprint.to_owned(),
+        protects: goal.cluster.protect.iter().map(|protect| protect.name.clone()).collect(),
+        cnis: None,
+        released: false,
+    };
+    let mut next = stored
+        .filter(|stored| stored.fingerprint == fingerprint || stored.stamp > stamp)
+        .map_or_else(mine, Canary::clone);
+    if stored.is_some_and(|stored| stored.cnis != cnis) {
+        // Narrower rules must outrank the same config's wider ones.
+        next.stamp += 1;
+    }
+    Canary { cnis, released: false, ..next }
+}
+
+fn report_reach(status: &mut ClusterStatus, found: &Found, has_canary: bool) {
+    status.reachable = Some(found.reach == Some(Ok(())) && has_canary);
+    status.problems.extend(found.reach.clone().and_then(Result::err).filter(|_| has_canary));
+    status.problems.extend(found.held.unsaved.clone());
+}
+
 /// Each distinct bundle and name with which the apiserver calls this guard.
 fn callers(
     canary: Option<&Configuration>,
@@ -232,7 +241,7 @@ fn callers(
             .into_iter()
             .filter_map(|key| cluster.get(&key))
             .flat_map(|c| c.entries.iter().map(|entry| (&c.key, &entry.client_config)));
-        let tokens = [Door::Twin, Door::Inline].map(|door| door.token(&record.token));
+        let tokens = [DoorKind::Twin, DoorKind::Inline].map(|door| door.token(&record.token));
         let carries_token = |config: &ClientConfig| {
             config.destination().is_ok_and(|to| tokens.iter().any(|token| to.path.contains(token)))
         };

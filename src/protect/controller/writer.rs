@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use kube::Client;
 use tokio::sync::{Notify, mpsc};
 
-use crate::k8s::{Configuration, Key, Snapshot, Trouble};
+use crate::k8s::{Configuration, Entry, Key, Snapshot, Trouble};
 use crate::protect::apply::{Effect, apply, may_update};
 use crate::protect::marks;
 use crate::protect::plan::{Action, Step, Write};
@@ -72,14 +72,20 @@ impl Writer {
         self.slots.get(key)?.trouble.as_ref().map(Trouble::to_string)
     }
 
-    pub fn is_contested(&mut self, key: &Key, live: Option<&Configuration>, now: Instant) -> bool {
+    /// Counts a revert if `live` shows one, and says whether the configuration is contested.
+    pub fn observe_reverts(
+        &mut self,
+        key: &Key,
+        live: Option<&Configuration>,
+        now: Instant,
+    ) -> bool {
         let Some(live) = live else { return false };
         let slot = self.slots.entry(key.clone()).or_default();
         // The watch may show our write and its undoing as one change.
         if let Some(written) =
             slot.unseen.take_if(|written| written.resource_version != live.resource_version)
         {
-            slot.reverts.expect(&written);
+            slot.reverts.note_own_write(&written);
         }
         if !slot.is_busy && slot.reverts.observe(live, now) {
             tracing::warn!(configuration = %key, "someone removed or changed the guard's match condition");
@@ -108,7 +114,11 @@ impl Writer {
             .filter_map(|step| Some((step.key.clone(), step.write.as_ref()?)))
             .collect();
         // Repairs go before new protection.
-        writes.sort_by_key(|(_, write)| write.action == Action::Create);
+        writes.sort_by_key(|(key, write)| {
+            let has_condition = |entry: &Entry| entry.condition(marks::CONDITION).is_some();
+            write.action == Action::Create
+                && !cluster.get(key).is_some_and(|live| live.entries.iter().any(has_condition))
+        });
         for (key, write) in
             canary.iter().map(|write| (write.object.key.clone(), write)).chain(writes)
         {

@@ -6,6 +6,7 @@
 //! so it is safe to stop after any of them, and for several planners to run at once.
 
 mod pair;
+mod step;
 #[cfg(test)]
 mod tests;
 

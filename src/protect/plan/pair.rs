@@ -1,6 +1,6 @@
 //! What one original and its twin should look like next.
 
-use super::{Action, Basis, Claim, Intent, Skip, State, Step, Wanted, Write};
+use super::{Basis, Claim, Intent, Skip, State, Wanted};
 use crate::config::Mode;
 use crate::k8s::{Configuration, Entry, Key, Snapshot};
 use crate::policy::cel;
@@ -15,12 +15,12 @@ pub struct Target {
     pub key: Key,
     /// None where there should be no twin.
     pub twin: Option<Configuration>,
-    original: Option<Configuration>,
+    pub original: Option<Configuration>,
     /// Nothing may be written, whatever `twin` and `original` say.
-    is_frozen: bool,
-    state: State,
-    why: String,
-    warnings: Vec<String>,
+    pub is_frozen: bool,
+    pub state: State,
+    pub why: String,
+    pub warnings: Vec<String>,
 }
 
 /// What to do with the conditions that are the guard's own.
@@ -101,41 +101,6 @@ impl Target {
             why: why.into(),
             warnings: Vec::new(),
         }
-    }
-
-    pub fn next_step(self, cluster: &Snapshot) -> Step {
-        let live_twin = cluster
-            .get(&marks::twin_key(&self.key))
-            .filter(|twin| twin.annotations.contains_key(RECORD));
-        let live = cluster.get(&self.key);
-        let write = |action, object, summary| Some(Write { action, object, summary });
-        let original =
-            self.original.filter(|original| live.is_some_and(|live| **live != *original));
-        let write = match (self.twin, live_twin, original) {
-            _ if self.is_frozen => None,
-            (Some(twin), None, _) => write(
-                Action::Create,
-                twin,
-                "the twin, which takes critical requests and fails open",
-            ),
-            (Some(twin), Some(live_twin), _) if twin != **live_twin => {
-                write(Action::Update, twin, "the twin's entries and record")
-            }
-            (.., Some(original)) => {
-                let summary = live.map_or("", |live| summarise(live, &original));
-                write(Action::Update, original, summary)
-            }
-            (None, Some(live_twin), None) => {
-                write(Action::Delete, (**live_twin).clone(), "the twin")
-            }
-            _ => None,
-        };
-        let state = if write.is_some() && self.state == State::Protected {
-            State::Pending
-        } else {
-            self.state
-        };
-        Step { key: self.key, state, why: self.why, write, warnings: self.warnings }
     }
 }
 
@@ -341,26 +306,8 @@ impl Pair<'_> {
         why: String,
     ) -> Target {
         let mut original = self.restored.original.clone();
-        let cel_for =
-            |scope: &Scope, entry: &Entry| cel::critical(&scope.rules_for(&entry.client_config));
         let adding = record.as_ref().filter(|_| conditions == Conditions::Add);
-
-        // For each entry, what the twin must cover: what is excluded now, and what will be.
-        let (mut covered, mut is_any_shipped) = (Vec::new(), false);
-        for entry in &mut original.entries {
-            let wanted = adding
-                .filter(|_| twin::obstacle(entry).is_none())
-                .map(|record| cel_for(&record.settings.scope, entry));
-            let condition = wanted.as_deref().map(marks::excluding);
-            let mut expressions = Vec::from_iter(marks::excluded_by(entry));
-            if self.is_shipped(entry, condition.as_deref()) {
-                is_any_shipped = true;
-            } else if conditions != Conditions::Leave {
-                expressions.extend(wanted);
-                twin::set_condition(entry, condition);
-            }
-            covered.push(expressions);
-        }
+        let (mut covered, is_any_shipped) = self.set_conditions(&mut original, conditions, adding);
         let is_settled = original
             .entries
             .iter()
@@ -389,16 +336,7 @@ impl Pair<'_> {
                 if is_settled {
                     record.retiring.clear();
                 }
-                for (entry, expressions) in original
-                    .entries
-                    .iter()
-                    .zip(&mut covered)
-                    .filter(|(_, expressions)| !expressions.is_empty())
-                {
-                    expressions.extend(record.retiring.iter().map(|scope| cel_for(scope, entry)));
-                    expressions.sort();
-                    expressions.dedup();
-                }
+                cover_retiring(&mut covered, &original, &record);
                 let is_inline =
                     conditions == Conditions::Add && record.settings.mode == Mode::Inline;
                 record.inline_abandoned = record.settings.mode == Mode::Inline
@@ -419,6 +357,32 @@ impl Pair<'_> {
         Target { original: Some(original), ..target }
     }
 
+    /// Returns, for each entry, what the twin must cover: what is excluded now, and what will be.
+    /// With it comes whether the owner ships any of the conditions.
+    fn set_conditions(
+        &self,
+        original: &mut Configuration,
+        conditions: Conditions,
+        adding: Option<&Record>,
+    ) -> (Vec<Vec<String>>, bool) {
+        let (mut covered, mut is_any_shipped) = (Vec::new(), false);
+        for entry in &mut original.entries {
+            let wanted = adding
+                .filter(|_| twin::obstacle(entry).is_none())
+                .map(|record| cel_for(&record.settings.scope, entry));
+            let condition = wanted.as_deref().map(marks::excluding);
+            let mut expressions = Vec::from_iter(marks::excluded_by(entry));
+            if self.is_shipped(entry, condition.as_deref()) {
+                is_any_shipped = true;
+            } else if conditions != Conditions::Leave {
+                expressions.extend(wanted);
+                twin::set_condition(entry, condition);
+            }
+            covered.push(expressions);
+        }
+        (covered, is_any_shipped)
+    }
+
     fn twin_for(
         &self,
         record: &Record,
@@ -429,7 +393,7 @@ impl Pair<'_> {
             .twin
             .cloned()
             .unwrap_or_else(|| Configuration::new(marks::twin_key(&self.live.key)));
-        let target = twin::Target {
+        let wiring = twin::Wiring {
             settings: &record.settings,
             token: &record.token,
             ca_bundle: self.ca_bundle(),
@@ -440,7 +404,7 @@ impl Pair<'_> {
             .entries
             .iter()
             .zip(covered)
-            .flat_map(|(entry, covered)| twin::entries(entry, covered, &target))
+            .flat_map(|(entry, covered)| twin::entries(entry, covered, &wiring))
             .collect();
         // Garbage collection may take a twin only where its condition goes with the original.
         next.owner = (!is_shipped && record.made_by != Maker::Render)
@@ -464,16 +428,16 @@ impl Pair<'_> {
     }
 }
 
-fn summarise(live: &Configuration, next: &Configuration) -> &'static str {
-    let conditions = |configuration: &Configuration| {
-        configuration.entries.iter().filter(|entry| entry.condition(CONDITION).is_some()).count()
-    };
-    match conditions(next).cmp(&conditions(live)) {
-        std::cmp::Ordering::Greater => {
-            "add the match condition that leaves critical requests to the twin"
-        }
-        std::cmp::Ordering::Less => "remove the guard's match condition",
-        std::cmp::Ordering::Equal if live.entries == next.entries => "the guard's annotations",
-        std::cmp::Ordering::Equal => "the guard's match condition or clientConfig",
+/// Widens the twin to the rules that are on their way out.
+fn cover_retiring(covered: &mut [Vec<String>], original: &Configuration, record: &Record) {
+    let entries = original.entries.iter().zip(covered);
+    for (entry, expressions) in entries.filter(|(_, expressions)| !expressions.is_empty()) {
+        expressions.extend(record.retiring.iter().map(|scope| cel_for(scope, entry)));
+        expressions.sort();
+        expressions.dedup();
     }
+}
+
+fn cel_for(scope: &Scope, entry: &Entry) -> String {
+    cel::critical(&scope.rules_for(&entry.client_config))
 }

@@ -325,10 +325,10 @@ fn where_the_cluster_ip_is_not_routed_the_guard_goes_through_ready_endpoints() {
     unrouted.inject(Fault::BlackHoled);
     service(&cluster, "shop", "hook", "127.77.1.3", unrouted.address.port());
     // Validation refuses loopback endpoints, so they go straight into etcd.
-    for (name, webhook, is_ready) in [("a", &unready, false), ("b", &ready, true)] {
+    let put_slice = |name: &str, webhook: &Webhook, is_ready: bool, labels: Value| {
         let slice = json!({
             "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
-            "metadata": {"name": name, "namespace": "shop", "labels": {"kubernetes.io/service-name": "hook"}},
+            "metadata": {"name": name, "namespace": "shop", "labels": labels},
             "ports": [{"name": "metrics", "port": unready.address.port()}, {"name": "https", "port": webhook.address.port()}],
             "endpoints": [{"addresses": ["127.0.0.1"], "conditions": {"ready": is_ready}}],
         });
@@ -339,7 +339,9 @@ fn where_the_cluster_ip_is_not_routed_the_guard_goes_through_ready_endpoints() {
                 &["--endpoints", &cluster.etcd.to_string(), "put", &key, &slice.to_string()],
             )
             .success();
-    }
+    };
+    put_slice("a", &unready, false, json!({"kubernetes.io/service-name": "hook"}));
+    put_slice("b", &ready, true, json!({"kubernetes.io/service-name": "hook"}));
     cluster.grant_documented_rbac(&["hook"]);
     let config = json!({"service": {"namespace": "shop", "name": "hook", "port": unrouted.address.port()}, "caBundle": ready.ca.base64()});
     cluster.configure(VALIDATING, "hook", &[entry("hook.example.com", config, json!({}))]);
@@ -348,4 +350,19 @@ fn where_the_cluster_ip_is_not_routed_the_guard_goes_through_ready_endpoints() {
     cluster.await_admission();
     assert!((0..5).all(|_| cluster.try_pod("kube-system", "deny-me").is_denial()));
     assert_eq!(guard.metric("backend_failures_total", &[]), Some(0.0));
+
+    // A slice that leaves the Service is no longer dialled.
+    put_slice("b", &ready, true, json!({}));
+    guard.await_health(false);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn the_guards_own_namespace_is_critical_on_a_static_route_too() {
+    let (cluster, mut webhook) = (Cluster::start(), Webhook::start());
+    let setup = Setup::before(&webhook).kubeconfig(&cluster.kubeconfig("admin"));
+    let guard = setup.with(json!({"cluster": {"namespace": "guard"}})).start();
+    webhook.inject(Fault::Refused);
+    assert!(guard.post(review::pod("guard", "p")).is_bypass());
+    assert_eq!(guard.post(review::ordinary()).status, 503);
 }

@@ -3,7 +3,9 @@
 #[path = "../../../src/admission/verdict/odd_answers.rs"]
 mod odd_answers;
 
+use std::collections::HashSet;
 use std::io::Write;
+use std::sync::Mutex;
 
 use serde_json::{Value, json};
 
@@ -141,7 +143,7 @@ fn a_denial_survives_each_odd_status_header_and_framing() {
         });
         assert_eq!(bench.compare("a redirect", Sight::Sure), DENIED);
     }
-    let tried = std::sync::Mutex::new(std::collections::HashSet::<Value>::new());
+    let tried = Mutex::new(HashSet::<Value>::new());
     bench.webhook.answer(move |seen| {
         match tried.lock().unwrap().insert(seen.review()["request"]["uid"].take()) {
             true => Answer::Http(429, vec![("retry-after", "0".into())], "".into()),
@@ -172,6 +174,8 @@ fn the_guard_reads_http_as_the_apiserver_does() {
         ok("x-a: b\r\n c\r\n \r\nx b : c\r\n\r\nBODY"),
         ok(&format!("{}\r\nBODY", "x-a: b\r\n".repeat(3000))),
         ok(&format!("x-a: {}\r\n\r\nBODY", "b".repeat(20_000))),
+        ok(&format!("x-a: {}\r\n\r\nBODY", "b".repeat(9 << 20))),
+        ok(&format!("{}\r\nBODY", String::from_iter((0..30_000).map(|at| format!("x{at}: 1\r\n"))))),
         ok(&format!("content-type: {UNICODE_CONTENT_TYPE}\r\n\r\nBODY")),
         ok("Content-Length : 1\r\n\r\nBODY"),
         ok("content-length:\t00SIZE \r\n\r\nBODY and more"),
@@ -189,6 +193,7 @@ fn the_guard_reads_http_as_the_apiserver_does() {
         "HTTP/11 200 OK\r\n\r\nBODY".into(),
         "\r\nHTTP/1.1 200 OK\r\n\r\nBODY".into(),
         "HTTP/1.1 100 Continue\r\n\r\n".into(),
+        ok(&format!("x-a: {}\r\n\r\nBODY", "b".repeat(11 << 20))),
         ok("content-length: 1SIZE\r\n\r\nBODY"),
         ok("content-length: -1\r\n\r\nBODY"),
         ok("content-length: SIZE, SIZE\r\n\r\nBODY"),
@@ -214,4 +219,33 @@ fn the_guard_reads_http_as_the_apiserver_does() {
         });
         assert_eq!(bench.compare(&label, Sight::Sure), reads, "{label}");
     }
+
+    // Each of these leads to a second call, which is denied.
+    for first in [
+        "307 Moved\r\nlocation: /a\r\ncontent-length: 1000",
+        "307 Moved\r\nlocation: /a\r\ntransfer-encoding: chunked",
+        "308 Moved\r\nlocation: /é\r\ncontent-length: 0",
+        "429 Busy\r\nretry-after: 0\r\ncontent-length: 1000",
+    ] {
+        let tried = Mutex::new(HashSet::new());
+        bench.webhook.answer(move |seen| {
+            let is_first = tried.lock().unwrap().insert(seen.review()["request"]["uid"].take());
+            let denial = [b"HTTP/1.1 200 OK\r\n\r\n".to_vec(), fill(DENIAL, seen)].concat();
+            let first = format!("HTTP/1.1 {first}\r\nconnection: close\r\n\r\n").into_bytes();
+            Answer::body(200, if is_first { first } else { denial })
+        });
+        assert_eq!(bench.compare(first, Sight::Sure), DENIED, "{first}");
+    }
+
+    bench.webhook.listener.manner = Manner::Garbling;
+    bench.webhook.restart();
+    bench.webhook.answer(|seen| {
+        let denial = fill(DENIAL, seen);
+        let head = format!(
+            "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
+            denial.len()
+        );
+        Answer::body(200, [head.into_bytes(), denial].concat())
+    });
+    assert_eq!(bench.compare("bytes that are not TLS, after the denial", Sight::Sure), DENIED);
 }

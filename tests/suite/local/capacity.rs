@@ -103,9 +103,12 @@ fn a_denial_that_finds_its_lane_full_is_no_bypass() {
         "slow",
         &format!("\"{}\"", "x".repeat(15 << 20)),
     );
-    let held = guard.client.spawn_post("/?timeout=30s", large);
+    let held = guard.client.spawn_post("/?timeout=30s", large.clone());
     wait_until("it is at the webhook", || webhook.seen().len() == 1);
     assert_eq!(guard.post(review::critical()).status, 503);
+    assert_eq!(guard.client.clone().http2().post("/", large).status, 503);
+    let failed = |class| guard.metric("requests_total", &[("class", class), ("outcome", "failed")]);
+    assert_eq!(["critical", "ordinary"].map(failed), [Some(2.0), Some(0.0)]);
     gate.send_replace(true);
     RUNTIME.block_on(held).unwrap().unwrap().ok();
     wait_until("there is room again", || guard.post(review::critical()).is_denial());

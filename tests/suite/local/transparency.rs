@@ -69,7 +69,9 @@ fn bodies_and_headers_cross_unchanged_over_either_protocol_on_either_side() {
 
 #[test]
 fn connections_are_pooled_and_a_stale_one_is_no_failure() {
-    for is_http2 in [false, true] {
+    for (is_http2, farewell) in
+        [(false, Answer::Abort), (true, Answer::Abort), (false, Answer::body(408, ""))]
+    {
         let mut webhook = Webhook::start();
         webhook.listener.is_http2 = is_http2;
         webhook.restart();
@@ -83,7 +85,7 @@ fn connections_are_pooled_and_a_stale_one_is_no_failure() {
 
         // The webhook closes each pooled connection just as a request is written to it.
         webhook.answer(move |seen| {
-            if connections.contains(&seen.connection) { Answer::Abort } else { seen.deny("no") }
+            if connections.contains(&seen.connection) { farewell.clone() } else { seen.deny("no") }
         });
         assert!(guard.post(review::critical()).is_denial());
         assert_eq!(guard.metric("backend_failures_total", &[]), Some(0.0));

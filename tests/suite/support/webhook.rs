@@ -51,6 +51,8 @@ pub enum Manner {
     BlackHole,
     /// Writes an answer's body as the whole HTTP/1.1 response, and closes without `close_notify`.
     Raw,
+    /// As `Raw`, with bytes that are not TLS after it, in the same packet.
+    Garbling,
     /// As `Raw`, having read only as far as the object. It then closes, or else hangs.
     Hasty {
         closes: bool,
@@ -356,9 +358,9 @@ async fn serve_connection(
         return Ok(socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?);
     }
     let mut stream = acceptor.accept(stream).await?;
-    if matches!(manner, Manner::Raw | Manner::Hasty { .. }) {
+    if matches!(manner, Manner::Raw | Manner::Garbling | Manner::Hasty { .. }) {
         let mut request = Vec::new();
-        let last = if manner == Manner::Raw { "}\n" } else { r#""object":"# };
+        let last = if matches!(manner, Manner::Hasty { .. }) { r#""object":"# } else { "}\n" };
         while !request.ends_with(last.as_bytes()) {
             request.push(stream.read_u8().await?);
         }
@@ -373,9 +375,14 @@ async fn serve_connection(
             is_http2: false,
             connection,
         };
-        if let Answer::Http(.., raw) = shared.handle(seen) {
-            stream.write_all(&raw).await?;
+        let Answer::Http(.., raw) = shared.handle(seen) else { return Ok(()) };
+        if manner == Manner::Garbling {
+            let ((socket, tls), mut packet) = (stream.get_mut(), Vec::new());
+            std::io::Write::write_all(&mut tls.writer(), &raw)?;
+            tls.write_tls(&mut packet)?;
+            return Ok(socket.write_all(&[&packet[..], b"goodbye\n"].concat()).await?);
         }
+        stream.write_all(&raw).await?;
         stream.flush().await?;
         if manner == (Manner::Hasty { closes: false }) {
             std::future::pending::<()>().await;

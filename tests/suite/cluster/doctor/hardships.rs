@@ -124,6 +124,7 @@ fn the_timer_exports_findings_and_never_touches_readiness() {
     });
     assert_eq!(guard.metric("findings", &untrusted), Some(1.0));
     assert_eq!(guard.await_line("certificate-untrusted")["name"], "hook");
+    assert!(guard.status_text().contains("certificate-untrusted"));
     assert!(!guard.traces().contains("SECRET-BODY"));
     guard.admin.get("/readyz").ok();
 

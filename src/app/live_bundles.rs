@@ -23,10 +23,10 @@ pub fn start(
     let changed = Arc::new(Notify::new());
     let watched =
         Configurations::named(client, &configs.borrow().file.tls.webhook_configs, &changed);
-    guard
-        .proxy
-        .serving
-        .expect(WATCHER, LiveBundles { expectations: Vec::new(), unknown: Some(NOT_YET.into()) });
+    guard.proxy.serving.set_live_bundles(
+        WATCHER,
+        LiveBundles { expectations: Vec::new(), unknown: Some(NOT_YET.into()) },
+    );
     Task::spawn(async move {
         loop {
             let config = configs.borrow_and_update().clone();
@@ -40,7 +40,7 @@ pub fn start(
                 None if !watched.is_synced() => Some(NOT_YET.into()),
                 None => expectations.is_empty().then(|| "no entry of tls.webhookConfigs points at the guard; check the names, and each clientConfig's path".into()),
             };
-            guard.proxy.serving.expect(WATCHER, LiveBundles { expectations, unknown });
+            guard.proxy.serving.set_live_bundles(WATCHER, LiveBundles { expectations, unknown });
             tokio::select! {
                 () = changed.notified() => {}
                 Ok(()) = configs.changed() => {}

@@ -290,7 +290,7 @@ impl Session {
     }
 
     pub fn record(&self, key: &Key) -> Option<Record> {
-        marks::read(self.cluster.get(&marks::twin_key(key))?, RECORD).ok()
+        marks::record(&self.cluster, key)
     }
 
     async fn change_canaries(

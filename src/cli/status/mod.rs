@@ -1,0 +1,139 @@
+//! `status`: asks a running guard's admin port.
+
+mod text;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream};
+
+use super::Outcome;
+use super::output::{Format, say, say_json};
+use crate::app::socket_path;
+use crate::text::{causes, excerpt};
+
+/// Show a running guard's routes, certificates, protection and recent bypasses, with cures
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The guard's admin port, which shows its state to loopback peers only
+    /// [default: the socket in $WEBHOOK_GUARD_SOCKET, or http://127.0.0.1:10690]
+    #[arg(long, value_name = "URL", env = "WEBHOOK_GUARD_ADMIN")]
+    admin: Option<String>,
+    /// For a kubelet: only ask whether the guard is ready or live, and exit 1 if it is not
+    #[arg(long, value_name = "CHECK", conflicts_with = "output")]
+    probe: Option<Probe>,
+    /// The form of the output
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Probe {
+    Ready,
+    Live,
+}
+
+enum Admin {
+    Port(String),
+    Socket(PathBuf),
+}
+
+type Error = Box<dyn std::error::Error>;
+
+const EXAMPLES: &str = "\
+Examples:
+  webhook-guard status
+  kubectl -n kube-system exec deploy/webhook-guard -- webhook-guard status";
+
+pub async fn run(args: Args) -> Outcome {
+    let admin = match (args.admin, socket_path()) {
+        (None, Some(path)) => Admin::Socket(path),
+        (url, _) => Admin::Port(url.unwrap_or_else(|| "http://127.0.0.1:10690".into())),
+    };
+    if let Some(probe) = args.probe {
+        let path = match probe {
+            Probe::Ready => "/readyz",
+            Probe::Live => "/livez",
+        };
+        let (is_ok, body) = admin.get(path).await?;
+        say(&excerpt(String::from_utf8_lossy(&body).trim(), 200));
+        return Ok(is_ok);
+    }
+    let (mut status, bypasses) = (admin.json("/status").await?, admin.json("/bypasses").await?);
+    let unreadable = |error| {
+        format!("{admin}: this is not the admin port of this release of the guard: {error}")
+    };
+    let text = text::render(
+        &serde_json::from_value(status.clone()).map_err(unreadable)?,
+        &serde_json::from_value(bypasses.clone()).map_err(unreadable)?,
+    );
+    status["ledger"] = bypasses;
+    match args.output {
+        Format::Json => say_json(&status)?,
+        Format::Text => say(&text),
+    }
+    Ok(true)
+}
+
+impl Admin {
+    async fn json(&self, path: &str) -> Result<Value, String> {
+        let (is_ok, body) = self.get(path).await?;
+        let body: Value = serde_json::from_slice(&body).map_err(|error| self.blame(error))?;
+        match is_ok {
+            true => Ok(body),
+            false => Err(self.blame(body["message"].as_str().unwrap_or("it refused"))),
+        }
+    }
+
+    /// Whether the answer was a success, and its body.
+    async fn get(&self, path: &str) -> Result<(bool, Bytes), String> {
+        let asking = async {
+            match self {
+                Self::Port(url) => {
+                    let address = url.trim_start_matches("http://").trim_end_matches('/');
+                    exchange(TcpStream::connect(address).await?, address, path).await
+                }
+                Self::Socket(file) => {
+                    exchange(UnixStream::connect(file).await?, "localhost", path).await
+                }
+            }
+        };
+        match tokio::time::timeout(Duration::from_secs(10), asking).await {
+            Ok(answer) => answer.map_err(|error| self.blame(causes(&*error))),
+            Err(_) => Err(self.blame("no answer within 10s")),
+        }
+    }
+
+    fn blame(&self, why: impl fmt::Display) -> String {
+        format!("{self}: {why}; give a running guard's admin port with --admin")
+    }
+}
+
+impl fmt::Display for Admin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Port(url) => url.fmt(f),
+            Self::Socket(path) => path.display().fmt(f),
+        }
+    }
+}
+
+async fn exchange(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    host: &str,
+    path: &str,
+) -> Result<(bool, Bytes), Error> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    let request = http::Request::get(path).header("host", host).body(Full::<Bytes>::default())?;
+    let response = sender.send_request(request).await?;
+    Ok((response.status().is_success(), response.collect().await?.to_bytes()))
+}
