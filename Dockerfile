@@ -2,13 +2,10 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-# Naming the target keeps the static flag away from build scripts and macros. The crate is
-# optimised for size, which keeps the image under 20 MB; its dependencies are optimised for speed.
+# Naming the target keeps the static flag away from build scripts and macros.
 RUN target=$(rustc --print host-tuple) \
- && RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --target "$target" \
-      --config profile.release.lto=true --config profile.release.codegen-units=1 \
-      --config 'profile.release.package.webhook-guard.opt-level="s"' \
- && install -s "target/$target/release/webhook-guard" /webhook-guard
+ && RUSTFLAGS='-Ctarget-feature=+crt-static -Csymbol-mangling-version=v0' cargo build --release --locked --target "$target" \
+ && install "target/$target/release/webhook-guard" /webhook-guard
 
 FROM scratch
 COPY --from=build /webhook-guard /usr/local/bin/webhook-guard

@@ -28,14 +28,11 @@ lint: tools
 	promtool check rules --lint-fatal $(CHART)/files/alerts.yaml
 
 # The Dockerfile's image, with no base image to pull, as an archive for `docker load` or `ctr images import`.
-# `install` strips the binary, since Cargo does not where a package overrides the profile.
 image:
 	@command -v buildah >/dev/null || { echo "make image needs buildah; install it, or run 'docker build .'" >&2; exit 2; }
-	RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --target $(HOST) --target-dir target \
-	  --config profile.release.lto=true --config profile.release.codegen-units=1 \
-	  --config 'profile.release.package.webhook-guard.opt-level="s"'
+	RUSTFLAGS='-Ctarget-feature=+crt-static -Csymbol-mangling-version=v0' cargo build --release --locked --target $(HOST) --target-dir target
 	rm -rf target/image
-	install -D -s -m 755 target/$(HOST)/release/webhook-guard target/image/build/webhook-guard
+	install -D -m 755 target/$(HOST)/release/webhook-guard target/image/build/webhook-guard
 	$(BUILDAH) build --quiet --isolation chroot --pull-never --timestamp 0 --build-context build=target/image/build --iidfile target/image/id .
 	$(BUILDAH) push --quiet "$$(cat target/image/id)" "docker-archive:target/image/webhook-guard.tar:$(IMAGE)"
 	@echo "$(IMAGE) is in target/image/webhook-guard.tar"

@@ -94,7 +94,7 @@ logLevel: info
 
 resources:
   requests: {cpu: 25m, memory: 64Mi}
-  # Bodies in flight are capped at 192 MiB and those kept for rechecks at 16 MiB. Raise this with
+  # Bodies in flight are capped at 192 MiB, spare buffers at 32 MiB and rechecks at 16 MiB. Raise this with
   # limits.maxBody or rechecks.maxBytes. No CPU limit: throttling would add to every admission.
   limits: {memory: 384Mi}
 
