@@ -27,7 +27,7 @@ pub struct Args {
     /// [default: the socket in $WEBHOOK_GUARD_SOCKET, or http://127.0.0.1:10690]
     #[arg(long, value_name = "URL", env = "WEBHOOK_GUARD_ADMIN")]
     admin: Option<String>,
-    /// For a kubelet: only ask whether the guard is ready or live, and exit 1 if it is not
+    /// For a kubelet: only ask whether the guard is ready or live. Exit 1 if it says no, 2 if none answers
     #[arg(long, value_name = "CHECK", conflicts_with = "output")]
     probe: Option<Probe>,
     /// The form of the output
