@@ -63,3 +63,14 @@ fn a_contested_replica_on_hold_takes_over_no_twin() {
 fn neither_a_hold_nor_a_contest_stops_a_withdrawal() {
     assert_eq!(Intent::Withdraw(2).on_hold().contested(), Intent::Withdraw(2));
 }
+
+#[test]
+fn on_the_way_out_the_original_is_restored_before_a_lagging_twin_is_touched() {
+    let inline = settle(&bare(), &claim("n", 1, Mode::Inline)).1;
+    let condition = inline[&key("h")].entries[0].condition(CONDITION).unwrap();
+    for before in [protected(), ship(&inline, condition)] {
+        let lagging = edit(&before, "h--guard", |twin| twin.entries[0].timeout_seconds = Some(1));
+        let writes = settle(&lagging, &Intent::Release(Skip::Leave)).0;
+        assert_eq!(order(&writes)[0], "Update h");
+    }
+}
