@@ -21,7 +21,10 @@ pub fn read(bytes: &[u8]) -> Result<Pasted, String> {
             notes: vec![refused("is DER, not PEM")],
         });
     }
-    let text = text::decode(bytes).unwrap_or_else(|| String::from_utf8_lossy(bytes));
+    // Plain PEM may have been appended to a UTF-16 file, and is then all that the apiserver reads.
+    let is_mixed = matches!(bytes, [0xFE | 0xFF, ..]) && !blocks(bytes).is_empty();
+    let text =
+        text::decode(bytes).filter(|_| !is_mixed).unwrap_or_else(|| String::from_utf8_lossy(bytes));
     if text.trim().is_empty() {
         return Err("it is empty".into());
     }
