@@ -15,16 +15,21 @@ pub struct Pasted {
 
 /// The error never quotes the input, which may be a private key.
 pub fn read(bytes: &[u8]) -> Result<Pasted, String> {
-    if bytes.starts_with(&[0x30]) && x509_parser::parse_x509_certificate(bytes).is_ok() {
+    let is_der = bytes.starts_with(&[0x30]) && x509_parser::parse_x509_certificate(bytes).is_ok();
+    let is_utf16 = matches!(bytes, [0xFE, 0xFF, ..] | [0xFF, 0xFE, ..]);
+    if (is_der || is_utf16) && !blocks(bytes).is_empty() {
+        let mut pasted = read_pem(bytes, &String::from_utf8_lossy(bytes))?;
+        let note = "it starts with DER or UTF-16, which the apiserver skips; only the plain PEM after that was read";
+        pasted.notes.push(note.into());
+        return Ok(pasted);
+    }
+    if is_der {
         return Ok(Pasted {
             certificates: split_der(bytes),
             notes: vec![refused("is DER, not PEM")],
         });
     }
-    // Plain PEM may have been appended to a UTF-16 file, and is then all that the apiserver reads.
-    let is_mixed = matches!(bytes, [0xFE | 0xFF, ..]) && !blocks(bytes).is_empty();
-    let text =
-        text::decode(bytes).filter(|_| !is_mixed).unwrap_or_else(|| String::from_utf8_lossy(bytes));
+    let text = text::decode(bytes).unwrap_or_else(|| String::from_utf8_lossy(bytes));
     if text.trim().is_empty() {
         return Err("it is empty".into());
     }

@@ -7,7 +7,10 @@ use fastrand::Rng;
 use self::targets::TARGETS;
 
 /// Inputs that once broke a target.
-const FINDINGS: &[(&str, &[u8])] = &[("bundle", include_bytes!("findings/plain_pem_after_utf16"))];
+const FINDINGS: &[(&str, &[u8])] = &[
+    ("bundle", include_bytes!("findings/plain_pem_after_der")),
+    ("bundle", include_bytes!("findings/plain_pem_after_utf16")),
+];
 
 fn mutate(rng: &mut Rng, bytes: &mut Vec<u8>) {
     const TOKENS: [&[u8]; 12] =
