@@ -43,7 +43,7 @@ fn main() {
 
 /// Each proxy in turn, round after round, so that a noisy moment falls on all alike.
 fn interleave(runs: &[(&Proxy, Load)]) -> Vec<Vec<Sample>> {
-    let rounds = std::env::var("ROUNDS").map_or(11, |rounds| rounds.parse().unwrap());
+    let rounds = std::env::var("ROUNDS").map_or(21, |rounds| rounds.parse().unwrap());
     let mut samples = vec![Vec::new(); runs.len()];
     for is_warm in [false].into_iter().chain(std::iter::repeat_n(true, rounds)) {
         for (samples, (proxy, load)) in samples.iter_mut().zip(runs) {
@@ -109,21 +109,29 @@ fn cpu(bed: &Bed) {
 
 fn latency(bed: &Bed) {
     println!(
-        "\np99 latency in µs at 1,000 reviews of 4 KB a second, median (range), and what each adds"
+        "\nLatency in µs at 1,000 reviews of 4 KB a second, median (range), and what each adds"
     );
     let (proxies, load) = (
         bed.proxies(),
-        Load { requests: 3_000, connections: 10, per_second: Some(100), ..Load::default() },
+        Load { requests: 1_500, connections: 10, per_second: Some(100), ..Load::default() },
     );
     let direct = Proxy { name: "direct", address: bed.backend, ..bed.guard(json!({})) };
     let all: Vec<_> = [&direct].into_iter().chain(&proxies).collect();
     let samples = interleave(&all.iter().map(|proxy| (*proxy, load)).collect::<Vec<_>>());
-    let p99s: Vec<_> = samples
-        .iter()
-        .map(|samples| spread(samples.iter().map(|sample| sample.p99_micros)))
-        .collect();
-    for (proxy, (p99, shown)) in all.iter().zip(&p99s) {
-        println!("  {:8} {shown}  {:+.0}", proxy.name, p99 - p99s[0].0);
+    let mut direct = None;
+    for (proxy, samples) in all.iter().zip(&samples) {
+        let p99s = || samples.iter().map(|sample| sample.p99_micros);
+        // A busy host only ever adds latency, so the quieter rounds say the most about a proxy.
+        let mut sorted: Vec<_> = p99s().collect();
+        sorted.sort_by(f64::total_cmp);
+        let quiet = sorted[sorted.len() / 4];
+        println!(
+            "  {:8} p50 {}, p99 {}, its lower quartile {quiet:.0}  {:+.0}",
+            proxy.name,
+            spread(samples.iter().map(|sample| sample.median_micros)).1,
+            spread(p99s()).1,
+            quiet - *direct.get_or_insert(quiet)
+        );
     }
 }
 
@@ -177,6 +185,7 @@ fn scale(bed: &Bed) {
             "connections, 32 and 320",
             [json!({}), json!({})],
             [
+                // As many requests for each handshake.
                 Load { requests: 6_400, ..usual },
                 Load { connections: 320, requests: 64_000, ..usual },
             ],

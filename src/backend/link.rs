@@ -124,7 +124,7 @@ impl Link {
                 Ok(stale) if is_reused && stale.answer.status() == StatusCode::REQUEST_TIMEOUT => {}
                 Ok(exchanged) => {
                     if exchanged.is_reusable {
-                        self.pool.give_back(connection);
+                        self.pool.give_back(connection, capacity.max_in_flight);
                     }
                     return Ok(exchanged.answer);
                 }

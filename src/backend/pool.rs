@@ -24,7 +24,6 @@ struct Shared {
     last_used: Instant,
 }
 
-const MAX_IDLE: usize = 128;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Under the 100 that RFC 9113 asks servers to allow, beyond which a request would queue.
 const MAX_STREAMS: usize = 64;
@@ -53,10 +52,11 @@ impl Pool {
         }
     }
 
-    /// Takes back a connection whose answer was read to its end.
-    pub fn give_back(&self, connection: Connection) {
+    /// Takes back a connection whose answer was read to its end. With a `max_idle` below the
+    /// number in flight, a steady load would pay for a handshake on every few requests.
+    pub fn give_back(&self, connection: Connection, max_idle: usize) {
         let mut open = self.0.locked();
-        if let (Connection::Http1(idle), true) = (connection, open.idle.len() < MAX_IDLE) {
+        if let (Connection::Http1(idle), true) = (connection, open.idle.len() < max_idle) {
             open.idle.push((idle, Instant::now()));
         }
     }

@@ -53,6 +53,7 @@ pub(super) async fn serve(
         // More streams than ordinary requests may hold, so that a critical one always finds room.
         let streams = u32::try_from(proxy.capacity.max_in_flight * 4).unwrap_or(u32::MAX).max(256);
         let connection = http2::Builder::new(TokioExecutor::new())
+            .auto_date_header(false)
             .max_concurrent_streams(streams)
             .max_header_list_size(MAX_HEAD as u32)
             .serve_connection(TokioIo::new(stream), service);
@@ -64,6 +65,7 @@ pub(super) async fn serve(
         seated.seat.has_stray_bytes.store(!tls.wants_read(), Relaxed);
         socket.report_to(seated.seat.has_stray_bytes.clone());
         let connection = http1::Builder::new()
+            .auto_date_header(false)
             .header_read_timeout(None)
             .max_buf_size(MAX_HEAD)
             .serve_connection(TokioIo::new(stream), service);

@@ -1,5 +1,7 @@
 //! Tenants cannot use up what is kept for critical requests.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -113,4 +115,22 @@ fn a_denial_that_finds_its_lane_full_is_no_bypass() {
     RUNTIME.block_on(held).unwrap().unwrap().ok();
     wait_until("there is room again", || guard.post(review::critical()).is_denial());
     assert_eq!(guard.count("bypassed"), 0.0);
+}
+
+#[test]
+fn a_second_burst_reuses_every_connection_of_the_first() {
+    const BURST: usize = 300;
+    let (webhook, gate) = gated_webhook(false);
+    let guard = Setup::before(&webhook).start();
+    let client = guard.client.clone().http2();
+    let burst = || {
+        gate.send_replace(false);
+        let send = |_| client.spawn_post("/?timeout=30s", review::pod("shop", "slow"));
+        let held: Vec<_> = (0..BURST).map(send).collect();
+        wait_until("all are at the webhook", || webhook.seen().len() == BURST);
+        gate.send_replace(true);
+        assert!(held.into_iter().all(|reply| RUNTIME.block_on(reply).unwrap().unwrap().is_ok()));
+        BTreeSet::from_iter(webhook.take_seen().iter().map(|seen| seen.connection))
+    };
+    assert_eq!(burst(), burst());
 }
