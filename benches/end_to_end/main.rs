@@ -113,7 +113,9 @@ fn latency(bed: &Bed) {
     );
     let (proxies, load) = (
         bed.proxies(),
-        Load { requests: 1_500, connections: 10, per_second: Some(100), ..Load::default() },
+        // One connection. Several would each keep time from their own handshake, and so would
+        // arrive together or apart according to how fast a proxy shakes hands.
+        Load { requests: 1_500, connections: 1, per_second: Some(1_000), ..Load::default() },
     );
     let direct = Proxy { name: "direct", address: bed.backend, ..bed.guard(json!({})) };
     let all: Vec<_> = [&direct].into_iter().chain(&proxies).collect();
