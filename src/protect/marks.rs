@@ -124,6 +124,11 @@ pub fn twin_key(original: &Key) -> Key {
     Key { phase: original.phase, name: format!("{}{TWIN_SUFFIX}", original.name) }
 }
 
+/// Whether the entry has the guard's match condition, whoever wrote it.
+pub fn has_condition(entry: &Entry) -> bool {
+    entry.condition(CONDITION).is_some()
+}
+
 /// What the twin of `original` holds, where it has one that can be read.
 pub fn record(cluster: &Snapshot, original: &Key) -> Option<Record> {
     read(cluster.get(&twin_key(original))?, RECORD).ok()

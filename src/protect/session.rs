@@ -9,7 +9,7 @@ use kube::api::DeleteParams;
 use kube::{Api, Client};
 
 use super::apply::{Effect, apply};
-use super::marks::{self, CONDITION, INLINED, Maker, RECORD, Record, SKIP, Settings};
+use super::marks::{self, INLINED, Maker, RECORD, Record, SKIP, Settings};
 use super::plan::{self, Action, Claim, Intent, MAX_ROUNDS, Skip, State, Step, Wanted, Write};
 use super::{Canary, authority, cni, inline, twin, wanted};
 use crate::config::{File, Mode};
@@ -213,7 +213,7 @@ impl Session {
     pub fn marked(&self, guard: Option<&str>) -> BTreeSet<Key> {
         let has_mark = |live: &Configuration| {
             [SKIP, INLINED].iter().any(|mark| live.annotations.contains_key(*mark))
-                || live.entries.iter().any(|entry| entry.condition(CONDITION).is_some())
+                || live.entries.iter().any(marks::has_condition)
         };
         let marked = self
             .cluster

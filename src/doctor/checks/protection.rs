@@ -19,8 +19,9 @@ pub fn pairs(
 ) -> Vec<Finding> {
     let cluster = &context.facts.configurations;
     let twinned = cluster.values().filter_map(|twin| marks::original_key(twin));
-    let marked =
-        cluster.values().filter(|c| !marks::is_ours(c) && c.entries.iter().any(has_condition));
+    let marked = cluster
+        .values()
+        .filter(|c| !marks::is_ours(c) && c.entries.iter().any(marks::has_condition));
     let keys: BTreeSet<_> = twinned.chain(marked.map(|original| original.key.clone())).collect();
     // What a guard would make of each twin, by the twin's own record.
     let intents = keys.iter().map(|key| (key.clone(), Intent::Keep)).collect();
@@ -84,7 +85,8 @@ impl Pair<'_> {
             });
         };
         let names = |with: bool| {
-            let entries = original.entries.iter().filter(|entry| has_condition(entry) == with);
+            let entries =
+                original.entries.iter().filter(|entry| marks::has_condition(entry) == with);
             entries.map(|entry| entry.name.as_str()).collect::<Vec<_>>()
         };
         if self.twin.is_none() {
@@ -196,10 +198,6 @@ impl Pair<'_> {
     fn run(&self, verb: &str) -> String {
         self.context.commands.guard(verb, [&Object::from(self.key)])
     }
-}
-
-fn has_condition(entry: &Entry) -> bool {
-    entry.condition(CONDITION).is_some()
 }
 
 /// Manifests leave out what the apiserver would fill in, so both sides get the defaults.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use kube::Client;
 use tokio::sync::{Notify, mpsc};
 
-use crate::k8s::{Configuration, Entry, Key, Snapshot, Trouble};
+use crate::k8s::{Configuration, Key, Snapshot, Trouble};
 use crate::protect::apply::{Effect, apply, may_update};
 use crate::protect::marks;
 use crate::protect::plan::{Action, Step, Write};
@@ -115,9 +115,10 @@ impl Writer {
             .collect();
         // Repairs go before new protection.
         writes.sort_by_key(|(key, write)| {
-            let has_condition = |entry: &Entry| entry.condition(marks::CONDITION).is_some();
             write.action == Action::Create
-                && !cluster.get(key).is_some_and(|live| live.entries.iter().any(has_condition))
+                && !cluster
+                    .get(key)
+                    .is_some_and(|live| live.entries.iter().any(marks::has_condition))
         });
         for (key, write) in
             canary.iter().map(|write| (write.object.key.clone(), write)).chain(writes)

@@ -179,8 +179,7 @@ impl Pair<'_> {
 
     /// The record for a condition that has no twin, from a claim that may change no twin.
     fn stopgap(&self, claim: &Claim) -> Option<Record> {
-        let has_condition =
-            self.live.entries.iter().any(|entry| entry.condition(CONDITION).is_some());
+        let has_condition = self.live.entries.iter().any(marks::has_condition);
         // The oldest of claims, so that any other replaces it, and the mildest of modes.
         let settings = Settings { mode: Mode::Split, ..claim.settings.clone() };
         (self.stored.is_none() && has_condition)
@@ -295,7 +294,7 @@ impl Pair<'_> {
         // Under a twin that we added, other text in our condition is an edit to undo.
         let is_edit = self.twin.is_some_and(|twin| twin.owner.is_some())
             && ours.is_some_and(|ours| entry.condition(CONDITION) != Some(ours));
-        entry.condition(CONDITION).is_some() && is_foreign && !is_edit
+        marks::has_condition(entry) && is_foreign && !is_edit
     }
 
     fn shape(

@@ -3,7 +3,7 @@
 use super::pair::Target;
 use super::{Action, State, Step, Write};
 use crate::k8s::{Configuration, Snapshot};
-use crate::protect::marks::{self, CONDITION, RECORD};
+use crate::protect::marks::{self, RECORD};
 
 impl Target {
     pub fn next_step(self, cluster: &Snapshot) -> Step {
@@ -44,7 +44,7 @@ impl Target {
 
 fn summarise(live: &Configuration, next: &Configuration) -> &'static str {
     let conditions = |configuration: &Configuration| {
-        configuration.entries.iter().filter(|entry| entry.condition(CONDITION).is_some()).count()
+        configuration.entries.iter().filter(|entry| marks::has_condition(entry)).count()
     };
     match conditions(next).cmp(&conditions(live)) {
         std::cmp::Ordering::Greater => {
