@@ -97,16 +97,16 @@ pub fn main() -> ExitCode {
 
 /// With examples that name the program as its user types it, except inside a pod.
 fn as_typed(command: clap::Command) -> clap::Command {
-    let examples = command.get_after_help().map(|text| {
-        let typed = |text: String, before| {
-            text.replace(
-                &format!("{before}webhook-guard "),
-                &format!("{before}{} ", shell::program()),
-            )
-        };
-        ["  ", "| "].into_iter().fold(text.to_string(), typed)
-    });
-    examples.into_iter().fold(command, clap::Command::after_help).mut_subcommands(as_typed)
+    let program = shell::program();
+    let command = match command.get_after_help().map(ToString::to_string) {
+        Some(examples) => command.after_help(
+            examples
+                .replace("  webhook-guard ", &format!("  {program} "))
+                .replace("| webhook-guard ", &format!("| {program} ")),
+        ),
+        None => command,
+    };
+    command.mut_subcommands(as_typed)
 }
 
 fn run(command: Command) -> Outcome {

@@ -77,17 +77,15 @@ impl Release {
     async fn named(&mut self) -> Result<(), session::Error> {
         let keys = self.session.find(&self.args.names)?;
         let desired = self.session.release(keys.clone(), Skip::Set);
-        if keys
-            .iter()
-            .any(|key| self.session.record(key).is_some_and(|it| it.made_by == Maker::Rescue))
-        {
-            self.session.preflight(&desired).await?;
-            self.clear_wake_annotations(
-                workloads::critical(&self.session.client, &self.session.cluster, &keys).await,
-            )
-            .await;
+        self.session.preflight(&desired).await?;
+        let Session { client, cluster, .. } = &self.session;
+        let is_rescued =
+            |key| self.session.record(key).is_some_and(|it| it.made_by == Maker::Rescue);
+        if keys.iter().any(is_rescued) {
+            let listed = workloads::critical(client, cluster, &keys).await;
+            self.clear_wake_annotations(listed).await;
         }
-        self.note_end_of_rescues(&desired).await?;
+        self.note_end_of_rescues(&desired).await;
         self.converge(&desired).await?;
         match self.session.note_released(&keys, true).await {
             Ok(writes) => writes.iter().for_each(|write| self.tell(write)),
@@ -111,9 +109,13 @@ impl Release {
 
     async fn undo(&mut self) -> Result<(), session::Error> {
         let keys = self.session.find(&self.args.names)?;
-        self.session.note_released(&keys, false).await?.iter().for_each(|write| self.tell(write));
-        let intents = keys.into_iter().map(|key| (key, Intent::Unmark)).collect();
-        self.converge(&Desired { intents, ..Desired::default() }).await
+        let intents = keys.iter().map(|key| (key.clone(), Intent::Unmark)).collect();
+        let desired = Desired { intents, ..Desired::default() };
+        self.session.preflight(&desired).await?;
+        for write in self.session.note_released(&keys, false).await? {
+            self.tell(&write);
+        }
+        self.converge(&desired).await
     }
 
     async fn all(&mut self) -> Result<(), session::Error> {
@@ -136,7 +138,7 @@ impl Release {
             all => all,
         };
         self.clear_wake_annotations(listed).await;
-        self.note_end_of_rescues(&desired).await?;
+        self.note_end_of_rescues(&desired).await;
         for home in &homes {
             self.delete_ca(home).await;
             self.settle_record(home).await;
@@ -159,15 +161,14 @@ impl Release {
         Ok(())
     }
 
-    async fn note_end_of_rescues(&mut self, desired: &Desired) -> Result<(), session::Error> {
+    async fn note_end_of_rescues(&mut self, desired: &Desired) {
         let Self { args, session, .. } = self;
         if !store::rescued(&session.cluster).is_empty() && !args.dry_run && !args.delete_record {
-            let after = session.preflight(desired).await?.1;
+            let (_, after, _) = crate::plan::rehearse(&session.cluster, desired);
             let before = std::mem::replace(&mut session.cluster, after);
             note_rescues(session, Timestamp::now()).await;
             session.cluster = before;
         }
-        Ok(())
     }
 
     async fn delete_ca(&mut self, home: &Home) {

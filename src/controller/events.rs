@@ -46,9 +46,7 @@ impl Reporter {
             let (before, is_passing) = (earlier.remove(&key), now.state == State::Pending);
             if !is_passing && before.as_ref() != Some(now) {
                 // A restart that finds everything in order is no news to the cluster.
-                let is_news = before.is_some()
-                    || !matches!(now.state, State::Protected | State::Observed)
-                    || now.engaged;
+                let is_news = before.is_some() || !now.is_fine() || now.engaged;
                 let uid = cluster.get(&key).filter(|_| is_news).map(|live| live.uid.as_str());
                 self.announce(&key, now, uid);
             }
@@ -59,10 +57,9 @@ impl Reporter {
     fn announce(&mut self, key: &Key, protection: &Protection, uid: Option<&str>) {
         let state = protection.state.as_ref();
         let why = [std::slice::from_ref(&protection.why), &protection.warnings].concat().join("; ");
-        let is_fine =
-            matches!(protection.state, State::Protected | State::Observed | State::Released)
-                && protection.warnings.is_empty()
-                && !protection.engaged;
+        let is_fine = (protection.is_fine() || protection.state == State::Released)
+            && protection.warnings.is_empty()
+            && !protection.engaged;
         match is_fine {
             true => tracing::info!(configuration = %key, state, why, "protection changed"),
             false => tracing::warn!(configuration = %key, state, why, "protection changed"),

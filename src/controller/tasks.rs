@@ -174,7 +174,10 @@ impl Context {
             sleep(EACH_APISERVER).await;
             self.wait_for(|requests| requests.canary_address.clone()).await;
             let mut addresses = apiservers::list(&self.client).await.unwrap_or_default();
-            addresses.truncate(if addresses.len() > 1 { usize::MAX } else { 0 });
+            // With only one, the ordinary canary has tried it.
+            if addresses.len() == 1 {
+                addresses.clear();
+            }
             clients.retain(|address, _| addresses.contains(address));
             for address in addresses {
                 if !clients.contains_key(&address)

@@ -79,7 +79,8 @@ impl Context {
             let (all, now) = (self.requests.borrow_and_update().summons.clone(), Instant::now());
             schedules.retain(|id, it| all.get(id).is_some_and(|summons| summons.label == it.label));
             self.published.send_if_modified(|it| {
-                (it.testimony.retain(|id, _| all.contains_key(id)), false).1
+                it.testimony.retain(|id, _| all.contains_key(id));
+                false
             });
             let mut next = now + ROUTINE;
             for (id, Summons { label, is_urgent }) in all {

@@ -107,7 +107,10 @@ impl EventWatch {
             let event: Event = api::view(object)?;
             let age = Timestamp::now().duration_since(event.time()?).as_secs();
             let (_, rest) = event.message.split_once("failed calling webhook \"")?;
-            rest.split('"').next().filter(|_| age.abs() < EVENT_SECONDS).map(&on_failure);
+            let (entry, _) = rest.split_once('"')?;
+            if age.abs() < EVENT_SECONDS {
+                on_failure(entry);
+            }
             None
         };
         let query = Query {

@@ -39,9 +39,7 @@ pub async fn critical(
             let user = format!("system:serviceaccount:kube-system:{controller}-controller");
             let pod = Envelope::sample(&user, Operation::Create, "pods", &namespace);
             if rules.iter().any(|rules| rules.classify(&pod).is_some()) {
-                let api = api::<Partial<Workload>>(client, ("apps", "v1", kind), &namespace);
-                let listed = within(30, api.list(&all)).await?.into_iter();
-                workloads.extend(listed.map(|it| Workload { kind: kind.into(), ..it.object }));
+                workloads.extend(list(client, kind, &namespace).await?);
             }
         }
     }
@@ -49,12 +47,8 @@ pub async fn critical(
 }
 
 pub async fn all(client: &Client) -> Result<Vec<Workload>, ApiError> {
-    let mut workloads = Vec::new();
-    for kind in ["DaemonSet", "ReplicaSet"] {
-        let api = api::<Partial<Workload>>(client, ("apps", "v1", kind), "");
-        let listed = within(30, api.list(&ListParams::default())).await?.into_iter();
-        workloads.extend(listed.map(|it| Workload { kind: kind.into(), ..it.object }));
-    }
+    let mut workloads = list(client, "DaemonSet", "").await?;
+    workloads.extend(list(client, "ReplicaSet", "").await?);
     Ok(workloads)
 }
 
@@ -89,4 +83,10 @@ pub async fn annotate(
     let patch = Patch::Merge(json!({"metadata": {"annotations": {WOKEN: token}}}));
     let params = PatchParams::apply(FIELD_MANAGER);
     within(35, api.patch(&metadata.name, &params, &patch)).await.map(drop)
+}
+
+async fn list(client: &Client, kind: &str, namespace: &str) -> Result<Vec<Workload>, ApiError> {
+    let api = api::<Partial<Workload>>(client, ("apps", "v1", kind), namespace);
+    let listed = within(30, api.list(&ListParams::default())).await?;
+    Ok(listed.into_iter().map(|it| Workload { kind: kind.into(), ..it.object }).collect())
 }

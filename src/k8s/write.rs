@@ -19,6 +19,7 @@ pub enum Effect {
     DryRun,
 }
 
+const API_VERSION: &str = "admissionregistration.k8s.io/v1";
 const SECONDS: u64 = 15;
 
 /// A resourceVersion that no object has. With it, server-side apply creates an absent object and
@@ -85,8 +86,6 @@ pub fn manifest(object: &Configuration) -> Value {
     }
     json!({"apiVersion": API_VERSION, "kind": kind(object.key.phase), "metadata": metadata, "webhooks": object.entries})
 }
-
-const API_VERSION: &str = "admissionregistration.k8s.io/v1";
 
 /// Names only the guard's own annotations, so that everyone else's metadata stays as it is.
 fn merge_patch(object: &Configuration) -> Value {

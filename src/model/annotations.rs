@@ -205,6 +205,11 @@ pub fn original_key(twin: &Configuration) -> Option<Key> {
     (role(twin) == Some(RECORD)).then_some(Key { phase: twin.key.phase, name })
 }
 
+/// Other people's configurations, as they are stored.
+pub fn originals(cluster: &Configurations) -> impl Iterator<Item = &Configuration> {
+    cluster.values().map(|live| &**live).filter(|live| !is_ours(live))
+}
+
 pub fn is_ours(configuration: &Configuration) -> bool {
     role(configuration).is_some()
 }

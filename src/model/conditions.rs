@@ -4,7 +4,7 @@ use super::{Condition, Configuration, Entry};
 use crate::policy::cel;
 
 /// As a guard or `rescue` adds it, and its opposite on a twin. Release 164ce1d rendered this name too.
-pub const CONDITION: &str = super::configuration::OUR_CONDITION;
+pub const CONDITION: &str = "webhook-guard";
 /// As `render` prints it, for an owner to ship.
 pub const RENDERED: &str = "webhook-guard-rendered";
 

@@ -13,6 +13,7 @@ use kube::api::DynamicObject;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::conditions::CONDITION;
 use super::{HttpsUrl, SideEffects};
 use crate::admission::Phase;
 use crate::text::excerpt;
@@ -20,7 +21,6 @@ use crate::trust::{Bundle, Problem};
 
 pub const FIELD_MANAGER: &str = "webhook-guard";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
-pub(super) const OUR_CONDITION: &str = "webhook-guard";
 /// Where kubectl and kapp keep the manifest that they last applied.
 const SOURCES: [&str; 2] =
     ["kubectl.kubernetes.io/last-applied-configuration", "kapp.k14s.io/original"];
@@ -260,7 +260,7 @@ fn conditioned_by_manager(fields: &Value) -> Vec<String> {
     }
     let has_it = |entry: &Value| {
         items(&entry["f:matchConditions"])
-            .any(|(name, fields)| name == OUR_CONDITION && fields.get("f:expression").is_some())
+            .any(|(name, fields)| name == CONDITION && fields.get("f:expression").is_some())
     };
     items(&fields["f:webhooks"]).filter(|(_, entry)| has_it(entry)).map(|(name, _)| name).collect()
 }
@@ -272,11 +272,7 @@ fn conditioned_in(manifest: &str) -> Vec<String> {
         webhooks: Vec<Entry>,
     }
     let Manifest { webhooks } = serde_json::from_str(manifest).unwrap_or_default();
-    webhooks
-        .into_iter()
-        .filter(|it| it.condition(OUR_CONDITION).is_some())
-        .map(|it| it.name)
-        .collect()
+    webhooks.into_iter().filter(|it| it.condition(CONDITION).is_some()).map(|it| it.name).collect()
 }
 
 fn https_port() -> u16 {

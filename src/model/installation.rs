@@ -6,8 +6,8 @@
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::Entry;
 use super::conditions::guard_conditions;
+use super::{Configuration, Entry};
 use crate::policy::cel::quote;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -42,6 +42,12 @@ impl Installation {
 
     pub fn all_in(entry: &Entry) -> impl Iterator<Item = Self> {
         guard_conditions(entry).filter_map(Self::named_in)
+    }
+
+    /// Whether the condition of that name, on any entry, asks about the guard with this `cluster.name`.
+    pub fn is_asked_about(live: &Configuration, condition: &str, guard: &str) -> bool {
+        let conditions = live.entries.iter().filter_map(|entry| entry.condition(condition));
+        conditions.filter_map(Self::named_in).any(|it| it.guard == guard)
     }
 
     pub fn user(&self) -> String {

@@ -117,7 +117,7 @@ impl Snapshot {
 
     /// Other people's configurations, as their owners mean them.
     pub fn originals(&self) -> impl Iterator<Item = Configuration> {
-        let theirs = self.configurations.values().filter(|live| !annotations::is_ours(live));
+        let theirs = annotations::originals(&self.configurations);
         theirs.map(|live| inline::restore(live, self.record(&live.key).as_ref()).original)
     }
 

@@ -143,7 +143,7 @@ impl LivePair<'_> {
             let conditions = if keeps_the_rest { Conditions::Add } else { Conditions::Remove };
             return self.shaped(Some(record), conditions, Refused.because(why));
         }
-        let is_abandoned = record.inline_abandoned || self.restored.is_tampered;
+        let is_abandoned = self.is_inline_abandoned(Some(&record));
         let why = match (record.settings.address.is_some(), record.settings.mode, is_abandoned) {
             (false, ..) => "critical requests skip the webhook: no guard serves the twin",
             (true, Mode::Inline, false) => "inline: every request goes through the guard",
@@ -172,8 +172,7 @@ impl LivePair<'_> {
         // While the rules change, the record holds the old ones too.
         let record = 2 * serde_json::to_string(&spec.settings).map_or(0, |it| it.len());
         let obstacle = inline::obstacle(&self.restored.original, address, record);
-        let is_abandoned =
-            self.restored.is_tampered || self.stored.as_ref().is_some_and(|it| it.inline_abandoned);
+        let is_abandoned = self.is_inline_abandoned(self.stored.as_ref());
         match obstacle {
             Some(_) => spec.settings.mode = Mode::Split,
             // After an uninstall the original still calls the guard, so critical requests must stay away.

@@ -43,6 +43,11 @@ impl LivePair<'_> {
         (signed != *self.live).then_some(signed)
     }
 
+    /// Someone else has changed a `clientConfig` that `inline` wrote, now or as `record` remembers.
+    pub fn is_inline_abandoned(&self, record: Option<&Record>) -> bool {
+        self.restored.is_tampered || record.is_some_and(|it| it.inline_abandoned)
+    }
+
     /// Whether the owner's source holds the condition that has our name, so that it is not ours to change.
     fn is_shipped(&self, entry: &Entry, is_adding: bool) -> bool {
         let Some(text) = conditions::unsigned_condition(entry) else { return false };
@@ -78,8 +83,8 @@ impl LivePair<'_> {
                 cover_retiring(&mut covered, &original, &record);
                 let is_inline =
                     conditions == Conditions::Add && record.settings.mode == Mode::Inline;
-                record.inline_abandoned = record.settings.mode == Mode::Inline
-                    && (record.inline_abandoned || self.restored.is_tampered);
+                record.inline_abandoned =
+                    record.settings.mode == Mode::Inline && self.is_inline_abandoned(Some(&record));
                 record.inlined =
                     self.restored.was.clone().filter(|_| self.restored.original != *self.live);
                 twin = Some(self.twin_for(&record, &covered, is_any_shipped));

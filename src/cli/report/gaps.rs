@@ -85,7 +85,7 @@ fn collections(
     let installed = canary
         .map_or_else(Installed::default, |it| Installed { cnis: it.cnis, platforms: it.platforms });
     let mut entries = Vec::<(Option<&Entry>, Rules)>::new();
-    for live in cluster.values().filter(|it| !annotations::is_ours(it)) {
+    for live in annotations::originals(cluster) {
         let (name, twin) = (&live.key.name, annotations::record(cluster, &live.key));
         let is_covered = coverage
             .as_ref()

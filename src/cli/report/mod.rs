@@ -69,13 +69,11 @@ pub async fn run(args: Args) -> Outcome {
     if args.recheck {
         let rechecked = recheck::run(&client, (&cluster, &replicas), &record, args.since).await;
         let take = |record: &mut Record| {
-            let take_one = |entry: &mut Entry| {
-                rechecked
-                    .get(&entry.subject)
-                    .into_iter()
-                    .for_each(|it| entry.take_live_recheck(it.clone()))
-            };
-            record.entries_mut().filter(|it| recheck::is_due(it, args.since)).for_each(take_one);
+            for entry in record.entries_mut().filter(|it| recheck::is_due(it, args.since)) {
+                if let Some(recheck) = rechecked.get(&entry.subject) {
+                    entry.take_live_recheck(recheck.clone());
+                }
+            }
         };
         take(&mut record);
         let storing = home.update_record(&client, |record| {

@@ -109,6 +109,7 @@ impl Rescue {
             recovered.len() == waiting.originals.len(),
             self.session.release(recovered, Skip::Leave),
         );
+        self.session.preflight(&release).await?;
         self.session.converge(&release, |write| say_write(write, false)).await?;
         if is_any {
             note_rescues(&self.session, self.started).await;

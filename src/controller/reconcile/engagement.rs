@@ -67,11 +67,12 @@ impl Standby {
             (Some(Some(Engagement::Engaged { beat, why })), fault) => {
                 let is_due = now >= changed_at + (calm / 4).min(MAX_BEAT_GAP);
                 let is_calm = now >= changed_at + calm && evidence.unknown.is_none();
+                let may_step_back = if does_harm { has_succeeded } else { is_calm };
                 match fault {
                     Some((latest, at)) if *at > changed_at && is_due => {
                         engaged(beat.wrapping_add(1), latest)
                     }
-                    None if if does_harm { has_succeeded } else { is_calm } => Move::StandBy,
+                    None if may_step_back => Move::StandBy,
                     _ => engaged(beat, &why),
                 }
             }

@@ -65,14 +65,11 @@ pub fn unlisted(record: &Record, stamp: Option<i64>) -> Intent {
 
 /// Originals with a condition of this guard's and no twin that can be read, as a restore leaves them.
 pub fn strays(inputs: &Inputs<'_>) -> impl Iterator<Item = Key> {
-    let is_ours = |entry: &Entry| {
-        let installation = entry.condition(CONDITION).and_then(Installation::named_in);
-        installation.is_some_and(|it| it.guard == inputs.config.cluster.name)
-    };
-    let lives = inputs.configurations.values().filter(|live| !annotations::is_ours(live));
-    let keys =
-        lives.filter(move |live| live.entries.iter().any(is_ours)).map(|live| live.key.clone());
-    keys.filter(|key| annotations::record(&inputs.configurations, key).is_none())
+    let cluster = &inputs.configurations;
+    annotations::originals(cluster)
+        .filter(|live| Installation::is_asked_about(live, CONDITION, &inputs.config.cluster.name))
+        .filter(|live| annotations::record(cluster, &live.key).is_none())
+        .map(|live| live.key.clone())
 }
 
 /// With it comes why nothing new may be done, where that is so.

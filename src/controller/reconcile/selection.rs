@@ -40,11 +40,11 @@ const ELECTIONS: &str = "it gates leader elections, which a hang would end befor
 
 /// Other people's configurations, with whatever `inline` did undone.
 pub fn originals(cluster: &Configurations) -> Configurations {
-    let restored = |live: &Arc<Configuration>| {
+    let restored = |live: &Configuration| {
         let record = annotations::record(cluster, &live.key);
         (live.key.clone(), Arc::new(inline::restore(live, record.as_ref()).original))
     };
-    cluster.values().filter(|live| !annotations::is_ours(live)).map(restored).collect()
+    annotations::originals(cluster).map(restored).collect()
 }
 
 pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, risks: &mut Risks) -> Choices {
@@ -87,12 +87,10 @@ pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, risks: &mut Risks
 /// Critical requests would skip it for good, if the guard only observed it.
 fn relies_on_this_guard(inputs: &Inputs<'_>, live: &Configuration) -> bool {
     let cluster = &inputs.config.cluster;
-    let mut asked =
-        live.entries.iter().filter_map(|it| Installation::named_in(it.condition(RENDERED)?));
     let twin = annotations::record(&inputs.configurations, &live.key)
         .filter(|it| it.made_by == Maker::Render);
     cluster.advertise.is_some()
-        && (asked.any(|it| it.guard == cluster.name)
+        && (Installation::is_asked_about(live, RENDERED, &cluster.name)
             || twin.is_some_and(|it| it.settings.address == cluster.address()))
 }
 

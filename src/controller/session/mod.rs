@@ -92,7 +92,7 @@ impl Session {
         };
         let restored =
             |it: &Configuration| inline::restore(it, self.record(&it.key).as_ref()).original;
-        let originals = Vec::from_iter(self.originals().map(restored));
+        let originals = Vec::from_iter(annotations::originals(&self.cluster).map(restored));
         let homes = coverage.homes(&originals, is_rescued);
         let existing =
             detect::namespaces(&self.client, homes.namespaces().map(String::as_str).collect())
@@ -183,13 +183,14 @@ impl Session {
         Ok(desired.intents.keys().filter_map(pair).collect())
     }
 
-    /// Makes the plan's writes, telling `done` of each. Nothing is written unless all of it can be.
+    /// Makes the plan's writes, telling `done` of each. Call [`Self::preflight`] before any change.
     pub async fn converge(
         &mut self,
         desired: &Desired,
         mut done: impl FnMut(&Write),
     ) -> Result<Vec<Step>, Error> {
-        let (writes, after, steps) = self.preflight(desired).await?;
+        let (writes, after, steps) = plan::rehearse(&self.cluster, desired);
+        check(&steps)?;
         if self.is_dry_run {
             writes.iter().for_each(done);
             self.cluster = after;
@@ -222,12 +223,9 @@ impl Session {
         }
     }
 
-    /// Rehearses the plan, and has the apiserver dry-run the first write to each object.
-    pub async fn preflight(
-        &self,
-        desired: &Desired,
-    ) -> Result<(Vec<Write>, Configurations, Vec<Step>), Error> {
-        let (writes, after, steps) = plan::rehearse(&self.cluster, desired);
+    /// Has the apiserver dry-run the first write to each object, so that a refusal changes nothing.
+    pub async fn preflight(&self, desired: &Desired) -> Result<(), Error> {
+        let (writes, _, steps) = plan::rehearse(&self.cluster, desired);
         check(&steps)?;
         let mut tried = BTreeSet::new();
         for write in writes.iter().filter(|write| tried.insert(&write.object.key)) {
@@ -236,7 +234,7 @@ impl Session {
                 Err(error) => return Err(refused(&write.object.key, error)),
             }
         }
-        Ok((writes, after, steps))
+        Ok(())
     }
 
     /// Takes the check for an installed guard out of these twins' records, once. A running guard puts it back.
@@ -285,10 +283,6 @@ impl Session {
             .into())
     }
 
-    fn originals(&self) -> impl Iterator<Item = &Configuration> {
-        self.cluster.values().map(Arc::as_ref).filter(|live| !annotations::is_ours(live))
-    }
-
     fn unknown(&self, name: &str) -> Error {
         Error::unknown(&self.cluster, name)
     }
@@ -297,8 +291,7 @@ impl Session {
 impl Error {
     /// With the names that may have been meant.
     pub fn unknown(cluster: &Configurations, name: &str) -> Self {
-        let originals =
-            || cluster.values().map(Arc::as_ref).filter(|live| !annotations::is_ours(live));
+        let originals = || annotations::originals(cluster);
         let names = || originals().map(|live| live.key.name.as_str());
         // An apiserver's error names the entry, not the configuration.
         let has_entry = |live: &&Configuration| live.entries.iter().any(|entry| entry.name == name);

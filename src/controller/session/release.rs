@@ -32,7 +32,9 @@ impl Session {
             [SKIP, RELEASED, INLINED].iter().any(|name| live.annotations.contains_key(*name))
                 || live.entries.iter().any(has_condition)
         };
-        let touched = self.originals().filter(|live| is_touched(live)).map(|live| live.key.clone());
+        let touched = annotations::originals(&self.cluster)
+            .filter(|live| is_touched(live))
+            .map(|live| live.key.clone());
         let is_its = |key: &Key| guard.is_none_or(|guard| self.belongs_to(guard, key));
         touched.chain(annotations::twinned(&self.cluster)).filter(is_its).collect()
     }

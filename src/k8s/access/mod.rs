@@ -101,7 +101,9 @@ impl Access {
     async fn find(&self) -> Result<Server, ApiError> {
         // kube builds its TLS configuration from the process-wide provider.
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        self.request_timeout.inspect(|limit| _ = REQUEST_TIMEOUT.set(*limit));
+        if let Some(limit) = self.request_timeout {
+            let _ = REQUEST_TIMEOUT.set(limit);
+        }
         let context = match &self.contexts[..] {
             [] | [_] => self.contexts.first().filter(|it| !it.is_empty()),
             _ => return Err(ApiError::SeveralContexts),

@@ -67,16 +67,17 @@ impl Server {
             return self.over(tcp);
         };
         if proxy.uri().scheme_str().is_some_and(|it| it.starts_with("socks")) {
-            let socks = SocksV5::new(proxy.uri().clone(), tcp);
-            return self.over(
-                proxy
-                    .raw_auth()
-                    .into_iter()
-                    .fold(socks, |it, (user, password)| it.with_auth(user.into(), password.into())),
-            );
+            let mut socks = SocksV5::new(proxy.uri().clone(), tcp);
+            if let Some((user, password)) = proxy.raw_auth() {
+                socks = socks.with_auth(user.into(), password.into());
+            }
+            return self.over(socks);
         }
-        let tunnel = Tunnel::new(proxy.uri().clone(), self.with_tls(tcp, host(proxy.uri()))?);
-        self.over(proxy.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth))
+        let mut tunnel = Tunnel::new(proxy.uri().clone(), self.with_tls(tcp, host(proxy.uri()))?);
+        if let Some(credentials) = proxy.basic_auth() {
+            tunnel = tunnel.with_auth(credentials.clone());
+        }
+        self.over(tunnel)
     }
 
     fn over<C>(&self, connector: C) -> Result<Client, ApiError>

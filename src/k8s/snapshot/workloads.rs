@@ -20,13 +20,15 @@ impl Loader<'_> {
         namespaces.extend(agents.into_iter().flatten().map(|it| it.metadata.namespace));
 
         let is_drill = self.purpose == Purpose::Drill;
-        let kinds = &["DaemonSet", "ReplicaSet", "Deployment", "StatefulSet"]
-            [..if is_drill { 4 } else { 2 }];
+        let mut kinds = vec!["DaemonSet", "ReplicaSet"];
+        if is_drill {
+            kinds.extend(["Deployment", "StatefulSet"]);
+        }
         // A Deployment leaves its old ReplicaSets behind, scaled to nothing.
         let is_current = |it: &Workload| it.spec.replicas != Some(0) || it.kind != "ReplicaSet";
         let read = async |namespace: String| {
             let mut workloads = Vec::new();
-            for kind in kinds {
+            for kind in &kinds {
                 let listed = self.of_kind(kind, &namespace, &is_current).await;
                 workloads.extend(
                     self.noted(&format!("{kind}s in {namespace}"), listed).unwrap_or_default(),
@@ -69,8 +71,11 @@ impl Loader<'_> {
                 spec.template.needs().into_iter().map(|(resource, name)| {
                     (resource, metadata.namespace.clone(), name.to_owned())
                 });
-            if status.ready_replicas > 0 { &mut snapshot.existing } else { &mut unknown }
-                .extend(needs);
+            if status.ready_replicas > 0 {
+                snapshot.existing.extend(needs);
+            } else {
+                unknown.extend(needs);
+            }
         }
         unknown.retain(|it| it.0 != "secrets" && !snapshot.existing.contains(it));
         // One that cannot be read is taken to be missing, which promises nothing.
