@@ -1,10 +1,11 @@
 # What `serve` needs under `doctor`. It is all reading, and none of it is a Secret or a ConfigMap.
-# doctor.md says what each rule is for, and what `webhook-guard doctor` can use beyond it.
+# `webhook-guard doctor` can also use reader-rbac.yaml.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: webhook-guard-doctor
 rules:
+  # What the apiserver calls.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     verbs: [list]
@@ -14,21 +15,26 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [list]
+  # Selectors, installed CNIs, and which workloads and nodes are blocked.
   - apiGroups: [""]
     resources: [events, namespaces, nodes, pods]
     verbs: [list]
+  # Where each call goes.
   - apiGroups: [""]
     resources: [services]
     verbs: [get]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list]
+  # Blocked workloads.
   - apiGroups: [apps]
     resources: [daemonsets, replicasets]
     verbs: [list]
+  # What would restore an unavailable APIService.
   - apiGroups: [addons.cluster.x-k8s.io]
     resources: [clusterresourcesets]
     verbs: [list]
+  # Copies of the guard's condition.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, mutatingadmissionpolicies]
     verbs: [list]

@@ -1,22 +1,25 @@
 # What `serve` needs under `cluster`, for a guard named webhook-guard in kube-system that protects
-# my-webhook. security.md gives the reason for each rule. The chart renders the same from its values,
-# with `witness: true`.
+# my-webhook. The chart renders the same from its values, with `witness: true`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: webhook-guard
 rules:
+  # To follow the originals, and to fit all twins into one time budget.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     verbs: [list, watch]
+  # The match condition, and `inline`.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [my-webhook]
     verbs: [patch]
+  # The twins. Server-side apply lets RBAC limit creation by name.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [my-webhook--guard]
     verbs: [create, patch, delete]
+  # To prove reach, and to share state between replicas.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [0--webhook-guard-canary]
@@ -26,12 +29,14 @@ rules:
     resources: [installations]
     resourceNames: [webhook-guard]
     verbs: [get]
+  # To find webhooks without DNS or kube-proxy. It watches only their namespaces.
   - apiGroups: [""]
     resources: [services]
     verbs: [list, watch]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  # To see which CNI is installed, and whether a named webhook's namespace exists.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list]
@@ -47,9 +52,11 @@ rules:
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [0--webhook-guard-witness]
     verbs: [create, patch]
+  # To see a copy of the condition.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, mutatingadmissionpolicies]
     verbs: [list, watch]
+  # To find the platform, where its version does not show it.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterrolebindings]
     resourceNames:
@@ -66,6 +73,7 @@ rules:
       - csi-gce-pd-controller-attacher-binding
       - vsphere-csi-controller-binding
     verbs: [get]
+  # To notice a hang or an error after the handshake.
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch]
@@ -83,10 +91,12 @@ rules:
     resources: [secrets]
     resourceNames: [webhook-guard-ca]
     verbs: [get, create, patch]
+  # For the canary's dry run; nothing is stored.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [webhook-guard-canary]
     verbs: [create, patch]
+  # The record and the replicas' status. Without this it keeps only its ledger.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [webhook-guard-record, webhook-guard-status]

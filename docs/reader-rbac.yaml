@@ -1,21 +1,25 @@
 # What the commands `doctor` and `drill` use beyond doctor-rbac.yaml. None of it is a Secret.
-# doctor.md says what each rule is for.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: webhook-guard-reader
 rules:
+  # The apiserver's count of failed calls.
   - nonResourceURLs: [/metrics]
     verbs: [get]
+  # Whether what pods need exists, and which ClusterResourceSet holds an APIService.
   - apiGroups: [""]
     resources: [configmaps, namespaces, serviceaccounts]
     verbs: [get]
+  # A Service in the wrong namespace.
   - apiGroups: [""]
     resources: [services]
     verbs: [list]
+  # What `drill` must start.
   - apiGroups: [apps]
     resources: [deployments, statefulsets]
     verbs: [list]
+  # Which platform this is.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterrolebindings]
     verbs: [get]
