@@ -83,6 +83,15 @@ impl Credentials {
         }
         issued.token.as_deref().filter(|it| !it.is_empty()).map(bearer).transpose()
     }
+
+    /// After a 401, as in kubectl: the next call logs in again, unless another has already.
+    pub async fn expire(&self, refused: &HeaderValue) {
+        let Some((_, issued)) = &self.plugin else { return };
+        let mut issued = issued.lock().await;
+        if issued.token.as_deref().is_some_and(|it| bearer(it).is_ok_and(|it| it == refused)) {
+            issued.expiration_timestamp = Some(Timestamp::MIN);
+        }
+    }
 }
 
 fn load(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Uri};
 use hyper::rt::{Read, Write};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
@@ -99,24 +99,26 @@ impl Server {
             .pool_timer(TokioTimer::new())
             .build::<_, Body>(connector);
         let (credentials, impersonation) = (self.credentials.clone(), self.impersonation.clone());
-        let sign = move |mut request: Request<Body>| {
+        let send = move |mut request: Request<Body>| {
             // A dry run as another user has its own.
             if !request.headers().contains_key(IMPERSONATE_USER) {
                 request.headers_mut().extend(impersonation.clone());
             }
-            let credentials = credentials.clone();
+            let (http, credentials) = (http.clone(), credentials.clone());
             async move {
-                request
-                    .headers_mut()
-                    .extend(credentials.authorization().await?.map(|it| (AUTHORIZATION, it)));
-                Ok::<_, BoxError>(request)
+                let token = credentials.authorization().await?;
+                request.headers_mut().extend(token.clone().map(|it| (AUTHORIZATION, it)));
+                let response = http.request(request).await?;
+                if let (Some(token), StatusCode::UNAUTHORIZED) = (token, response.status()) {
+                    credentials.expire(&token).await;
+                }
+                Ok::<_, BoxError>(response)
             }
         };
         let service = ServiceBuilder::new()
             .layer(self.config.base_uri_layer())
             .option_layer(self.config.auth_layer().map_err(|error| no_cluster(&error))?)
-            .filter_async(sign)
-            .service(http.map_err(BoxError::from));
+            .service_fn(send);
         Ok(Client::new(service, "default"))
     }
 

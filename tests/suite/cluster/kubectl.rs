@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 
 use crate::shipping::run;
 use crate::support::apiserver::Cluster;
-use crate::support::guard::{BINARY, Output, merge};
+use crate::support::guard::{BINARY, Output, Setup, merge};
 use crate::support::pki::{Ca, base64};
 use crate::support::tunnel::Tunnel;
 use crate::support::valve::Valve;
 use crate::support::webhook::{Fault, Webhook};
-use crate::support::{Folder, assert_has, free_address};
+use crate::support::{Folder, assert_has, free_address, wait_until};
 
 const ODD: &str = "\
 preferences: {}
@@ -123,6 +123,7 @@ fn wherever_kubectl_reaches_the_cluster_so_does_the_guard() {
     let laptop = Laptop::new();
     let (home, port) = (&laptop.home, laptop.cluster.address.port());
     let (tunnel, dead) = (Tunnel::to(laptop.cluster.address), format!("http://{}", free_address()));
+    let secure = Tunnel::behind_tls(laptop.cluster.address, &laptop.cluster.ca);
     let proxy = format!("http://ann:p%40ss@{}", tunnel.address);
     let named = |host: &str| json!({"server": format!("https://{host}:{port}"), "tls-server-name": "localhost"});
     // Only a proxy leads to the first. The second is this machine, but Go does not count it as loopback.
@@ -213,6 +214,7 @@ fn wherever_kubectl_reaches_the_cluster_so_does_the_guard() {
             direct().env("HTTPS_PROXY", &dead).env("no_proxy", format!("0.0.0.0:{port}")),
         ),
         ("proxy-url", by_proxy_url(&proxy).env("NO_PROXY", "*")),
+        ("a proxy behind TLS", by_proxy_url(&format!("https://ann:p%40ss@{}", secure.address))),
         ("SOCKS", by_proxy_url(&format!("socks5://{}", tunnel.address))),
     ];
     for (name, case) in cases {
@@ -294,4 +296,24 @@ fn as_a_plugin_it_logs_in_once_and_suggests_itself_by_that_name() {
             " -- webhook-guard status",
         ],
     );
+}
+
+#[test]
+#[ignore = "needs kube-apiserver and openssl: run `make test`"]
+fn a_guard_whose_token_is_refused_runs_the_exec_plugin_again() {
+    let laptop = Laptop::new();
+    let case = user(laptop.plugin("login.sh", json!({"token": "revoked"})));
+    laptop.guard(&case).failure(&["does not accept these credentials"]);
+    assert_eq!(laptop.home.read("runs").lines().count(), 1);
+
+    let mut setup = Setup::new()
+        .with(json!({"cluster": {"protect": [{"name": "hook", "mode": "observe"}]}}))
+        .kubeconfig(&laptop.home.path("config"));
+    setup.prelude = format!("export HOME='{}'", laptop.home.path(""));
+    let guard = setup.spawn();
+    wait_until("it is refused", || guard.process.log().contains("does not accept"));
+    // By a rename, since the plugin may be running.
+    laptop.plugin("renewed.sh", json!({"token": "admin"}));
+    std::fs::rename(laptop.home.path("renewed.sh"), laptop.home.path("login.sh")).unwrap();
+    guard.await_ready();
 }

@@ -2,13 +2,15 @@
 
 use std::io::Result;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, JoinSet};
+use webhook_guard::trust::tls;
 
 use super::RUNTIME;
-use super::pki::base64;
+use super::pki::{Ca, base64};
 
 /// Over HTTP it wants the user `ann`, with the password `p@ss`.
 pub struct Tunnel {
@@ -18,19 +20,36 @@ pub struct Tunnel {
 
 impl Tunnel {
     pub fn to(far: SocketAddr) -> Self {
+        Self::serving(move |near| relay(near, far))
+    }
+
+    pub fn behind_tls(far: SocketAddr, ca: &Ca) -> Self {
+        let mut config = tls::server_config(&ca.loopback().identity().unwrap(), None).unwrap();
+        config.alpn_protocols.clear();
+        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+        Self::serving(move |near| {
+            let accepting = acceptor.accept(near);
+            async move { relay(accepting.await?, far).await }
+        })
+    }
+
+    fn serving<F>(serve: impl Fn(TcpStream) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
         let listener = RUNTIME.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let address = listener.local_addr().unwrap();
         let task = RUNTIME.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((near, _)) = listener.accept().await {
-                connections.spawn(relay(near, far));
+                connections.spawn(serve(near));
             }
         });
         Self { address, task }
     }
 }
 
-async fn relay(mut near: TcpStream, far: SocketAddr) -> Result<()> {
+async fn relay(mut near: impl AsyncRead + AsyncWrite + Unpin, far: SocketAddr) -> Result<()> {
     let mut head = vec![near.read_u8().await?];
     if head == [5] {
         let methods = near.read_u8().await?;
