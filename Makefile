@@ -28,7 +28,7 @@ test-1.30:
 e2e: tools
 	@tests/suite/nodes/machine.sh check
 	$(MAKE) image dist REPOSITORY=webhook-guard IMAGE=webhook-guard:$(VERSION) TARGETS=$(HOST)
-	cargo test --locked --test suite -- --ignored --test-threads 2 nodes::$(ONLY)
+	cargo test --locked --test suite -- --ignored --test-threads 3 nodes::$(ONLY)
 
 lint: tools
 	cargo fmt --check
@@ -72,8 +72,10 @@ tools:
 soak: tools
 	SOAK_SECONDS=$${SOAK_SECONDS:-1800} cargo test --locked --test suite -- --include-ignored --nocapture fire::
 
+# Measures the image's build. ONLY=NAME picks one.
 bench: tools
-	cargo bench --profile dist --locked
+	.ci/build.sh
+	WEBHOOK_GUARD_BINARY=$(CURDIR)/target/$(HOST)/dist/webhook-guard cargo bench --locked $(if $(ONLY),--bench $(ONLY))
 
 # Fails if the unit tests miss a change to the code that decides; see .cargo/mutants.toml.
 mutants:

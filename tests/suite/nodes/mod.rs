@@ -1,6 +1,7 @@
 //! The incidents, on real kubelets. `make e2e` runs these.
 
 mod day_two;
+mod dead_on_everything;
 mod doctor;
 mod gmsa;
 mod image;
@@ -13,4 +14,3 @@ mod repair;
 mod ring;
 mod standby;
 mod too_late;
-mod worst_case;

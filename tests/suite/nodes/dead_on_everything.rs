@@ -1,4 +1,4 @@
-//! A dead webhook on every write of everything.
+//! A dead webhook on every write of everything. It is the longest scenario, so its name sorts early.
 
 use serde_json::{Value, json};
 
