@@ -2,6 +2,7 @@
 
 mod envelope;
 mod go_json;
+pub mod message;
 mod naming;
 pub mod replay;
 pub mod reply;

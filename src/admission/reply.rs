@@ -26,6 +26,10 @@ pub fn deny(request: &Envelope, message: &str) -> Bytes {
     review(request, json!({"uid": request.uid, "allowed": false, "status": status}))
 }
 
+/// How the two warnings start. `report --recheck` knows a dry run that got no verdict by these.
+pub const BYPASSED: &str = "bypassed the failing webhook";
+pub const OVERRIDDEN: &str = "the webhook's denial was overridden";
+
 /// The denial with which the guard answers a canary, to show that it was reached.
 pub const CANARY_DENIAL: &str = "the canary reached the guard";
 

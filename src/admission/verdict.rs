@@ -118,6 +118,10 @@ impl Denial {
     pub fn text(&self) -> &str {
         if self.message.is_empty() { &self.reason } else { &self.message }
     }
+
+    pub fn contains(&self, text: &str) -> bool {
+        self.message.contains(text) || self.reason.contains(text)
+    }
 }
 
 #[derive(Default)]

@@ -51,14 +51,13 @@ pub fn uncovered(context: &Context<'_>) -> Vec<Finding> {
         );
         let finding = Finding::new(Code::AgentUncovered, Severity::Warning, summary)
             .about(objects(hooks()))
-            .seen(
+            .evidence(
                 hits.iter().map(|(hook, step)| format!("{}: {step} in {namespace}", hook.shown())),
             )
-            .so(
-                ["while the webhook is down, new nodes lack that agent, even with the guard"
-                    .into()],
-            )
-            .unless(hooks().flat_map(Hook::undecided));
+            .consequences([
+                "while the webhook is down, new nodes lack that agent, even with the guard".into(),
+            ])
+            .undecided(hooks().flat_map(Hook::undecided));
         let rule = serde_json::json!({"namespaces": [namespace]});
         let rescue = context
             .commands

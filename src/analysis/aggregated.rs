@@ -40,14 +40,15 @@ pub fn apis(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
             let name = &diagnosis.target.object.name;
             let mut finding = Finding::new(Code::ApiserviceUnavailable, Severity::Error, summary)
                 .about([diagnosis.target.object.clone()])
-                .seen([format!("{name}: {}: {}", outage.reason, excerpt(&outage.message, 300))])
-                .so(consequences(context));
+                .evidence([format!("{name}: {}: {}", outage.reason, excerpt(&outage.message, 300))])
+                .consequences(consequences(context));
             let faults = || diagnosis.faults.iter().filter(|f| f.severity == Severity::Error);
             for fault in faults() {
-                finding = finding.seen([fault.summary.clone()]).seen(fault.evidence.clone());
+                finding =
+                    finding.evidence([fault.summary.clone()]).evidence(fault.evidence.clone());
             }
             if outage.message.ends_with(": 404") {
-                finding = finding.seen(["its server answers 404, so it no longer serves this API: the APIService is obsolete".into()]);
+                finding = finding.evidence(["its server answers 404, so it no longer serves this API: the APIService is obsolete".into()]);
             }
             finding = finding.cure("If the API is still wanted, mend its server.", []);
             for fault in faults().filter(|fault| !fault.cure.is_empty()) {
@@ -87,7 +88,7 @@ fn removal(
     for restorer in restorers {
         let verb = if restorer.is_certain { "will" } else { "may" };
         let Restorer { who, advice, command, .. } = restorer;
-        finding = finding.so([format!("if it is only deleted, {who} {verb} restore it")]);
+        finding = finding.consequences([format!("if it is only deleted, {who} {verb} restore it")]);
         finding = finding.cure(format!("If it is obsolete, first {advice}"), command.clone());
     }
     finding.cure("Then delete it:", deletions)

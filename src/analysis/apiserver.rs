@@ -32,8 +32,8 @@ pub fn sight(context: &Context<'_>, target: &CallTarget, is_served: bool) -> Sig
     let fault = |severity, seen: String, hangs| {
         let summary = format!("The apiserver's own calls to {address} fail.");
         let finding = Finding::new(Code::ApiserverCannotCall, severity, summary)
-            .seen([seen])
-            .seen(is_served.then(|| "it finishes a TLS handshake with doctor".into()))
+            .evidence([seen])
+            .evidence(is_served.then(|| "it finishes a TLS handshake with doctor".into()))
             .cure("Open the path from the control plane to the pods' port: a firewall, a security group, a NetworkPolicy or Konnectivity. If that is open, the server hangs or answers with errors: see its log.", []);
         Sight::Fault { finding: Box::new(finding), hangs }
     };

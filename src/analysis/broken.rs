@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
+
 use super::hook::Hook;
 use super::{Code, Context, Diagnosis, Finding, Severity, agents, grouped, scope, timeouts};
-use crate::model::{CallTarget, Role, ServiceRef};
+use crate::model::{CallTarget, Role};
 use crate::text::first_few;
 
 pub fn webhooks(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
@@ -23,11 +25,10 @@ pub fn webhooks(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> 
         finding.cure = [finding.cure.as_str(), &fault.cure].join("\n").trim().to_owned();
         finding = further_cures(context, finding, &affected);
         if fault.code == Code::ServiceMissing {
-            let deletions =
-                affected.iter().map(|s| (context.commands.delete(&s.target.object), ()));
+            let deletions = affected.iter().map(|it| context.commands.delete(&it.target.object));
             finding = finding.cure(
                 "Install the webhook again. If it was removed on purpose, delete what it left behind:",
-                grouped(deletions).into_iter().map(|(command, _)| command),
+                deletions.unique(),
             );
         }
         finding
@@ -50,7 +51,7 @@ fn consequences(
     let called = hooks.iter().filter(|(hook, _)| hook.has_rules());
     for (fails_closed, entries) in grouped(called.map(|(h, _)| (h.fails_closed(), h.shown()))) {
         let entries = first_few(entries, 4);
-        finding = finding.so([match fails_closed {
+        finding = finding.consequences([match fails_closed {
             true => format!("the apiserver refuses {share} requests that match: {entries}"),
             false if is_stalled() => {
                 format!("requests that match wait until they are refused: {entries}")
@@ -62,11 +63,12 @@ fn consequences(
     }
     if finding.consequences.is_empty() {
         finding.severity = Severity::Warning;
-        return finding.so(["nothing yet: it has no rules, so it is never called".into()]);
+        return finding
+            .consequences(["nothing yet: it has no rules, so it is never called".into()]);
     }
     let blocking = hooks.iter().filter(|(hook, _)| hook.fails_closed());
     let first = blocking.filter_map(|(hook, gated)| Some((hook, gated.first()?))).next();
-    finding.so(first.map(|(hook, first)| {
+    finding.consequences(first.map(|(hook, first)| {
         let verb = if hook.undecided().is_empty() { "are" } else { "may be" };
         format!("critical requests {verb} among them, such as {first}")
     }))
@@ -80,47 +82,58 @@ fn first_cure(
     hooks: &[(&Hook, Vec<String>)],
 ) -> Finding {
     let dead = diagnoses.iter().filter(|it| it.is_dead && it.target.role == Role::Admission);
-    let holds = |hook: &Hook, other: &Diagnosis| {
-        let service = other.target.config.service.as_ref().filter(|it| it.namespace != "default");
-        let exists =
-            service.filter(|it| context.snapshot.backend(it).is_none_or(|it| it.service.is_some()));
-        hook.fails_closed()
-            && exists.is_some_and(|service| scope::service_gate(context, hook, service).is_some())
-    };
+    let blocks_a_start = |hook: &Hook| dead.clone().any(|it| blocks_start_of(context, hook, it));
     let (mut names, mut also) = (BTreeSet::new(), BTreeSet::new());
     for (hook, gated) in hooks.iter().filter(|(hook, _)| hook.fails_closed()) {
-        let (name, agents) = (&hook.object.name, agents::gated(context, hook));
-        let home = |service: Option<&ServiceRef>| service.map(|it| it.namespace.clone());
-        let is_beside =
-            |it: &&Diagnosis| home(it.target.config.service.as_ref()) == home(hook.service());
-        let (own, others): (Vec<_>, Vec<_>) =
-            dead.clone().filter(|it| holds(hook, it)).partition(is_beside);
+        let agents = agents::gated(context, hook);
+        let blocked = dead.clone().filter(|it| blocks_start_of(context, hook, it));
+        let (own, others): (Vec<_>, Vec<_>) = blocked.partition(|it| shares_namespace(hook, it));
         let blocks_others = !gated.is_empty() || !others.is_empty();
-        // One that blocks only itself, or what any tenant can make look like an agent, may be a tenant's.
-        // A rescue would open its namespace at every other webhook that gates it. That is for a person to decide.
-        let is_alone = |own: &Diagnosis| {
-            context.hooks.iter().all(|it| it.object.name == *name || !holds(it, own))
-        };
-        let is_suggested = !own.is_empty() || !agents.is_empty();
-        let is_safe = || diagnoses.iter().filter(is_beside).all(is_alone);
-        finding.broken.extend((blocks_others || is_suggested && is_safe()).then(|| name.clone()));
-        names.extend((blocks_others || is_suggested).then_some(name.as_str()));
-        let is_in_the_way = |it: &&&Diagnosis| {
-            context
-                .hook(&it.target)
-                .is_some_and(|hook| dead.clone().any(|other| holds(hook, other)))
-        };
-        names.extend(others.iter().filter(is_in_the_way).map(|it| it.target.object.name.as_str()));
+        if blocks_others || !own.is_empty() || !agents.is_empty() {
+            names.insert(hook.object.name.as_str());
+            // One that blocks only itself, or what any tenant can make look like an agent, may be a tenant's.
+            // A rescue would open its namespace at every other webhook that gates it. That is for a person to decide.
+            if blocks_others || !is_gated_by_another(context, diagnoses, hook) {
+                finding.broken.insert(hook.object.name.clone());
+            }
+        }
+        for other in others {
+            if context.hook(&other.target).is_some_and(blocks_a_start) {
+                names.insert(other.target.object.name.as_str());
+            }
+        }
         also.extend(agents);
     }
-    let prose = match also.is_empty() && names.iter().all(|it| finding.broken.contains(*it)) {
-        _ if names.is_empty() => return finding,
-        true => "First let critical requests through; tenants stay blocked:",
-        false => {
-            "First let critical requests through. That opens each named webhook's namespace and each --also, so drop any in which tenants write:"
-        }
+    if names.is_empty() {
+        return finding;
+    }
+    let prose = if also.is_empty() && names.iter().all(|it| finding.broken.contains(*it)) {
+        "First let critical requests through; tenants stay blocked:"
+    } else {
+        "First let critical requests through. That opens each named webhook's namespace and each --also, so drop any in which tenants write:"
     };
     finding.cure(prose, [context.commands.rescue(names, &also)])
+}
+
+fn blocks_start_of(context: &Context<'_>, hook: &Hook, server: &Diagnosis) -> bool {
+    let Some(service) = &server.target.config.service else { return false };
+    let may_exist = context.snapshot.backend(service).is_none_or(|it| it.service.is_some());
+    hook.fails_closed()
+        && service.namespace != "default"
+        && may_exist
+        && scope::service_gate(context, hook, service).is_some()
+}
+
+fn shares_namespace(hook: &Hook, server: &Diagnosis) -> bool {
+    let theirs = server.target.config.service.as_ref();
+    theirs.map(|it| &it.namespace) == hook.service().map(|it| &it.namespace)
+}
+
+/// Whether another configuration can block the start of a server in its namespace.
+fn is_gated_by_another(context: &Context<'_>, diagnoses: &[Diagnosis], hook: &Hook) -> bool {
+    let others = context.hooks.iter().filter(|it| it.object.name != hook.object.name);
+    let beside = diagnoses.iter().filter(|it| shares_namespace(hook, it));
+    others.cartesian_product(beside).any(|(other, server)| blocks_start_of(context, other, server))
 }
 
 fn further_cures(context: &Context<'_>, finding: Finding, affected: &[&Diagnosis]) -> Finding {
@@ -164,9 +177,9 @@ pub fn conversions(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Findin
         }));
         let (code, summary) = (fault.code.as_ref(), &fault.summary);
         let summary = format!("Its conversion webhook is broken ({code}). {summary}");
-        let finding = Finding { code: Code::ConversionBroken, summary, ..finding }.so(effects
-            .into_iter()
-            .map(|(effect, crds)| format!("{}: {effect}", first_few(crds, 3))));
+        let finding = Finding { code: Code::ConversionBroken, summary, ..finding }.consequences(
+            effects.into_iter().map(|(effect, crds)| format!("{}: {effect}", first_few(crds, 3))),
+        );
         match fault.code {
             Code::ServiceMissing if finding.cure.is_empty() => finding.cure("Install its operator again. A conversion cannot be bypassed, and deleting the CRD deletes all its objects.", []),
             _ => finding,

@@ -2,6 +2,8 @@
 
 use jiff::Timestamp;
 
+use itertools::Itertools;
+
 use super::commands::named;
 use super::service::Dials;
 use super::{Code, Context, Finding, Severity, grouped};
@@ -46,7 +48,7 @@ pub fn fault(
 
 fn invalid(target: &CallTarget, why: String, cure: &str) -> Finding {
     let summary = format!("Its caBundle cannot verify {}.", target.address());
-    let fault = Finding::new(Code::BundleInvalid, Severity::Error, summary).seen([why]);
+    let fault = Finding::new(Code::BundleInvalid, Severity::Error, summary).evidence([why]);
     match &target.injector {
         Some(annotation) => fault.cure(
             format!("{cure} The annotation {} asks an injector to do that, so check that it runs, and that its source exists.", excerpt(annotation, 200)),
@@ -83,14 +85,14 @@ fn untrusted(
     let severity = if doubt.is_some() { Severity::Warning } else { Severity::Error };
     let mut fault = Finding::new(Code::CertificateUntrusted, severity, summary);
     for (problem, places) in &problems {
-        fault = fault.seen([format!("{}: {}", listed(places), problem.cause())]);
+        fault = fault.evidence([format!("{}: {}", listed(places), problem.cause())]);
     }
-    for (cure, _) in grouped(problems.iter().map(|(problem, _)| (problem.cure(), ()))) {
+    for cure in problems.iter().map(|(problem, _)| problem.cure()).unique() {
         fault = fault.cure(cure, []);
     }
     let fault = fault
-        .seen((!good.is_empty()).then(|| format!("trusted: {}", first_few(&good, 5))))
-        .unless(doubt.map(String::from));
+        .evidence((!good.is_empty()).then(|| format!("trusted: {}", first_few(&good, 5))))
+        .undecided(doubt.map(String::from));
     Some(restart(context, fault, problems.iter().flat_map(|(_, places)| places.iter().copied())))
 }
 
@@ -104,7 +106,7 @@ fn expiring(context: &Context<'_>, target: &CallTarget, dials: &Dials<'_>) -> Op
     let line = |(certificate, places): &(&Summary, Vec<&Place>)| {
         format!("{}: {certificate} expires at {}", listed(places), certificate.not_after)
     };
-    let fault = lapsing(context, target, end).seen(soon.iter().map(line));
+    let fault = lapsing(context, target, end).evidence(soon.iter().map(line));
     Some(restart(context, fault, soon.iter().flat_map(|(_, places)| places.iter().copied())))
 }
 
@@ -117,7 +119,7 @@ fn bundle_dates(context: &Context<'_>, target: &CallTarget, bundle: &Bundle) -> 
         return Some(invalid(target, why, "Renew the CA, and put it in the caBundle."));
     }
     let seen = format!("the caBundle's longest-lived certificate, {last}, expires at {end}");
-    is_due(context, &last).then(|| lapsing(context, target, end).seen([seen]))
+    is_due(context, &last).then(|| lapsing(context, target, end).evidence([seen]))
 }
 
 fn lapsing(context: &Context<'_>, target: &CallTarget, end: Timestamp) -> Finding {

@@ -6,7 +6,8 @@ use std::fmt;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::drill::board::{Board, Knot, knots};
+use super::drill::board::Board;
+use super::drill::deadlocks::{Deadlock, deadlocks};
 use super::drill::guard::Guard;
 use super::drill::units::{self, Role, Unit};
 use super::drill::{Link, cycle_links};
@@ -24,24 +25,21 @@ pub struct Cycle {
 pub fn find<'a>(context: &'a Context<'_>, units: &'a [Unit]) -> Vec<(Vec<&'a Hook>, Vec<Link>)> {
     let guard = Guard::new(context.snapshot, context.criteria.coverage.as_ref(), false);
     // One that gates itself is a finding of its own, and so is a sum of timeouts.
-    let is_called = |hook: &Hook, unit: &Unit, _: &_| {
-        let is_own = hook
-            .service()
-            .is_some_and(|it| unit.serves.contains(&(it.namespace.clone(), it.name.clone())));
-        hook.fails_closed() && !is_own
-    };
+    let is_called =
+        |hook: &Hook, unit: &Unit, _: &_| hook.fails_closed() && !unit.is_server_of(hook);
     let board = Board::new(context, units, &guard, |_| true, is_called);
     let mut state = board.start();
     board.play(&mut state, &[]);
     let dead = board.dead(&state);
-    let of = |knot: Knot| {
-        let blocks = knot.members.iter().flat_map(|unit| board.blocks(*unit, &dead));
+    let of = |deadlock: Deadlock| {
+        let blocks = deadlock.members.iter().flat_map(|unit| board.blocks(*unit, &dead));
         let gates =
             blocks.flat_map(|block| block.gates).sorted().dedup().map(|at| &board.gates[at]);
-        let inside = gates.filter(|gate| gate.servers.iter().any(|it| knot.members.contains(it)));
-        (inside.map(|gate| gate.hook).collect(), cycle_links(&board, &state, &knot.cycle))
+        let inside =
+            gates.filter(|gate| gate.servers.iter().any(|it| deadlock.members.contains(it)));
+        (inside.map(|gate| gate.hook).collect(), cycle_links(&board, &state, &deadlock.cycle))
     };
-    knots(&board.waits(&state)).into_iter().map(of).collect()
+    deadlocks(&board.waits(&state)).into_iter().map(of).collect()
 }
 
 pub fn webhooks(context: &Context<'_>) -> Vec<Unit> {
@@ -50,7 +48,7 @@ pub fn webhooks(context: &Context<'_>) -> Vec<Unit> {
 
 pub fn findings(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
     let finding = |(hooks, links): (Vec<&Hook>, Vec<Link>)| {
-        let is_dead = |hook: &&Hook| diagnoses.iter().any(|it| it.is_dead && it.is_of(hook));
+        let is_dead = |hook: &&Hook| hook.is_dead(diagnoses);
         let (severity, summary) = match hooks.iter().all(is_dead) {
             true => (
                 Severity::Error,
@@ -70,8 +68,8 @@ pub fn findings(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> 
         };
         let finding = Finding::new(Code::WebhookCycle, severity, summary)
             .about(objects(hooks.iter().copied()))
-            .seen(links.into_iter().map(line))
-            .unless(hooks.iter().flat_map(|hook| hook.undecided()));
+            .evidence(links.into_iter().map(line))
+            .undecided(hooks.iter().flat_map(|hook| hook.undecided()));
         let finding = match severity {
             Severity::Error => finding.rescue(
                 context,

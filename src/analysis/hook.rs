@@ -2,9 +2,11 @@
 
 use itertools::Itertools;
 
+use super::Diagnosis;
 use super::requests::Request;
 use super::start::Write;
 use crate::admission::Phase;
+use crate::model::CallTarget;
 use crate::model::Key;
 use crate::model::annotations::{self, Scope, TWIN_SUFFIX};
 use crate::model::conditions::{self, is_guards};
@@ -122,6 +124,14 @@ impl Hook {
         let name = &self.object.name;
         let original = name.strip_suffix(TWIN_SUFFIX).filter(|_| self.is_twin).unwrap_or(name);
         Object { name: original.to_owned(), ..self.object.clone() }
+    }
+
+    pub fn is(&self, target: &CallTarget) -> bool {
+        self.entry.name == target.entry && self.object == target.object
+    }
+
+    pub(super) fn is_dead(&self, diagnoses: &[Diagnosis]) -> bool {
+        diagnoses.iter().any(|it| it.is_dead && it.is_of(self))
     }
 
     pub fn service(&self) -> Option<&ServiceRef> {

@@ -24,6 +24,7 @@ mod terminating;
 mod tests;
 mod timeouts;
 pub mod trials;
+mod unclaimed;
 mod workloads;
 
 use std::cmp::Reverse;
@@ -80,7 +81,7 @@ struct Diagnosis {
 
 impl Diagnosis {
     fn is_of(&self, hook: &Hook) -> bool {
-        self.target.entry == hook.entry.name && self.target.object == hook.object
+        hook.is(&self.target)
     }
 }
 
@@ -88,8 +89,8 @@ impl Diagnosis {
 pub fn check(snapshot: &Snapshot, repaired: &Configurations, criteria: &Criteria) -> Report {
     let context = Context::new(snapshot, criteria);
     let mut unchecked = snapshot.unchecked.clone();
-    let diagnose = |target| diagnose(&context, target, &mut unchecked);
-    let diagnoses: Vec<_> = snapshot.call_targets().into_iter().map(diagnose).collect();
+    let targets = snapshot.call_targets().into_iter();
+    let diagnoses: Vec<_> = targets.map(|it| diagnose(&context, it, &mut unchecked)).collect();
 
     let mut findings = broken::webhooks(&context, &diagnoses);
     findings.extend(workloads::blocked(&context, &diagnoses));
@@ -103,7 +104,7 @@ pub fn check(snapshot: &Snapshot, repaired: &Configurations, criteria: &Criteria
     findings.extend(timeouts::on_leases(&context));
     findings.extend(timeouts::add_up(&context, &diagnoses));
     findings.extend(protection::pairs(&context, &diagnoses, repaired, &mut unchecked));
-    findings.extend(protection::unclaimed(&context));
+    findings.extend(unclaimed::namespaces(&context));
     findings.extend(policies::copies(&context));
     unchecked.sort();
     unchecked.dedup();
@@ -199,8 +200,7 @@ impl<'a> Context<'a> {
     }
 
     fn hook(&self, target: &CallTarget) -> Option<&Hook> {
-        let is_it = |hook: &&Hook| hook.entry.name == target.entry && hook.object == target.object;
-        self.hooks.iter().find(is_it)
+        self.hooks.iter().find(|hook| hook.is(target))
     }
 }
 

@@ -18,7 +18,7 @@ pub fn copies(context: &Context<'_>) -> Vec<Finding> {
         (is_named || !seen.is_empty()).then(|| {
             Finding::new(Code::ConditionCopied, Severity::Error, summary)
                 .about([Object { kind, name: policy.metadata.name.clone() }])
-                .seen(seen)
+                .evidence(seen)
                 .cure(cure, [])
         })
     };

@@ -1,4 +1,4 @@
-//! The guard's own work: `protection-incomplete`, `twin-stale`, `wait-shortened` and `unclaimed-namespace`.
+//! The guard's own work: `protection-incomplete`, `twin-stale` and `wait-shortened`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,8 +9,7 @@ use crate::model::installation::Installation;
 use crate::model::{
     Configuration, Configurations, Entry, Gap, Key, Object, Role, Unchecked, timeouts,
 };
-use crate::policy::presets::claimable;
-use crate::shell::{program, shell_word};
+use crate::shell::program;
 use crate::text::first_few;
 
 pub fn pairs(
@@ -21,9 +20,8 @@ pub fn pairs(
 ) -> Vec<Finding> {
     let cluster = &context.snapshot.configurations;
     let twinned = annotations::twinned(cluster);
-    let marked = cluster
-        .values()
-        .filter(|c| !annotations::is_ours(c) && c.entries.iter().any(conditions::has_condition));
+    let marked = annotations::originals(cluster)
+        .filter(|it| it.entries.iter().any(conditions::has_condition));
     let keys: BTreeSet<_> = twinned.chain(marked.map(|original| original.key.clone())).collect();
 
     let mut faults = Vec::new();
@@ -68,7 +66,9 @@ impl Pair<'_> {
     fn uninstalled(&self) -> Option<Finding> {
         let all =
             Vec::from_iter(self.original?.entries.iter().flat_map(conditions::guard_conditions));
-        all.iter().all(|it| self.context.snapshot.has_lapsed(it)).then_some(())?;
+        if !all.iter().all(|it| self.context.snapshot.has_lapsed(it)) {
+            return None;
+        }
         let user = Installation::named_in(all.first()?)?.user();
         Some(
             Finding::new(
@@ -76,10 +76,10 @@ impl Pair<'_> {
                 Severity::Warning,
                 "Its guard was uninstalled, and left its condition.",
             )
-            .seen([format!(
+            .evidence([format!(
                 "the condition holds only while {user} has the guard's ClusterRole, and it has not"
             )])
-            .so(["every request goes to the webhook, and nothing is protected".into()])
+            .consequences(["every request goes to the webhook, and nothing is protected".into()])
             .cure(
                 "Install the guard again, or remove what it left:",
                 [format!("{} release --all{}", program(), self.context.commands.flags)],
@@ -105,7 +105,7 @@ impl Pair<'_> {
             // `render` prints a twin by itself, for Git to apply beside a vendor's chart.
             return self.context.snapshot.is_live.then(|| {
                 fault(Severity::Warning, "It is the twin of a configuration that does not exist.")
-                    .seen([format!("there is no {}", self.key.name)])
+                    .evidence([format!("there is no {}", self.key.name)])
                     .cure("Install the original, or remove the twin:", [self.run("release")])
             });
         };
@@ -121,29 +121,31 @@ impl Pair<'_> {
             return Some(
                 self.mend(
                     fault(severity, "It has the guard's condition, but no twin.")
-                        .seen([format!(
+                        .evidence([format!(
                             "{} leaves critical requests to {twin_name}, which was not found",
                             first_few(names(true), 4)
                         )])
-                        .so([self.skipped(), "they leave no trace".into()]),
+                        .consequences([self.skipped(), "they leave no trace".into()]),
                 ),
             );
         }
         let bare = Some(names(false)).filter(|bare| !bare.is_empty())?;
         let bare = first_few(bare, 4);
         let fault = fault(Severity::Warning, "It has a twin, but lacks the guard's condition.")
-            .seen([format!(
+            .evidence([format!(
                 "{twin_name} exists, and there is no matchCondition {CONDITION} on {bare}"
             )])
-            .so(["critical requests still depend on the webhook, and may reach it twice".into()]);
+            .consequences([
+                "critical requests still depend on the webhook, and may reach it twice".into(),
+            ]);
         Some(self.mend(fault))
     }
 
     fn damaged(&self) -> Finding {
         self.mend(
             Finding::new(Code::TwinStale, Severity::Warning, "No guard can serve its twin.")
-                .seen([format!("the twin's annotation {RECORD} is missing or damaged")])
-                .so([self.skipped()]),
+                .evidence([format!("the twin's annotation {RECORD} is missing or damaged")])
+                .consequences([self.skipped()]),
         )
     }
 
@@ -154,8 +156,8 @@ impl Pair<'_> {
             let maker = if record.made_by == Maker::Render { "render" } else { "rescue" };
             return Some(
                 Finding::new(Code::TwinStale, Severity::Warning, "No guard serves its twin.")
-                    .seen([format!("`{maker}` made {}, and no guard has taken it over", twin.name)])
-                    .so([skipped])
+                    .evidence([format!("`{maker}` made {}, and no guard has taken it over", twin.name)])
+                    .consequences([skipped])
                     .cure(
                         format!("List {} under a guard's cluster.protect. A guard relays denials, so do not if it was rescued for those. Or, once the webhook is mended, undo the change:", self.key.name),
                         [self.run("release")],
@@ -170,11 +172,13 @@ impl Pair<'_> {
         let summary = "The guard that should serve its twin is down or untrusted.";
         let cure = "Start the guard again. If it was removed on purpose, undo its change:";
         let fault = Finding::new(Code::TwinStale, Severity::Error, summary)
-            .seen([format!("{}: {}", twin.name, cause.summary)])
-            .seen(cause.evidence.clone())
-            .so([skipped])
-            .so(is_inline
-                .then(|| "under inline, every other request fails by the failurePolicy".into()));
+            .evidence([format!("{}: {}", twin.name, cause.summary)])
+            .evidence(cause.evidence.clone())
+            .consequences([skipped])
+            .consequences(
+                is_inline
+                    .then(|| "under inline, every other request fails by the failurePolicy".into()),
+            );
         Some(fault.cure(cure, [self.run("release")]))
     }
 
@@ -201,8 +205,10 @@ impl Pair<'_> {
             return None;
         }
         let fault = Finding::new(Code::TwinStale, Severity::Warning, "Its twin lags behind it.")
-            .seen(evidence)
-            .so(["the webhook gets other critical requests than its owner asked for".into()]);
+            .evidence(evidence)
+            .consequences([
+                "the webhook gets other critical requests than its owner asked for".into()
+            ]);
         Some(match record.made_by {
             Maker::Render => fault.cure("Render it again, and ship that:", [self.run("render")]),
             Maker::Guard | Maker::Rescue => self.mend(fault),
@@ -211,8 +217,10 @@ impl Pair<'_> {
 
     fn shortened(&self, record: &Record) -> Option<Finding> {
         let cuts = timeouts::cuts(self.original?, self.twin?, &record.settings);
+        if cuts.is_empty() {
+            return None;
+        }
         let cure = match cuts.iter().any(|cut| cut.is_by_max_wait) {
-            _ if cuts.is_empty() => return None,
             true if record.made_by == Maker::Render => {
                 "If it can be that slow, render its twin again with a --config that has no maxWait."
             }
@@ -223,7 +231,7 @@ impl Pair<'_> {
         };
         let summary = "Its twin waits less than its own timeout.";
         let fault = Finding::new(Code::WaitShortened, Severity::Warning, summary);
-        Some(fault.seen(cuts.iter().map(ToString::to_string)).cure(cure, []))
+        Some(fault.evidence(cuts.iter().map(ToString::to_string)).cure(cure, []))
     }
 
     fn mend(&self, fault: Finding) -> Finding {
@@ -256,56 +264,4 @@ fn differences(live: &Entry, due: &Entry) -> Vec<String> {
     let (live, due) = (fields(live), fields(due));
     let keys: BTreeSet<_> = live.keys().chain(due.keys()).collect();
     keys.into_iter().filter(|key| live.get(*key) != due.get(*key)).cloned().collect()
-}
-
-/// Only rules that are in force count: those of twins, and of a config that doctor was given.
-pub fn unclaimed(context: &Context<'_>) -> Option<Finding> {
-    let snapshot = context.snapshot;
-    let mut trusting = Vec::new();
-    for original in snapshot.originals() {
-        let Some(record) = snapshot.record(&original.key) else { continue };
-        let rules =
-            original.entries.iter().map(|e| record.settings.scope.rules_for(&e.client_config));
-        trusting.extend(rules.map(|rules| (Some(Object::from(&original.key)), rules)));
-    }
-    match context.criteria {
-        // A static route knows no cluster, so its `cni` does not narrow.
-        criteria if criteria.has_static_routes => {
-            trusting.push((None, criteria.policy.rules(None)))
-        }
-        criteria if criteria.has_config => trusting.push((None, context.rules.clone())),
-        _ => {}
-    }
-    let (mut absent, mut configurations) = (BTreeMap::new(), Vec::new());
-    for (object, rules) in trusting.iter().filter(|_| snapshot.has_all_namespaces) {
-        for rule in &rules.list {
-            for namespace in claimable(rule).filter(|name| !snapshot.namespaces.contains_key(*name))
-            {
-                absent.entry(namespace).or_insert(rule.name.as_str());
-                configurations.extend(object.clone());
-            }
-        }
-    }
-    if absent.is_empty() {
-        return None;
-    }
-    let summary = format!(
-        "The guard's rules trust a namespace that does not exist: {}.",
-        first_few(absent.keys(), 3)
-    );
-    let by_rule = grouped(absent.iter().map(|(namespace, rule)| (rule, namespace)));
-    let creatable =
-        absent.keys().filter(|name| !name.starts_with('-')).map(|name| shell_word(name));
-    let create = |name| context.commands.kubectl("", &format!("create namespace {name}"));
-    Some(
-        Finding::new(Code::UnclaimedNamespace, Severity::Warning, summary)
-            .about(configurations)
-            .about(absent.keys().map(|name| Object { kind: "Namespace", name: (*name).into() }))
-            .seen(by_rule.into_iter().map(|(rule, names)| format!("the rule {rule}: {}", first_few(names, 8))))
-            .so(["whoever may create namespaces can claim it, and get past a webhook that is down".into()])
-            .cure(
-                "Name only your own CNI in critical.presets and drop the rules you do not need, or claim each yourself:",
-                creatable.map(create),
-            ),
-    )
 }

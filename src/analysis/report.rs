@@ -203,17 +203,17 @@ impl Finding {
         [&self.object].into_iter().chain(&self.also)
     }
 
-    pub(super) fn seen(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+    pub(super) fn evidence(mut self, lines: impl IntoIterator<Item = String>) -> Self {
         add(&mut self.evidence, lines);
         self
     }
 
-    pub(super) fn so(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+    pub(super) fn consequences(mut self, lines: impl IntoIterator<Item = String>) -> Self {
         add(&mut self.consequences, lines);
         self
     }
 
-    pub(super) fn unless(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+    pub(super) fn undecided(mut self, lines: impl IntoIterator<Item = String>) -> Self {
         add(&mut self.undecided, lines);
         self
     }

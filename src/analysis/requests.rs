@@ -66,11 +66,12 @@ pub fn of_platforms(snapshot: &Snapshot) -> Vec<Request> {
         let rules = platform.rules.iter().filter(|rule| rule.resources.is_some());
         for request in rules.flat_map(|rule| of_rule(rule, &BTreeSet::new())) {
             let (why, kind) = (format!("add a node on {}", platform.name), Kind::BuiltIn);
-            let is_needed = match request.parts() {
+            let needed = match request.parts() {
                 (_, "certificatesigningrequests", "") => Some(Operation::Create),
                 (_, "certificatesigningrequests" | "nodes", _) => Some(Operation::Update),
                 _ => None,
-            } == Some(request.envelope.operation);
+            };
+            let is_needed = needed == Some(request.envelope.operation);
             requests.extend(is_needed.then_some(Request { why, kind, ..request }));
         }
     }

@@ -83,8 +83,8 @@ pub fn blocks_critical(context: &Context<'_>) -> Vec<Finding> {
             format!("It fails closed, so an outage {verb} stop the cluster from healing.");
         let finding = Finding::new(Code::BlocksCritical, Severity::Warning, summary)
             .about(objects(hooks()))
-            .seen(evidence(&hits))
-            .unless(hooks().flat_map(Hook::undecided));
+            .evidence(evidence(&hits))
+            .undecided(hooks().flat_map(Hook::undecided));
         protect(context, finding, hooks())
     };
     by_name(context, |hook| gated(context, hook)).into_iter().map(finding).collect()
@@ -96,11 +96,9 @@ pub fn blocks_itself(context: &Context<'_>) -> Vec<Finding> {
         let summary = "It gates what its own pods need, so once they are all gone none can start.";
         let finding = Finding::new(Code::BlocksItself, Severity::Warning, summary)
             .about(objects(hooks()))
-            .seen(evidence(&hits))
-            .unless(hooks().flat_map(Hook::undecided));
-        let is_in_default = |hook: &Hook| {
-            hook.entry.client_config.service.as_ref().is_some_and(|s| s.namespace == "default")
-        };
+            .evidence(evidence(&hits))
+            .undecided(hooks().flat_map(Hook::undecided));
+        let is_in_default = |hook: &Hook| hook.service().is_some_and(|s| s.namespace == "default");
         match hooks().any(is_in_default) {
             true => finding.cure(
                 "Move the webhook to a namespace of its own and exempt that one. `default` is everybody's, so the guard never calls it critical.",

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::commands::named;
 use super::{Code, Context, Finding, Severity, grouped};
+use crate::admission::message;
 use crate::model::objects::{ContainerPort, Pod, Service, ServicePort, condition};
 use crate::model::selector::Selector;
 use crate::model::{CallTarget, DialResult, Place, ServiceBackend, ServiceRef, Snapshot};
@@ -103,15 +104,14 @@ fn headless(target: &CallTarget) -> Finding {
     let summary =
         format!("Its {} is headless, and the apiserver cannot route to that.", target.address());
     Finding::new(Code::Unreachable, Severity::Warning, summary)
-        .unless(["it works if the apiserver has --enable-aggregator-routing".into()])
+        .undecided(["it works if the apiserver has --enable-aggregator-routing".into()])
         .cure("Create the Service again without `clusterIP: None`.", [])
 }
 
 /// A webhook on everything is also called for a port-forward to its own pod. Where the apiserver
 /// refuses that, its error says why the webhook fails.
 pub fn self_reported(target: &CallTarget, dials: &Dials<'_>) -> Option<Finding> {
-    let named = format!("failed calling webhook \"{}\"", target.entry);
-    let said = dials.untried().find_map(|(_, why)| why.split_once(&named))?.1;
+    let said = dials.untried().find_map(|(_, why)| message::failure_of(why, &target.entry))?;
     let said = said.split("; from here, ").next().unwrap_or(said);
     let (code, cure) = match said.contains("x509: ") {
         true => {
@@ -122,7 +122,9 @@ pub fn self_reported(target: &CallTarget, dials: &Dials<'_>) -> Option<Finding> 
     let summary = format!("The apiserver's own call to {} fails.", target.address());
     Some(
         Finding::new(code, Severity::Error, summary)
-            .seen([format!("it gates port-forwards too, and the apiserver refused one with{said}")])
+            .evidence([format!(
+                "it gates port-forwards too, and the apiserver refused one with{said}"
+            )])
             .cure(format!("{cure} For the details, run doctor on a node with --via direct."), []),
     )
 }
@@ -144,7 +146,9 @@ fn missing(
         .take(5)
         .map(|it| format!("a Service {} exists in the namespace {it}", reference.name));
     let summary = format!("Its {} does not exist.", target.address());
-    Finding::new(Code::ServiceMissing, Severity::Error, summary).seen([seen]).seen(elsewhere)
+    Finding::new(Code::ServiceMissing, Severity::Error, summary)
+        .evidence([seen])
+        .evidence(elsewhere)
 }
 
 fn unreachable(target: &CallTarget, dials: &Dials<'_>) -> Option<Finding> {
@@ -153,7 +157,7 @@ fn unreachable(target: &CallTarget, dials: &Dials<'_>) -> Option<Finding> {
         0 => format!("A dial to {} failed.", target.address()),
         _ => format!("Some ready endpoints of {} do not answer.", target.address()),
     };
-    Some(Finding::new(Code::Unreachable, Severity::Error, summary).seen(failures))
+    Some(Finding::new(Code::Unreachable, Severity::Error, summary).evidence(failures))
 }
 
 struct Site<'a> {
@@ -172,7 +176,7 @@ impl Site<'_> {
         let summary = format!("It calls port {wanted}, which its {} lacks.", self.target.address());
         let edit = format!("edit {}", named("service", &self.reference.name));
         Finding::new(Code::PortMismatch, Severity::Error, summary)
-            .seen([format!("the Service's TCP ports: {offered}")])
+            .evidence([format!("the Service's TCP ports: {offered}")])
             .cure(
                 format!("Name one of those as the service's port in the caller, or add port {wanted} to the Service:"),
                 [self.kubectl(&edit)],
@@ -217,11 +221,11 @@ impl Site<'_> {
         let doubt =
             format!("could not dial {target}; a pod may listen on a port that it does not declare");
         let fault = Finding::new(Code::PortMismatch, severity, summary)
-            .seen([format!("it selects {selected}")])
-            .seen(dials.failures())
+            .evidence([format!("it selects {selected}")])
+            .evidence(dials.failures())
             // A pod that has crashed may well listen on a port that it does not declare.
-            .seen(if is_empty { self.no_endpoints().evidence } else { Vec::new() })
-            .unless((!is_certain).then_some(doubt));
+            .evidence(if is_empty { self.no_endpoints().evidence } else { Vec::new() })
+            .undecided((!is_certain).then_some(doubt));
         let Some(likely) = likeliest(&target, &declared) else {
             return Some(fault.cure(format!("Give the container's port the name {target}."), []));
         };
@@ -252,7 +256,7 @@ impl Site<'_> {
                 .collect(),
         };
         let summary = format!("Its {} has no ready endpoint.", self.target.address());
-        let fault = Finding::new(Code::NoEndpoints, Severity::Error, summary).seen(evidence);
+        let fault = Finding::new(Code::NoEndpoints, Severity::Error, summary).evidence(evidence);
         match self.backend.pods.as_deref() {
             Some([]) => fault.cure(
                 "Scale its workload up, or see why that makes no pod:",

@@ -20,7 +20,7 @@ pub fn namespaces(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding
         let names = first_few(held.iter().map(|(name, _)| name), 4);
         Finding::new(Code::NamespaceStuck, Severity::Error, format!("It holds a deleted namespace in Terminating: {names}."))
             .about([object.clone()])
-            .seen(held.iter().take(6).map(|(name, why)| format!("{name}: {why}")))
+            .evidence(held.iter().take(6).map(|(name, why)| format!("{name}: {why}")))
             .cure("Mend the webhook, and the deletion goes on. Removing the namespace's finalizer would leave its objects in etcd. If the webhook was removed on purpose, delete what it left behind:", [context.commands.delete(&object)])
     };
     grouped(held).into_iter().map(finding).collect()
@@ -52,9 +52,7 @@ fn holder(
             namespace_object: name,
             ..Request::new(CONTROLLER, Operation::Update, "namespaces/finalize", "")
         };
-        let is_dead = |hook: &&Hook| {
-            hook.fails_closed() && diagnoses.iter().any(|it| it.is_dead && it.is_of(hook))
-        };
+        let is_dead = |hook: &&Hook| hook.fails_closed() && hook.is_dead(diagnoses);
         let hook = context
             .hooks
             .iter()

@@ -31,14 +31,14 @@ pub fn on_leases(context: &Context<'_>) -> Option<Finding> {
     );
     let finding = Finding::new(Code::SlowOnLeases, Severity::Warning, summary)
         .about(objects(called.iter().copied()))
-        .seen([format!(
+        .evidence([format!(
             "{mutating}s for the mutating entries, in turn, and {validating}s for the slowest validating one"
         )])
-        .seen(called.iter().copied().map(line))
-        .so([format!(
+        .evidence(called.iter().copied().map(line))
+        .consequences([format!(
             "past {budget}s, the scheduler and the controller-manager lose their elections and exit"
         )])
-        .unless(called.iter().flat_map(|hook| hook.undecided()))
+        .undecided(called.iter().flat_map(|hook| hook.undecided()))
         .cure(format!("Take leases out of these rules, or lower timeoutSeconds to {budget}s in all."), []);
     called.retain(|hook| !hook.is_twin);
     Some(if called.is_empty() {
@@ -106,9 +106,9 @@ pub fn add_up(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Option<Finding>
     };
     let finding = Finding::new(Code::TimeoutsAddUp, severity, summary)
         .about(objects(called.iter().copied()))
-        .seen([format!("{} is given up after {deadline}s", write.request.shown())])
-        .seen(called.iter().copied().map(line))
-        .unless(called.iter().flat_map(|hook| hook.undecided()));
+        .evidence([format!("{} is given up after {deadline}s", write.request.shown())])
+        .evidence(called.iter().copied().map(line))
+        .undecided(called.iter().flat_map(|hook| hook.undecided()));
     let finding = match is_now {
         true => finding.rescue(
             context,

@@ -8,6 +8,7 @@ use super::hook::Hook;
 use super::start::Write;
 pub use super::start::{NODE, controller_labels};
 use super::{Context, Criteria};
+use crate::admission::message;
 use crate::admission::{Envelope, Operation};
 use crate::model::selector::Labels;
 use crate::model::{Key, Snapshot};
@@ -23,8 +24,10 @@ pub struct Trial {
     /// No tenant could have put it among the trials.
     pub is_critical: bool,
     callees: Vec<Callee>,
-    /// A given configuration whose rules still cover this request, and one that covers a later step of the start.
-    gates: [Option<String>; 2],
+    /// A given configuration whose rules still cover this request.
+    gate_now: Option<String>,
+    /// One whose rules cover a later step of the start.
+    gate_later: Option<String>,
 }
 
 /// An entry whose rules and selectors match.
@@ -47,6 +50,8 @@ pub enum Outcome {
     },
     /// It got no answer in time, and the apiserver does not say from whom.
     TimedOut,
+    /// This configuration answered, and a working webhook may well dislike a made-up object.
+    SampleDenied(String),
     Untried(String),
 }
 
@@ -65,96 +70,72 @@ pub enum Why {
     StillCovers,
 }
 
-const DENIES_THE_SAMPLE: &str = "answers, and denies the sample";
-
 /// For the cluster's own needs, and for the pods of the `given` webhooks and of any that lack some.
 pub fn trials(snapshot: &Snapshot, criteria: &Criteria, given: &[Key]) -> Vec<Trial> {
     let context = Context::new(snapshot, criteria);
-    let (units, mut trials) = (units::all(&context), Vec::new());
-    let gate = |writes: &[Write]| {
-        let covers = |hook: &Hook, write: &Write| {
-            !write.is_guess && hook.meets(snapshot, write) && !hook.excludes(&write.request)
-        };
-        let mut hooks = context.hooks.iter().filter(|it| {
-            given.contains(&it.key()) && it.fails_closed() && it.undecided().is_empty()
-        });
-        hooks.find(|hook| writes.iter().any(|it| covers(hook, it))).map(|it| it.object.name.clone())
-    };
-    let mut add = |what: String, workload, writes: &[Write], serves| {
-        let (write, gates) = (&writes[0], [gate(&writes[..1]), gate(&writes[1..])]);
-        let hooks = context.hooks.iter().filter(|hook| hook.meets(snapshot, write));
-        let callees = Vec::from_iter(hooks.map(|hook| Callee::of(hook, write)));
-        let (request, labels) = (write.request.envelope.clone(), write.labels.clone());
-        let is_critical =
-            request.namespace.is_empty() || context.rules.classify(&request).is_some();
-        if !callees.is_empty() || gates[1].is_some() {
-            trials.push(Trial {
-                what,
-                workload,
-                request,
-                labels,
-                serves,
-                is_critical,
-                callees,
-                gates,
-            });
-        }
-    };
-    for unit @ Unit { subject, writes, .. } in units.iter().filter(|unit| unit.role > Role::Nodes) {
-        let is_served = |it: &&Hook| {
-            it.service()
-                .is_some_and(|it| unit.serves.contains(&(it.namespace.clone(), it.name.clone())))
-        };
-        let served = Vec::from_iter(context.hooks.iter().filter(is_served));
-        let is_given = served.iter().any(|hook| given.contains(&hook.key()));
-        let lacks_pods = unit.workload.is_some_and(|at| snapshot.workloads[at].lacks_pods());
-        if unit.role != Role::Webhook || is_given || lacks_pods {
-            let what = if unit.workload.is_some() {
-                format!("the pods of {subject}")
-            } else {
-                subject.to_string()
-            };
-            add(
-                what,
-                unit.workload.map(|_| subject.clone()),
-                writes,
-                served.iter().map(|it| it.object.name.clone()).collect(),
-            );
-        }
-        for (resource, noun) in [("configmaps", "a ConfigMap"), ("secrets", "a Secret")]
-            .into_iter()
-            .filter(|_| is_given)
-        {
-            add(
-                format!("{noun} in {}", subject.namespace),
-                None,
-                &[Write::creation(resource, &subject.namespace)],
-                BTreeSet::new(),
-            );
-        }
+    let units = units::all(&context);
+    let mut trials = Vec::new();
+    for unit in units.iter().filter(|unit| unit.role > Role::Nodes) {
+        trials.extend(for_pods(&context, given, unit));
     }
     if units.iter().all(|unit| unit.workload.is_none() || unit.subject.namespace != "kube-system") {
-        add(
-            "a pod in kube-system".into(),
-            None,
-            &[Write::pod_creation("DaemonSet", "kube-system", &Labels::new())],
-            BTreeSet::new(),
-        );
+        let pod = Write::pod_creation("DaemonSet", "kube-system", &Labels::new());
+        trials.extend(Trial::new(&context, given, "a pod in kube-system", &pod, &[]));
     }
     let joining =
         units.iter().filter(|unit| unit.role == Role::Nodes).flat_map(|unit| &unit.writes);
     for write in joining.filter(|it| it.request.envelope.operation == Operation::Create) {
-        match write.request.parts().1 {
-            "nodes" => add("a new node".into(), None, std::slice::from_ref(write), BTreeSet::new()),
-            "leases" => {
-                add("a node's lease".into(), None, std::slice::from_ref(write), BTreeSet::new())
-            }
-            _ => {}
-        }
+        let what = match write.request.parts().1 {
+            "nodes" => "a new node",
+            "leases" => "a node's lease",
+            _ => continue,
+        };
+        trials.extend(Trial::new(&context, given, what, write, &[]));
     }
     let mut seen = BTreeSet::new();
     trials.retain(|trial| seen.insert(trial.what.clone()));
     trials
+}
+
+/// With them comes what a given webhook may write as it starts.
+fn for_pods(context: &Context<'_>, given: &[Key], unit: &Unit) -> Vec<Trial> {
+    let Unit { subject, writes, .. } = unit;
+    let served = Vec::from_iter(context.hooks.iter().filter(|hook| unit.is_server_of(hook)));
+    let is_given = served.iter().any(|hook| given.contains(&hook.key()));
+    let lacks_pods = unit.workload.is_some_and(|at| context.snapshot.workloads[at].lacks_pods());
+    let mut trials = Vec::new();
+    if let Some((creation, later)) = writes.split_first()
+        && (unit.role != Role::Webhook || is_given || lacks_pods)
+    {
+        let what = match unit.workload {
+            Some(_) => format!("the pods of {subject}"),
+            None => subject.to_string(),
+        };
+        trials.extend(Trial::new(context, given, &what, creation, later).map(|trial| Trial {
+            workload: unit.workload.map(|_| subject.clone()),
+            serves: served.iter().map(|it| it.object.name.clone()).collect(),
+            ..trial
+        }));
+    }
+    if is_given {
+        for (resource, noun) in [("configmaps", "a ConfigMap"), ("secrets", "a Secret")] {
+            let what = format!("{noun} in {}", subject.namespace);
+            let write = Write::creation(resource, &subject.namespace);
+            trials.extend(Trial::new(context, given, &what, &write, &[]));
+        }
+    }
+    trials
+}
+
+/// The first given configuration that would refuse one of these writes.
+fn gate(context: &Context<'_>, given: &[Key], writes: &[Write]) -> Option<String> {
+    let covers = |hook: &Hook, write: &Write| {
+        !write.is_guess && hook.meets(context.snapshot, write) && !hook.excludes(&write.request)
+    };
+    let is_sure =
+        |it: &&Hook| given.contains(&it.key()) && it.fails_closed() && it.undecided().is_empty();
+    let mut hooks = context.hooks.iter().filter(is_sure);
+    hooks.find(|hook| writes.iter().any(|it| covers(hook, it))).map(|it| it.object.name.clone())
 }
 
 impl Callee {
@@ -171,28 +152,46 @@ impl Callee {
 }
 
 impl Trial {
+    /// `None` where no webhook is in the way.
+    fn new(
+        context: &Context<'_>,
+        given: &[Key],
+        what: &str,
+        write: &Write,
+        later: &[Write],
+    ) -> Option<Self> {
+        let hooks = context.hooks.iter().filter(|hook| hook.meets(context.snapshot, write));
+        let request = &write.request.envelope;
+        let trial = Self {
+            what: what.into(),
+            workload: None,
+            request: request.clone(),
+            labels: write.labels.clone(),
+            serves: BTreeSet::new(),
+            is_critical: request.namespace.is_empty() || context.rules.classify(request).is_some(),
+            callees: hooks.map(|hook| Callee::of(hook, write)).collect(),
+            gate_now: gate(context, given, std::slice::from_ref(write)),
+            gate_later: gate(context, given, later),
+        };
+        (!trial.callees.is_empty() || trial.gate_later.is_some()).then_some(trial)
+    }
+
     /// From the apiserver's message.
     pub fn judge(&self, refusal: &str) -> Outcome {
-        let says = |it: &Callee, before: &str, after: &str| {
-            refusal.contains(&format!("{before} webhook \"{}\"{after}", it.entry))
-        };
-        let named = self
-            .callees
-            .iter()
-            .filter(|it| says(it, "failed calling", "") || says(it, "admission", " denied"));
+        let denies = |it: &Callee| message::is_denial_by(refusal, &it.entry);
+        let is_named =
+            |it: &&Callee| denies(it) || message::failure_of(refusal, &it.entry).is_some();
         // Several configurations may have an entry of that name.
-        let Some(callee) = named.min_by_key(|it| it.is_excluded) else {
-            let is_timeout = ["request did not complete within", "no answer within"]
-                .iter()
-                .any(|it| refusal.contains(it));
+        let Some(callee) = self.callees.iter().filter(is_named).min_by_key(|it| it.is_excluded)
+        else {
+            let is_timeout = message::is_timeout(refusal) || refusal.contains("no answer within");
             return if is_timeout { Outcome::TimedOut } else { Outcome::Untried(refusal.into()) };
         };
-        let is_denial = says(callee, "admission", " denied");
+        let is_denial = denies(callee);
+        if is_denial && self.workload.is_none() && !callee.is_excluded {
+            return Outcome::SampleDenied(callee.configuration.clone());
+        }
         let why = match callee {
-            // A working webhook may well dislike a made-up object.
-            _ if is_denial && self.workload.is_none() && !callee.is_excluded => {
-                return Outcome::Untried(format!("{} {DENIES_THE_SAMPLE}", callee.configuration));
-            }
             Callee { is_twin: true, .. } => Why::Relayed,
             Callee { is_excluded: true, .. } => Why::Lags,
             Callee { is_protected: true, .. } => Why::NotCritical,
@@ -204,10 +203,9 @@ impl Trial {
 
     /// Adds what the rules show to what the dry run did.
     pub fn complete(&self, outcome: Outcome) -> Outcome {
-        let [first, later] = self.gates.clone();
         let by = match &outcome {
-            Outcome::Untried(why) if !why.ends_with(DENIES_THE_SAMPLE) => first.or(later),
-            Outcome::Free => later,
+            Outcome::Untried(_) => self.gate_now.clone().or(self.gate_later.clone()),
+            Outcome::Free => self.gate_later.clone(),
             _ => None,
         };
         by.map_or(outcome, |by| Outcome::Blocked { by, why: Why::StillCovers })

@@ -10,6 +10,7 @@ use super::commands::named;
 use super::hook::Hook;
 use super::start::Write;
 use super::{Code, Context, Diagnosis, Finding, Severity, agents, grouped, timeouts};
+use crate::admission::message;
 use crate::model::annotations::WOKEN;
 use crate::model::objects::{Node, NodeTerm, Pod, Taint, Workload, condition};
 use crate::model::selector::{Labels, Selector};
@@ -45,8 +46,7 @@ fn culprit<'a>(
     let labels = &workload.spec.template.metadata.labels;
     let creation = Write::pod_creation(&workload.kind, namespace, labels);
     let is_its_own = |hook: &Hook| {
-        let service =
-            hook.entry.client_config.service.as_ref().filter(|s| s.namespace == *namespace);
+        let service = hook.service().filter(|s| s.namespace == *namespace);
         let service = service.and_then(|service| snapshot.backend(service)?.service.as_ref());
         service.is_some_and(|service| service.selects(labels))
     };
@@ -60,7 +60,7 @@ fn culprit<'a>(
     let blame = |hook: &'a Hook, said: Option<&'a str>| {
         let faults = diagnosis(hook).filter(|_| !hook.is_twin).into_iter().flat_map(|d| &d.faults);
         let cause = faults.filter(|fault| fault.severity == Severity::Error).map(|f| f.code).next();
-        let is_denial = said.is_some_and(|said| !said.contains("failed calling webhook"));
+        let is_denial = said.is_some_and(|said| !message::is_failed_call(said));
         Blocked { workload, hook, said, is_denial, cause: cause.filter(|_| !is_denial) }
     };
     // An entry that no longer matches, as after a rescue, is not refusing it now.
@@ -69,9 +69,8 @@ fn culprit<'a>(
     let named = complaint(snapshot, workload).and_then(|said| {
         let is_named = |hook: &&Hook| {
             let name = &hook.entry.name;
-            said.contains(&format!("admission webhook \"{name}\""))
-                || hook.fails_closed()
-                    && said.contains(&format!("failed calling webhook \"{name}\""))
+            message::is_denial_by(said, name)
+                || hook.fails_closed() && message::failure_of(said, name).is_some()
         };
         Some(blame(called.clone().find(is_named)?, Some(said)))
     });
@@ -82,8 +81,7 @@ fn culprit<'a>(
     };
     let stalled = || {
         // The apiserver's timeout names no webhook.
-        let said = complaint(snapshot, workload)
-            .filter(|it| it.contains("request did not complete within"));
+        let said = complaint(snapshot, workload).filter(|it| message::is_timeout(it));
         let suspects = if said.is_some() {
             context.hooks.iter().collect()
         } else {
@@ -123,8 +121,8 @@ fn finding(context: &Context<'_>, object: Object, blocked: &[Blocked<'_>]) -> Fi
             None => format!("lacks pods, and each needs the {}, which is down", hook.shown()),
         };
         finding = finding
-            .seen([format!("{} {why}", workload.shown())])
-            .so(waiting(context.snapshot, workload));
+            .evidence([format!("{} {why}", workload.shown())])
+            .consequences(waiting(context.snapshot, workload));
     }
     let agents =
         blocked.iter().map(|it| it.workload).filter(|it| agents::is_uncovered(context, it));

@@ -2,8 +2,8 @@
 //!
 //! That happens before the request is answered, so no trace can be lost in a channel.
 
-use std::convert::Infallible;
-use std::sync::Arc;
+mod worker;
+
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -16,7 +16,7 @@ use super::AuditedRequest;
 use super::flags::{Flag, Flags};
 use super::ledger::{Class, Entry, Key, Ledger, Listing, Recheck};
 use super::log::BypassLog;
-use super::recheck::{self, Kept, RecheckQueue};
+use super::recheck::RecheckQueue;
 use super::store::OwnWrites;
 use super::subject::{MAX_NAME, denial_text};
 use crate::admission::{Denial, Envelope, ObjectName, Verdict};
@@ -61,15 +61,20 @@ struct Partition {
 
 impl Bypasses {
     pub fn new(rechecks: Rechecks) -> Self {
-        let partition = |eighths: usize| Partition {
+        let partition = |class: Class| Partition {
             rechecks: RecheckQueue::new(
-                rechecks.enabled.then_some(rechecks.max_bytes.0 / 8 * eighths),
+                rechecks.enabled.then_some(rechecks.max_bytes.0 / 8 * class.eighths()),
             ),
             ledger: Ledger::new(),
             log: BypassLog::new(),
         };
         let (changes, flags, own_writes) = Default::default();
-        Self { partitions: Mutex::new([4, 3, 1].map(partition)), changes, flags, own_writes }
+        Self {
+            partitions: Mutex::new([Class::Pod, Class::Other, Class::Routine].map(partition)),
+            changes,
+            flags,
+            own_writes,
+        }
     }
 
     /// Tracing the record's own writes would make each cause the next.
@@ -142,37 +147,6 @@ impl Bypasses {
         Some(recheck)
     }
 
-    /// Rechecks one request at a time, for ever.
-    pub async fn run_rechecks(
-        &self,
-        backend_of: impl Fn(&str) -> Option<Arc<Backend>>,
-    ) -> Infallible {
-        loop {
-            tokio::time::sleep(recheck::PAUSE).await;
-            self.abandon_rechecks(Instant::now(), |route| backend_of(route).is_some());
-            let is_ready =
-                |route: &str| backend_of(route).is_some_and(|it| it.has_been_up_for(recheck::CALM));
-            let Some((ticket, kept)) = self.next_recheck(Instant::now(), is_ready) else {
-                continue;
-            };
-            let Some(backend) = backend_of(&ticket.key.0.route) else { continue };
-            if !backend.route().side_effects.allow_dry_runs() {
-                let why = "its sideEffects allow no dry run".into();
-                self.partitions.lock()[ticket.partition].give_up(&ticket.key, why, &self.changes);
-                backend.metrics().count_recheck(RecheckResult::Unknown);
-                continue;
-            }
-            let replayed = crate::task::contained(kept.replay(&backend)).await;
-            match replayed.unwrap_or(Err(Failure::Reset("the guard panicked".into()))) {
-                Ok(verdict) => self.conclude(&ticket, &verdict, kept.body(), &backend),
-                Err(failure) if self.postpone(&ticket, &failure, Instant::now()) => {
-                    backend.metrics().count_recheck(RecheckResult::Unknown);
-                }
-                Err(_) => {}
-            }
-        }
-    }
-
     pub fn summarise(&self) {
         self.partitions.lock().iter_mut().for_each(|partition| partition.log.summarise());
     }
@@ -185,47 +159,6 @@ impl Bypasses {
         }
         listing.bypasses.sort_by_key(|entry| std::cmp::Reverse(entry.last));
         listing
-    }
-
-    /// The oldest request that is due, on a route that `is_ready`; pods before all else.
-    fn next_recheck(
-        &self,
-        now: Instant,
-        is_ready: impl Fn(&str) -> bool,
-    ) -> Option<(Ticket, Arc<Kept>)> {
-        self.partitions.lock().iter().enumerate().find_map(
-            |(partition, Partition { rechecks, ledger, .. })| {
-                let (key, kept) = rechecks.next(now, &is_ready)?;
-                let count = ledger.entries.peek(&key)?.count;
-                Some((Ticket { partition, key, count, is_sensitive: false }, kept))
-            },
-        )
-    }
-
-    /// Puts a recheck that got no verdict back for later. Says whether it was given up instead.
-    fn postpone(&self, ticket: &Ticket, failure: &Failure, now: Instant) -> bool {
-        let partition = &mut self.partitions.lock()[ticket.partition];
-        let is_hopeless = partition.rechecks.postpone(&ticket.key, now);
-        if is_hopeless {
-            partition.give_up(&ticket.key, excerpt(&failure.to_string(), 1024), &self.changes);
-        }
-        is_hopeless
-    }
-
-    fn abandon_rechecks(&self, now: Instant, exists: impl Fn(&str) -> bool) {
-        for partition in self.partitions.lock().iter_mut() {
-            for key in partition.rechecks.orphans(now, &exists) {
-                partition.give_up(&key, "its route was removed".into(), &self.changes);
-            }
-        }
-    }
-}
-
-impl Partition {
-    fn give_up(&mut self, key: &Key, why: String, changes: &AtomicU64) {
-        changes.fetch_add(1, Relaxed);
-        self.rechecks.remove(key);
-        self.ledger.entries.peek_mut(key).map(|entry| entry.set_recheck(Recheck::unknown(why)));
     }
 }
 
@@ -282,6 +215,7 @@ mod tests {
 
     use super::*;
     use crate::admission::{Envelope, Operation};
+    use crate::audit::recheck;
     use crate::backend::{Call, Lane};
 
     fn bypass(bypasses: &Bypasses, resource: &str, name: &str, body_bytes: usize) -> Ticket {

@@ -25,7 +25,7 @@ static KNOWN: LazyLock<Vec<Known>> = LazyLock::new(|| embedded(include_str!("cur
 pub(super) fn known(resource: &str, denial: &Denial) -> Option<&'static Known> {
     KNOWN.iter().find(|known| {
         known.resources.as_ref().is_none_or(|resources| resources.matches(resource))
-            && (denial.message.contains(&known.denial) || denial.reason.contains(&known.denial))
+            && denial.contains(&known.denial)
     })
 }
 

@@ -92,10 +92,23 @@ impl Ledger {
     /// Returns the key of the entry that had to make room.
     pub fn insert(&mut self, key: Key, entry: Entry) -> Option<Key> {
         self.entries.push(key, entry);
-        let (key, evicted) =
-            (self.entries.len() > MAX_ENTRIES).then(|| self.entries.pop_lru())??;
+        if self.entries.len() <= MAX_ENTRIES {
+            return None;
+        }
+        let (key, evicted) = self.entries.pop_lru()?;
         self.dropped.add(evicted.as_dropped());
         Some(key)
+    }
+}
+
+impl Class {
+    /// Its share of whatever room there is.
+    pub(super) fn eighths(self) -> usize {
+        match self {
+            Self::Pod => 4,
+            Self::Other => 3,
+            Self::Routine => 1,
+        }
     }
 }
 
@@ -114,6 +127,25 @@ impl Dropped {
 }
 
 impl Entry {
+    /// A denial is never lost, nor a verdict to "unknown", nor a mutation of the real body to one of a copy.
+    pub fn take_live_recheck(&mut self, recheck: Recheck) {
+        let is_current =
+            recheck.is_denial() && recheck.live.is_some() || recheck.live >= Some(self.last);
+        let is_taken = match self.result() {
+            Some(RecheckResult::Denied) => false,
+            Some(RecheckResult::Mutated) if self.recheck.iter().all(|it| it.live.is_none()) => {
+                recheck.is_denial()
+            }
+            Some(RecheckResult::Allowed | RecheckResult::Mutated) => {
+                recheck.result != Some(RecheckResult::Unknown)
+            }
+            Some(RecheckResult::Unknown) | None => true,
+        };
+        if is_current && is_taken {
+            self.recheck = Some(recheck);
+        }
+    }
+
     pub fn key(&self) -> (&Subject, Outcome, bool) {
         (&self.subject, self.outcome, self.dry_run)
     }

@@ -8,6 +8,8 @@ use serde_json::Value;
 use super::flags::Flag;
 use super::subject::MAX_TEXT;
 use super::{Class, Entry, Recheck, Subject};
+use crate::admission::message;
+use crate::admission::reply::{BYPASSED, OVERRIDDEN};
 use crate::admission::{Envelope, Operation};
 use crate::k8s::{ApiError, raw};
 use crate::model;
@@ -182,7 +184,7 @@ fn judge(
     let known = |result, detail| Recheck { result: Some(result), detail, live: None };
     let (body, status) = (answer.body(), answer.status());
     let message = body["message"].as_str().filter(|_| !status.is_success()).unwrap_or_default();
-    let bypassed = format!("{PREFIX} bypassed the failing webhook {} ", subject.route);
+    let bypassed = format!("{PREFIX} {BYPASSED} {} ", subject.route);
     let warns = |text: &str| {
         answer
             .headers()
@@ -204,17 +206,17 @@ fn judge(
             ["labels", "annotations"].map(|key| it["metadata"][key].clone()),
         )
     };
-    match denial(message) {
+    match message::denial(message) {
         Some((by, text)) if is_own_entry(subject, by) => {
             known(RecheckResult::Denied, Some(excerpt(text, MAX_TEXT)))
         }
         Some((by, _)) => {
             Recheck::unknown(format!("another webhook, {}, denies the dry run", excerpt(by, 253)))
         }
-        None if message.contains("failed calling webhook") || warns(&bypassed) => {
+        None if message::is_failed_call(message) || warns(&bypassed) => {
             Recheck::unknown(STILL_FAILING)
         }
-        None if warns("denial was overridden") => {
+        None if warns(OVERRIDDEN) => {
             Recheck::unknown("a webhook denies the dry run, and an override lifts that")
         }
         None if status == 403 && message.contains(" cannot ") => Recheck::unknown(format!(
@@ -232,13 +234,6 @@ fn judge(
         }
         None => known(RecheckResult::Allowed, None),
     }
-}
-
-/// The entry that the apiserver's message names, and its text.
-fn denial(message: &str) -> Option<(&str, &str)> {
-    let (by, text) =
-        message.split_once("admission webhook \"")?.1.split_once("\" denied the request")?;
-    Some((by, text.trim_start_matches([':', ' '])))
 }
 
 fn is_own_entry(subject: &Subject, name: &str) -> bool {

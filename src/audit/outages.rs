@@ -69,6 +69,11 @@ impl Outages {
         has_changed
     }
 
+    /// Listed or not.
+    pub(super) fn ever(&self) -> u64 {
+        self.dropped.saturating_add(self.list.len() as u64)
+    }
+
     /// Says whether there was one that has ended.
     pub(super) fn drop_oldest(&mut self) -> bool {
         let Some(at) = self.list.iter().position(|it| it.to.is_some()) else { return false };

@@ -10,13 +10,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::outages::Outages;
 use super::{Class, Dropped, Entry, live_recheck};
 use crate::model::annotations::{Unreadable, parse_versioned};
-use crate::telemetry::RecheckResult;
 use crate::text::excerpt;
 
 pub const FORMAT: u32 = 1;
@@ -41,6 +41,9 @@ pub struct Record {
     /// Of runs that are no longer listed.
     #[serde(flatten)]
     pub dropped: Dropped,
+    /// Those runs' outages, and rescues that are no longer listed.
+    #[serde(default)]
+    pub dropped_spans: Dropped,
 }
 
 /// One process of one replica.
@@ -97,11 +100,22 @@ const REFRESH: Duration = Duration::from_hours(6);
 const MAX_RUNS: usize = 200;
 const MAX_RESCUES: usize = 100;
 const MAX_CAUSE: usize = 160;
+/// Measuring the record is slow, so this many outages go between two measures.
+const BATCH: usize = 20;
+const WIDEST_DROPPED: Dropped = Dropped { count: u64::MAX, until: Some(Timestamp::MAX) };
 
 impl Record {
     pub fn new(since: Timestamp) -> Self {
-        let (runs, rescues, dropped) = Default::default();
-        Self { format: FORMAT, since, runs, rescues, lost: None, released: None, dropped }
+        Self {
+            format: FORMAT,
+            since,
+            runs: Vec::new(),
+            rescues: Vec::new(),
+            lost: None,
+            released: None,
+            dropped: Dropped::default(),
+            dropped_spans: Dropped::default(),
+        }
     }
 
     pub fn parse(text: &str) -> Result<Self, Unreadable> {
@@ -177,7 +191,11 @@ impl Record {
         }
         let new = |(webhook, namespaces)| Rescue { webhook, from, to: None, namespaces };
         self.rescues.extend(rescued.into_iter().map(new));
-        self.rescues.drain(..self.rescues.len().saturating_sub(MAX_RESCUES));
+        while self.rescues.len() > MAX_RESCUES
+            && let Some(at) = self.rescues.iter().position(|it| it.to.is_some())
+        {
+            self.dropped_spans.add(Dropped { count: 1, until: self.rescues.remove(at).to });
+        }
     }
 
     /// Forgets what ended before `cutoff`. That does not count as dropped.
@@ -192,7 +210,9 @@ impl Record {
         }
         self.rescues.retain(|it| is_kept(it.to));
         self.lost = self.lost.filter(|it| *it >= cutoff);
-        (self.dropped, self.since) = (self.dropped.since(cutoff), self.since.max(cutoff));
+        self.dropped = self.dropped.since(cutoff);
+        self.dropped_spans = self.dropped_spans.since(cutoff);
+        self.since = self.since.max(cutoff);
     }
 
     /// Drops and counts what does not fit in `bytes`.
@@ -203,30 +223,34 @@ impl Record {
         let take = |(at, run): (usize, &mut Run)| {
             std::mem::take(&mut run.bypasses).into_iter().map(move |it| (at, it))
         };
-        let mut entries = Vec::from_iter(self.runs.iter_mut().enumerate().flat_map(take));
-        // Outages and runs may take a quarter.
-        while size(self) > bytes / 4 {
-            let run = self
-                .runs
-                .iter_mut()
-                .max_by_key(|it| it.outages.list.len().max(it.unreached.list.len()));
-            if !run.is_some_and(|it| {
-                (0..20).filter(|_| it.outages.drop_oldest() | it.unreached.drop_oldest()).count()
-                    > 0
-            }) {
-                break;
+        let entries = self.runs.iter_mut().enumerate().flat_map(take).collect();
+        self.trim_outages(bytes / 4);
+        let room = bytes.saturating_sub(size(self) + self.runs.len() * size(&WIDEST_DROPPED));
+        self.fill(entries, room);
+    }
+
+    fn trim_outages(&mut self, bytes: usize) {
+        while size(self) > bytes {
+            let length = |run: &Run| run.outages.list.len() + run.unreached.list.len();
+            let Some(run) = self.runs.iter_mut().max_by_key(|it| length(it)) else { return };
+            let before = length(run);
+            for _ in 0..BATCH {
+                run.outages.drop_oldest();
+                run.unreached.drop_oldest();
+            }
+            if length(run) == before {
+                return;
             }
         }
-        let mut room = bytes.saturating_sub(size(self) + self.runs.len() * size(&WIDEST_DROPPED));
-        // Taking turns by class, so that each has its share and none is wasted. Pods take four turns in eight.
+    }
+
+    /// Gives each entry back to the run at its index, while there is room.
+    fn fill(&mut self, mut entries: Vec<(usize, Entry)>, mut room: usize) {
+        // Classes take turns, so that each has its share and none is wasted.
         entries.sort_by_key(|(_, it)| Reverse(it.last));
         let mut turns = [0_usize; 3];
         let mut turn_of = |it: &Entry| {
-            turns[it.class as usize] += match it.class {
-                Class::Pod => 3,
-                Class::Other => 4,
-                Class::Routine => 12,
-            };
+            turns[it.class as usize] += 12 / it.class.eighths();
             turns[it.class as usize]
         };
         let mut entries =
@@ -260,17 +284,22 @@ impl Record {
             .count()
     }
 
-    /// A crash loop makes many runs with nothing in them, and those go first.
+    /// A crash loop makes many runs with nothing in them, and those go first. A replica that lives
+    /// through it started before them all, so age counts from the last sign of life.
     fn drop_oldest_run(&mut self) {
         let older = &self.runs[..self.runs.len() - MAX_RUNS / 2];
-        let at = older.iter().position(|it| it.bypasses.is_empty()).unwrap_or(0);
-        let mut run = self.runs.remove(at);
-        run.bypasses.iter().for_each(|entry| run.dropped.add(entry.as_dropped()));
+        let at = older.iter().position_min_by_key(|it| (!it.bypasses.is_empty(), it.seen));
+        let mut run = self.runs.remove(at.unwrap_or(0));
+        for entry in &run.bypasses {
+            run.dropped.add(entry.as_dropped());
+        }
         self.dropped.add(run.dropped);
+        let count = run.outages.ever().saturating_add(run.unreached.ever());
+        if count > 0 {
+            self.dropped_spans.add(Dropped { count, until: Some(run.seen) });
+        }
     }
 }
-
-const WIDEST_DROPPED: Dropped = Dropped { count: u64::MAX, until: Some(Timestamp::MAX) };
 
 impl Run {
     pub fn is_alive(&self, now: Timestamp) -> bool {
@@ -293,27 +322,6 @@ impl Run {
                 }
                 None => {}
             }
-        }
-    }
-}
-
-impl Entry {
-    /// A denial is never lost, nor a verdict to "unknown", nor a mutation of the real body to one of a copy.
-    pub fn take_live_recheck(&mut self, recheck: super::Recheck) {
-        let is_current =
-            recheck.is_denial() && recheck.live.is_some() || recheck.live >= Some(self.last);
-        let is_taken = match self.result() {
-            Some(RecheckResult::Denied) => false,
-            Some(RecheckResult::Mutated) if self.recheck.iter().all(|it| it.live.is_none()) => {
-                recheck.is_denial()
-            }
-            Some(RecheckResult::Allowed | RecheckResult::Mutated) => {
-                recheck.result != Some(RecheckResult::Unknown)
-            }
-            Some(RecheckResult::Unknown) | None => true,
-        };
-        if is_current && is_taken {
-            self.recheck = Some(recheck);
         }
     }
 }

@@ -129,7 +129,9 @@ impl Report {
             until: now,
             outages,
             listing: listing(record, since, now),
-            dropped_outages: runs().fold(0, |sum, run| sum.saturating_add(run.outages.dropped)),
+            dropped_outages: runs()
+                .flat_map(|run| [run.outages.dropped, run.unreached.dropped])
+                .fold(record.dropped_spans.since(since).count, u64::saturating_add),
             gaps,
             running: runs().filter(|run| run.is_alive(now)).map(|run| run.pod.clone()).collect(),
             stray: folded(stray),

@@ -121,11 +121,14 @@ impl Dispatch {
                 let ready = polled.find(|(_, poll)| poll.is_ready());
                 ready.map_or(Poll::Pending, |(at, poll)| poll.map(|result| (at, result)))
             });
-            let hedges = hedge_at < self.terms.deadline.min(deadline);
+            let may_hedge = hedge_at < self.terms.deadline.min(deadline);
             let Ok((at, result)) =
-                timeout_at(if hedges { hedge_at } else { deadline }, finished).await
+                timeout_at(if may_hedge { hedge_at } else { deadline }, finished).await
             else {
-                hedges.then(|| self.hedge())?;
+                if !may_hedge {
+                    return None;
+                }
+                self.hedge();
                 continue;
             };
             let attempt = self.running.remove(at);
@@ -253,7 +256,7 @@ impl Dispatch {
         let is_ours = matches!(failure, Failure::Starved);
         let is_there = |it: &Arc<Endpoint>| Arc::ptr_eq(it, &attempt.endpoint);
         let next = self.next_endpoint();
-        let next = next.filter(|it| failure.may_be_one_replicas() || !is_ours && !is_there(it));
+        let next = next.filter(|it| failure.may_be_replica_specific() || !is_ours && !is_there(it));
         // Several tries at one address count as one.
         let is_retried =
             next.iter().chain(self.running.iter().map(|it| &it.endpoint)).any(is_there);

@@ -80,12 +80,14 @@ impl Endpoint {
         let mut dial = Box::pin(async move { dialled.connect(lane).await });
         let free = tokio::select! {
             dialled = &mut dial => return Ok((dialled?, false)),
-            free = async { (sleep(SLOW_DIAL).await, pool.next_free().await).1 } => free,
+            free = async { sleep(SLOW_DIAL).await; pool.next_free().await } => free,
         };
         // The webhook pays for the dial either way, and the pool must grow.
         let (own, late) = (self.clone(), late_dials.clone());
         tokio::spawn(async move {
-            if let (Ok(Ok(connection)), _) = (timeout(HANDSHAKE_LIMIT, dial).await, late) {
+            // It counts as a late dial for as long as this is held.
+            let _late = late;
+            if let Ok(Ok(connection)) = timeout(HANDSHAKE_LIMIT, dial).await {
                 own.pools[lane].give_back(connection, max_idle);
             }
         });

@@ -103,10 +103,8 @@ impl Endpoints {
     /// Why a call that may take `wait` would be futile at every endpoint, if it would.
     pub fn outage(&self, lane: Lane, wait: Duration) -> Option<Failure> {
         let in_use = self.in_use().0;
-        in_use
-            .iter()
-            .all(|it| it.is_futile(lane, wait))
-            .then(|| in_use.first()?.cause.lock().clone())?
+        let is_futile = in_use.iter().all(|it| it.is_futile(lane, wait));
+        if is_futile { in_use.first()?.cause.lock().clone() } else { None }
     }
 
     pub fn has_been_up_for(&self, span: Duration) -> bool {
@@ -176,7 +174,7 @@ impl Endpoints {
     fn cause(&self) -> Option<Failure> {
         let in_use = self.in_use().0;
         let is_down = in_use.iter().all(|endpoint| endpoint.rank() == Rank::Down);
-        is_down.then(|| in_use.first()?.cause.lock().clone())?
+        if is_down { in_use.first()?.cause.lock().clone() } else { None }
     }
 
     fn report(&self) {

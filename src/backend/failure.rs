@@ -69,7 +69,7 @@ impl Failure {
     }
 
     /// Whether a new connection to the same address might fare better.
-    pub(super) fn may_be_one_replicas(&self) -> bool {
+    pub(super) fn may_be_replica_specific(&self) -> bool {
         !matches!(self, Self::Starved | Self::ClientCertificate(_))
     }
 

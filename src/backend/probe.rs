@@ -126,7 +126,7 @@ impl ProbeState {
                 match self.connector.probe(self.settings.path.as_deref()).await {
                     Err(failure)
                         if tries_left > 0
-                            && failure.may_be_one_replicas()
+                            && failure.may_be_replica_specific()
                             && started.elapsed() < MIN_GAP => {}
                     result => return result,
                 }
@@ -157,7 +157,9 @@ impl ProbeState {
         {
             let status =
                 timeout(KNOCK_LIMIT, self.connector.knock()).await.ok().and_then(Result::ok);
-            *self.knocked.lock() = Some((status.and_then(TurnedAway::status_in), now));
+            // No answer disproves no earlier refusal.
+            let refusal = status.map_or_else(|| self.turned_away(), TurnedAway::status_in);
+            *self.knocked.lock() = Some((refusal, now));
         }
     }
 

@@ -18,6 +18,7 @@ use super::status::{BackendStatus, CutShort};
 use super::{Budget, Capacity, Failure, Lane, Lanes, Payload, Permit, Probers, Sight};
 use crate::admission::Verdict;
 use crate::model::Route;
+use crate::policy::waits::MAX_TIMEOUT;
 use crate::task::{self, Task};
 use crate::telemetry::{RouteMetrics, Throttle};
 
@@ -62,8 +63,6 @@ pub struct Unfinished {
 pub struct LaneFull;
 
 const MAX_LATE_CALLS: usize = 32;
-/// The most that `timeoutSeconds` allows.
-const LATE_LIMIT: Duration = Duration::from_secs(30);
 /// Of `maxInFlight`: the heartbeats that may be at the webhook or in the queue.
 const HEARTBEAT_FACTOR: usize = 3;
 /// How long a trial's request waits, in case the webhook is back.
@@ -245,10 +244,11 @@ impl Backend {
         let (lane, bytes) = (dispatch.lane(), self.dispatcher.capacity.background.acquire(charged));
         let Some(bytes) = bytes.filter(|_| lane.is_core() || charged == 0) else { return };
         let (waits, timeout) = (self.route.load().waits, dispatch.payload.timeout);
-        let limit = if waited.is_some() { LATE_LIMIT } else { waits.for_trial(timeout) };
+        let limit = if waited.is_some() { MAX_TIMEOUT } else { waits.for_trial(timeout) };
         let backend = Arc::downgrade(self);
         tokio::spawn(async move {
-            let (result, _held) = (dispatch.until(started + limit).await, (_place, bytes));
+            let _held = (_place, bytes);
+            let result = dispatch.until(started + limit).await;
             let Some(result) = result else { return drop(dispatch.time_out(limit)) };
             let (Ok((_, verdict)), Some(backend)) = (result, backend.upgrade()) else { return };
             if lane == Lane::Heartbeat {
@@ -303,7 +303,7 @@ impl Backend {
 
     /// An ordinary request is always tried, whatever the webhook's health.
     fn outage(&self, &Request { lane, wait, .. }: &Request<'_>) -> Option<Failure> {
-        (lane != Lane::Ordinary).then(|| self.dispatcher.endpoints.outage(lane, wait))?
+        if lane == Lane::Ordinary { None } else { self.dispatcher.endpoints.outage(lane, wait) }
     }
 
     /// A full lane is the guard's failure, but for heartbeats that pile up before a silent webhook.

@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Outcome;
 use super::output::{labelled, say, show_progress};
+use crate::admission::message;
 use crate::analysis::Criteria;
 use crate::analysis::repair::{self, Addition, Plan, Restart, Secrets};
 use crate::app::doctor::{self, Dialer, Options, Via};
@@ -172,7 +173,7 @@ impl Repair {
                 pod.path()
             ));
         };
-        let next = if error.contains("failed calling webhook") {
+        let next = if message::is_failed_call(&error) {
             format!(". Let it through first, and run this again:\n  {rescue}")
         } else {
             String::new()

@@ -112,7 +112,7 @@ impl Cluster {
     /// What the twin of the configuration `name` should hold; the defaults, where it is not listed.
     pub fn settings(&self, name: &str, scope: Scope) -> Settings {
         let protect = self.listed(name);
-        let max_wait = protect.and_then(|it| it.max_wait).map_or(waits::LONGEST, |it| it.0);
+        let max_wait = protect.and_then(|it| it.max_wait).map_or(waits::MAX_TIMEOUT, |it| it.0);
         Settings {
             mode: protect.map(|it| it.mode).filter(|it| *it != Mode::Standby).unwrap_or_default(),
             max_wait_ms: u64::try_from(max_wait.as_millis()).unwrap_or(u64::MAX),

@@ -11,6 +11,7 @@ use kube::Client;
 
 use super::dry_run::DryRun;
 use super::tasks::Context;
+use crate::admission::message;
 use crate::config::Cluster;
 use crate::k8s::ApiError;
 use crate::model::annotations::WITNESS;
@@ -186,9 +187,8 @@ fn judge(refusal: Option<ApiError>, name: &str) -> Result<Outcome, String> {
         None => return Ok(Outcome::Routed),
         Some(error) => error.to_string(),
     };
-    let Some((_, cause)) = message.split_once(&format!("failed calling webhook \"{name}\": "))
-    else {
-        let is_denial = message.contains(&format!("admission webhook \"{name}\""));
+    let Some(cause) = message::failure_of(&message, name) else {
+        let is_denial = message::is_denial_by(&message, name);
         let why = format!("its dry run ended elsewhere: {}", excerpt(&message, 400));
         return if is_denial { Ok(Outcome::Routed) } else { Err(why) };
     };

@@ -1,5 +1,6 @@
 //! What goes wrong with a call to the apiserver.
 
+use crate::admission::message;
 use crate::text::{causes, excerpt};
 
 /// A failed call to the apiserver. Its text is printable.
@@ -46,8 +47,7 @@ impl From<kube::Error> for ApiError {
         };
         let message = excerpt(&status.message, 500);
         // A webhook's denial may have any code, and a failed call to one is a 500.
-        let is_from_webhook =
-            ["admission webhook", "failed calling webhook"].iter().any(|it| message.contains(it));
+        let is_from_webhook = message::is_about_a_webhook(&message);
         match status.code {
             401 if !is_from_webhook => Self::Unauthorized(message),
             403 if !is_from_webhook && message.contains(" cannot ") => Self::Forbidden(message),

@@ -14,6 +14,7 @@ use kube::api::DynamicObject;
 use super::cache::{Cache, Query};
 use super::{ApiError, api, within};
 use crate::admission::Phase;
+use crate::admission::message;
 use crate::model::Calls;
 use crate::model::objects::Event;
 
@@ -106,8 +107,7 @@ impl EventWatch {
         let read = move |object: DynamicObject, _: Option<&()>| {
             let event: Event = api::view(object)?;
             let age = Timestamp::now().duration_since(event.time()?).as_secs();
-            let (_, rest) = event.message.split_once("failed calling webhook \"")?;
-            let (entry, _) = rest.split_once('"')?;
+            let entry = message::failed_entry(&event.message)?;
             if age.abs() < EVENT_SECONDS {
                 on_failure(entry);
             }

@@ -23,6 +23,9 @@ pub const ENTRY_PREFIX: &str = "webhook-guard.";
 pub const LEASE_ENTRY_PREFIX: &str = "webhook-guard-leases.";
 pub const NODE_ENTRY_PREFIX: &str = "webhook-guard-nodes.";
 
+/// The name of the rule for a webhook's own namespace.
+pub const OWN_NAMESPACE: &str = "webhook-namespace";
+
 /// On a twin: its [`Record`].
 pub const RECORD: &str = "webhook-guard/twin";
 /// On a canary.
@@ -310,7 +313,7 @@ impl PathKind {
 
 impl Settings {
     pub fn max_wait(&self) -> Option<Duration> {
-        Some(Duration::from_millis(self.max_wait_ms)).filter(|it| *it < waits::LONGEST)
+        Some(Duration::from_millis(self.max_wait_ms)).filter(|it| *it < waits::MAX_TIMEOUT)
     }
 }
 
@@ -345,8 +348,8 @@ impl Scope {
 
     pub fn rules_for(&self, webhook: &ClientConfig) -> Rules {
         let service = webhook.service.as_ref().filter(|_| self.own_namespace);
-        let own = service
-            .and_then(|service| Rule::for_namespace("webhook-namespace", &service.namespace));
+        let own =
+            service.and_then(|service| Rule::for_namespace(OWN_NAMESPACE, &service.namespace));
         let rescued =
             Rule::for_namespaces("rescued-namespaces", self.rescued.iter().map(String::as_str));
         let mut rules = self.rules.clone();

@@ -8,7 +8,7 @@ use crate::model::annotations::{
 };
 use crate::model::conditions::{RENDERED, has_condition, remove_conditions, set_condition};
 use crate::model::timeouts::SET_APART;
-use crate::policy::waits::{LONGEST, Timeout};
+use crate::policy::waits::{MAX_TIMEOUT, Timeout};
 
 const MAX_CONDITIONS: usize = 64;
 const MAX_NAME: usize = 253;
@@ -37,7 +37,7 @@ pub fn entries(
     let (client_config, timeout) = match &record.settings.address {
         Some(address) => {
             let own = Timeout::of_seconds(original.timeout()).whole();
-            let wait = own.min(record.settings.max_wait().unwrap_or(LONGEST));
+            let wait = own.min(record.settings.max_wait().unwrap_or(MAX_TIMEOUT));
             (address.client_config(&path, ca_bundle), Timeout::seconds_for(wait))
         }
         None => (Address::nowhere().client_config(&path, None), 1),

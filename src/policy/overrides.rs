@@ -64,7 +64,7 @@ impl Override {
     ) -> bool {
         !self.is_expired(now)
             && (self.routes.is_empty() || self.routes.iter().any(|name| name == route))
-            && (denial.message.contains(&self.denial) || denial.reason.contains(&self.denial))
+            && denial.contains(&self.denial)
             && self.rule.matches(request)
     }
 }

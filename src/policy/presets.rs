@@ -79,7 +79,7 @@ impl Policy {
 
 impl Critical {
     /// Whether the rules depend on which CNIs a cluster has.
-    pub fn narrows(&self) -> bool {
+    pub fn detects_cnis(&self) -> bool {
         self.names("cni")
     }
 
@@ -96,7 +96,8 @@ impl Critical {
         };
         let (cnis, mut list) = (installed.and_then(|it| it.cnis.as_ref()), Vec::new());
         for Preset { name, rules } in PRESETS.iter() {
-            if self.names(name) || name != "core" && self.narrows() {
+            let is_cni = name != "core";
+            if self.names(name) || (is_cni && self.detects_cnis()) {
                 let whole = self.names(name) || cnis.is_none_or(|cnis| cnis.contains(name));
                 let kept = rules.iter().filter(|rule| whole || claimable(rule).next().is_none());
                 list.extend(kept.map(|rule| of(name, rule)));
@@ -113,7 +114,12 @@ impl Critical {
         }
         let machines = (!self.people).then(|| machines(&list)).flatten();
         list.extend(named("rules", &self.rules));
-        Rules { list, except: named("except", &self.except).collect(), machines }
+        Rules {
+            list,
+            except: named("except", &self.except).collect(),
+            machines,
+            open_to_tenants: None,
+        }
     }
 
     fn names(&self, preset: &str) -> bool {

@@ -34,6 +34,9 @@ pub struct Rules {
     /// Where given, the only users for whom a rule that names no user or group holds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machines: Option<Patterns>,
+    /// The name of a rule whose namespaces are critical although tenants may write in them.
+    #[serde(skip)]
+    pub open_to_tenants: Option<&'static str>,
 }
 
 /// Why a request is critical.
@@ -61,7 +64,10 @@ impl Rules {
         let rule =
             self.list.iter().position(holds).filter(|_| self.exception(request).is_none())?;
         let owns_namespace = |rule: &Rule| {
-            rule.namespaces.is_some() && !rule.names_someone() && rule.matches(request)
+            rule.namespaces.is_some()
+                && !rule.names_someone()
+                && self.open_to_tenants != Some(&rule.name)
+                && rule.matches(request)
         };
         let beyond_tenants =
             request.namespace.is_empty() || self.list[rule..].iter().any(owns_namespace);

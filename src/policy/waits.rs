@@ -22,7 +22,7 @@ const MARGIN: Duration = Duration::from_millis(1250);
 const HEARTBEAT_WAIT: Duration = Duration::from_secs(3);
 const DEFAULT: Duration = Duration::from_secs(10);
 /// The most that `timeoutSeconds` allows.
-pub const LONGEST: Duration = Duration::from_secs(30);
+pub const MAX_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Timeout {
     pub fn from_query(query: Option<&str>) -> Self {
@@ -31,7 +31,7 @@ impl Timeout {
         let given = text
             .and_then(|text| text.parse::<jiff::SignedDuration>().ok())
             .filter(|given| given.is_positive());
-        Self(given.map_or(DEFAULT, |given| given.unsigned_abs().min(LONGEST)))
+        Self(given.map_or(DEFAULT, |given| given.unsigned_abs().min(MAX_TIMEOUT)))
     }
 
     pub fn whole(self) -> Duration {
@@ -40,7 +40,7 @@ impl Timeout {
 
     /// The shortest, in whole seconds, that lets a critical request wait for `wait`.
     pub fn seconds_for(wait: Duration) -> u32 {
-        let seconds = wait.saturating_add(MARGIN).min(LONGEST).as_millis().div_ceil(1000);
+        let seconds = wait.saturating_add(MARGIN).min(MAX_TIMEOUT).as_millis().div_ceil(1000);
         u32::try_from(seconds).unwrap_or(u32::MAX)
     }
 
@@ -61,7 +61,7 @@ impl Timeout {
 impl Waits {
     pub fn for_critical(self, timeout: Timeout, request: &Envelope) -> Duration {
         let is_short = request.is_heartbeat() && self.entry_timeout.is_none();
-        let bound = self.max_wait.unwrap_or(if is_short { HEARTBEAT_WAIT } else { LONGEST });
+        let bound = self.max_wait.unwrap_or(if is_short { HEARTBEAT_WAIT } else { MAX_TIMEOUT });
         timeout.less_margin().min(bound)
     }
 

@@ -7,6 +7,7 @@ use tower::BoxError;
 
 use super::intake::{Job, Pending};
 use super::refusal::Refusal;
+use crate::admission::reply::{BYPASSED, OVERRIDDEN};
 use crate::admission::{Envelope, Verdict, reply};
 use crate::audit::{AuditedRequest, BypassEvent, Grounds, Ticket};
 use crate::backend::{Answer, Asked, Failure, Lane, LaneFull, Unfinished};
@@ -101,17 +102,14 @@ impl Pending {
         let admitted = match decision {
             Decision::Relay(answer, _) => return Ok(answer),
             Decision::Override { request, by, .. } => {
-                let warning = format!(
-                    "the webhook's denial was overridden by {:?}, which expires at {}",
-                    by.name, by.expires
-                );
+                let warning =
+                    format!("{OVERRIDDEN} by {:?}, which expires at {}", by.name, by.expires);
                 reply::admit(&request, &warning, ("webhook-guard.overridden", &by.name))
             }
             Decision::Bypass { request, criticality, failure } => {
                 let rule = self.matched.rules.name(criticality);
-                let warning = format!(
-                    "bypassed the failing webhook {route} for a critical request (rule {rule}): {failure}"
-                );
+                let warning =
+                    format!("{BYPASSED} {route} for a critical request (rule {rule}): {failure}");
                 reply::admit(&request, &warning, ("webhook-guard.bypassed", rule))
             }
             Decision::Fail(Cause::NotCritical(failure)) => {

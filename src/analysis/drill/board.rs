@@ -1,6 +1,6 @@
 //! The units against the entries that gate them, and the play of a cold start.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 
 use super::guard::Guard;
 use super::units::{Role, Unit};
@@ -44,9 +44,7 @@ impl<'a> Board<'a> {
         mut is_called: impl FnMut(&Hook, &Unit, &Write) -> bool,
     ) -> Self {
         let gate = |hook: &'a Hook| {
-            let service = hook.service().map(|it| (it.namespace.clone(), it.name.clone()));
-            let serves =
-                |at: &usize| service.as_ref().is_some_and(|it| units[*at].serves.contains(it));
+            let serves = |at: &usize| units[*at].is_server_of(hook);
             match hook.is_twin || guard.cuts_off(hook) {
                 true => Gate { hook, starts_dead: guard.is_down, servers: Vec::new() },
                 false => Gate {
@@ -71,12 +69,17 @@ impl<'a> Board<'a> {
                     let (group, resource, _) = write.request.parts();
                     let is_planned =
                         planned.as_ref().map(|it| it.classify(&write.request.envelope).is_some());
+                    // Which gate that may be dead gets this write: the entry's own, its twin's, or none.
                     let called = match is_planned {
+                        // A running guard admits what its rules call critical.
                         Some(true) if !guard.is_down => None,
+                        // The rules in `--config` replace any condition that is there now.
                         Some(false) if guard.is_given => starts_dead.then_some(at),
+                        // A live condition leaves it to the twin, which hangs where the guard is down.
                         _ if hook.excludes(&write.request) => twins.iter().copied().find(|it| {
                             timeouts::is_entry_for(&gates[*it].hook.entry, (group, resource))
                         }),
+                        // A split that is only planned has no twin here to hang.
                         Some(true) => None,
                         _ => starts_dead.then_some(at),
                     };
@@ -185,40 +188,4 @@ fn twins(gates: &[Gate<'_>], original: &Hook) -> Vec<usize> {
             && hook.entry.client_config.ca_bundle.is_some()
     };
     (0..gates.len()).filter(|at| is_copy(&gates[*at])).collect()
-}
-
-/// Units that all wait for each other.
-pub struct Knot {
-    pub members: BTreeSet<usize>,
-    /// The shortest way from its first member back to that.
-    pub cycle: Vec<usize>,
-}
-
-pub fn knots(waits: &[BTreeSet<usize>]) -> Vec<Knot> {
-    // For each unit, how a search from it first got to each other.
-    let search = |from: usize| {
-        let (mut came_from, mut queue) = (vec![None; waits.len()], VecDeque::from([from]));
-        while let Some(at) = queue.pop_front() {
-            for next in &waits[at] {
-                if came_from[*next].is_none() {
-                    came_from[*next] = Some(at);
-                    queue.push_back(*next);
-                }
-            }
-        }
-        came_from
-    };
-    let paths = Vec::from_iter((0..waits.len()).map(search));
-    let knot = |first: usize| {
-        let members = (0..waits.len())
-            .filter(|at| paths[first][*at].is_some() && paths[*at][first].is_some());
-        let members = Some(BTreeSet::from_iter(members)).filter(|it| it.first() == Some(&first))?;
-        let back = std::iter::successors(paths[first][first], |at| {
-            paths[first][*at].filter(|_| *at != first)
-        });
-        let mut cycle = Vec::from_iter(back);
-        cycle.reverse();
-        Some(Knot { members, cycle })
-    };
-    (0..waits.len()).filter_map(knot).collect()
 }

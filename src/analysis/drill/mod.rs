@@ -6,6 +6,7 @@
 pub(super) mod board;
 mod change;
 mod conditions;
+pub(super) mod deadlocks;
 pub(super) mod guard;
 pub(super) mod units;
 
@@ -14,9 +15,10 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 use serde::Serialize;
 
-use self::board::{Board, State, knots, stuck};
+use self::board::{Board, State, stuck};
 pub use self::change::Change;
 use self::conditions::Conditions;
+use self::deadlocks::deadlocks;
 use self::guard::Guard;
 pub use self::units::Subject;
 use self::units::{Role, Unit};
@@ -181,7 +183,10 @@ fn links(board: &Board<'_>, state: &State, dead: &[bool], unit: usize) -> Vec<Li
 }
 
 fn cycles(board: &Board<'_>, state: &State) -> Vec<Vec<Link>> {
-    knots(&board.waits(state)).iter().map(|knot| cycle_links(board, state, &knot.cycle)).collect()
+    deadlocks(&board.waits(state))
+        .iter()
+        .map(|deadlock| cycle_links(board, state, &deadlock.cycle))
+        .collect()
 }
 
 pub(super) fn cycle_links(board: &Board<'_>, state: &State, cycle: &[usize]) -> Vec<Link> {

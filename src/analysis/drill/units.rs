@@ -6,6 +6,7 @@ use std::fmt;
 use itertools::Itertools;
 use serde::Serialize;
 
+use crate::analysis::hook::Hook;
 use crate::analysis::start::{self, Write};
 use crate::analysis::{Context, agents};
 use crate::model::objects::{Pod, Taint, Workload};
@@ -142,6 +143,11 @@ fn stand_in(snapshot: &Snapshot, service: &ServiceRef) -> Option<Unit> {
 }
 
 impl Unit {
+    pub fn is_server_of(&self, hook: &Hook) -> bool {
+        let service = hook.service();
+        service.is_some_and(|it| self.serves.contains(&(it.namespace.clone(), it.name.clone())))
+    }
+
     fn new(subject: Subject, role: Role, writes: Vec<Write>) -> Self {
         let (needs, serves, workload, unseen) = Default::default();
         Self { subject, role, writes, needs, serves, workload, unseen }

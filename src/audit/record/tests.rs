@@ -4,8 +4,9 @@ use jiff::Timestamp;
 
 use super::*;
 use crate::admission::Operation;
+use crate::audit::report::Report;
 use crate::audit::{Recheck, Subject};
-use crate::telemetry::Outcome;
+use crate::telemetry::{Outcome, RecheckResult};
 
 pub fn at(second: i64) -> Timestamp {
     Timestamp::from_second(1_000_000_000 + second).unwrap()
@@ -146,6 +147,37 @@ fn a_crash_loop_keeps_the_run_that_has_bypasses() {
         save(&mut record, &run(&n.to_string(), (n, n), Vec::new()));
     }
     assert_eq!((record.runs.len(), &*record.runs[0].id, total(&record)), (MAX_RUNS, "first", 1));
+}
+
+#[test]
+fn a_crash_loop_keeps_the_replica_that_lives_through_it() {
+    let mut record = Record::new(at(0));
+    for n in 1..260 {
+        save(&mut record, &Run { revision: n as u64, ..run("steady", (0, n), Vec::new()) });
+        save(&mut record, &run(&n.to_string(), (n, n), Vec::new()));
+        assert_eq!(record.runs[0].id, "steady");
+    }
+    assert_eq!(record.runs.len(), MAX_RUNS);
+}
+
+#[test]
+fn a_dropped_runs_outages_and_dropped_rescues_are_counted_and_an_open_rescue_stays() {
+    let mut record = Record::new(at(0));
+    let mut first = run("first", (0, 1), Vec::new());
+    (first.outages.dropped, first.unreached.dropped) = (2, 3);
+    save(&mut record, &first);
+    let dropped = |record: &Record| Report::of(record, at(0), at(999)).dropped_outages;
+    assert_eq!(dropped(&record), 5);
+    for n in 2..260 {
+        save(&mut record, &run(&n.to_string(), (n, n), Vec::new()));
+    }
+    assert_eq!((&*record.runs[0].id, dropped(&record)), ("60", 5));
+    for n in 0..MAX_RESCUES + 6 {
+        let rescued = ["open".to_owned(), n.to_string()].map(|name| (name, BTreeSet::new()));
+        record.note_rescues(rescued.into(), at(300), at(301));
+    }
+    assert_eq!((record.rescues.len(), dropped(&record)), (MAX_RESCUES, 12));
+    assert!(record.rescues.iter().any(|it| it.webhook == "open"));
 }
 
 #[test]

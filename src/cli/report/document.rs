@@ -125,7 +125,7 @@ fn limits(Report { listing, dropped_outages, gaps, running, .. }: &Report) -> Ve
     let has = |holds: fn(&Entry) -> bool| listing.bypasses.iter().any(holds);
     let lines = [
         (listing.dropped.count > 0, format!("The record dropped up to {} requests of this span for lack of room. The guard's log and the audit log have them.", listing.dropped.count)),
-        (*dropped_outages > 0, format!("It dropped {dropped_outages} outages for lack of room.")),
+        (*dropped_outages > 0, format!("It dropped {dropped_outages} outages or spans with no record, for lack of room.")),
         (!running.is_empty(), format!("Still running when last heard from: {}. Their last {UNSAVED:?} may be missing, and more if the apiserver refuses their writes.", running.join(", "))),
         (gaps.len() > 1 || gaps.iter().any(|it| !it.objects.is_empty()), "For a span with no record, only objects that were made in it and still exist are listed, and no Secrets. The audit log has the changes, the deletions and the users.".into()),
         (has(|it| it.recheck.is_some()), "A recheck is a dry run, and some webhooks allow every dry run unread. So \"allowed\" does not prove that the webhook would have let the request in.".into()),

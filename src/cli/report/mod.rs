@@ -12,7 +12,7 @@ use super::home::{self, Found, Which};
 use super::output::{complain, say, say_json};
 use crate::audit::record::{Record, earlier};
 use crate::audit::report::Report;
-use crate::audit::{Entry, store};
+use crate::audit::store;
 use crate::config::Span;
 use crate::k8s::{Access, list_configurations};
 

@@ -5,6 +5,7 @@ use std::error::Error;
 use std::time::Duration;
 
 use super::Rescue;
+use crate::admission::message;
 use crate::analysis::trials::Trial;
 use crate::app::trials::refusals;
 use crate::cli::Outcome;
@@ -137,8 +138,7 @@ impl Rescue {
                 .filter_map(|(trial, it)| Some((trial, it?.to_string())));
             // A working webhook may well deny a made-up object.
             let first = refused.find(|(trial, why)| {
-                why.contains(COPY)
-                    && (trial.workload.is_some() || why.contains("failed calling webhook"))
+                why.contains(COPY) && (trial.workload.is_some() || message::is_failed_call(why))
             });
             failures.extend(first.map(|(trial, why)| {
                 (key.clone(), format!("it still refuses {}: {why}", trial.what))

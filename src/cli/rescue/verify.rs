@@ -154,7 +154,7 @@ impl Verdict {
         let is_held = |(trial, outcome): &(Trial, Outcome)| match outcome {
             Outcome::Blocked { by, .. } => rescue.names.contains(by),
             Outcome::TimedOut => rescue.names.iter().any(|name| trial.waits_for(name)),
-            Outcome::Free | Outcome::Untried(_) => false,
+            Outcome::Free | Outcome::SampleDenied(_) | Outcome::Untried(_) => false,
         };
         !self.tried.iter().any(is_held)
     }
@@ -167,7 +167,7 @@ impl Verdict {
         for (trial, outcome) in &self.tried {
             let namespace = &trial.request.namespace;
             let step = match outcome {
-                Outcome::Free | Outcome::Untried(_) => continue,
+                Outcome::Free | Outcome::SampleDenied(_) | Outcome::Untried(_) => continue,
                 Outcome::TimedOut if !rescue.names.iter().any(|name| trial.waits_for(name)) => {
                     format!("Other webhooks hang. This finds them:\n  {} rescue --broken{flags}", program())
                 }
@@ -203,6 +203,9 @@ impl Verdict {
 fn describe(outcome: &Outcome) -> (&'static str, String) {
     match outcome {
         Outcome::Free => ("Free:", String::new()),
+        Outcome::SampleDenied(by) => {
+            ("Not tried:", format!("; {by} answers, and denies the sample"))
+        }
         Outcome::Untried(why) => ("Not tried:", format!("; {why}")),
         Outcome::TimedOut => ("Blocked:", "; the dry run timed out".into()),
         Outcome::Blocked { by, why } => {

@@ -71,7 +71,7 @@ pub fn plan(inputs: &Inputs<'_>, records: &Records, memory: &mut Memory) -> Cana
         installed.platforms.add(&known);
     }
     let coverage = config.coverage();
-    let wants_cnis = installed.cnis.is_none() && coverage.any_critical(Critical::narrows);
+    let wants_cnis = installed.cnis.is_none() && coverage.any_critical(Critical::detects_cnis);
     let wants_platforms = coverage.any_critical(Critical::detects_platforms);
     let next = next(
         &config.cluster,

@@ -13,7 +13,7 @@ use crate::model::conditions;
 use crate::model::conditions::CONDITION;
 use crate::model::installation::Installation;
 use crate::model::standby::{Fallback, FallbackReason};
-use crate::model::{Configurations, Entry, Key};
+use crate::model::{Configurations, Key};
 use crate::plan::{Intent, State, Status, TwinSpec};
 
 pub struct Case<'a> {

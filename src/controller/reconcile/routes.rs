@@ -172,7 +172,9 @@ fn routes(
             None => Probe { interval: discovered_interval, ..Probe::default() },
         };
         Route {
-            mounts: record.map(|record| mounts(entry, record)).unwrap_or_default(),
+            mounts: record
+                .map(|record| mounts(entry, record, protect.is_some()))
+                .unwrap_or_default(),
             phase: Some(key.phase),
             waits: Waits {
                 max_wait,
@@ -216,15 +218,15 @@ fn probed(inputs: &Inputs<'_>, name: String, config: &ClientConfig) -> Route {
 }
 
 /// The inline path is served in every mode, since another replica may switch to `inline` first.
-fn mounts(entry: &Entry, record: &Record) -> Vec<Mount> {
+fn mounts(entry: &Entry, record: &Record, is_named: bool) -> Vec<Mount> {
     let scopes = [&record.settings.scope].into_iter().chain(&record.retiring);
     let critical = scopes.map(|it| it.rules_for(&entry.client_config)).reduce(Rules::widened);
+    let mut critical = critical.unwrap_or_default();
+    // A discovered webhook may be a tenant's, who must not draw on the capacity that core requests share.
+    critical.open_to_tenants = (!is_named).then_some(annotations::OWN_NAMESPACE);
     let mount = |kind, rules| Mount {
         prefix: annotations::path(kind, &record.token, &entry.name),
         rules: Arc::new(rules),
     };
-    vec![
-        mount(PathKind::Twin, critical.unwrap_or_default()),
-        mount(PathKind::Inline, Rules::default()),
-    ]
+    vec![mount(PathKind::Twin, critical), mount(PathKind::Inline, Rules::default())]
 }

@@ -9,6 +9,7 @@ use super::Inputs;
 use super::evidence::{self, Evidence, Failing, Sources, WitnessState};
 use super::routes::route_name;
 use crate::admission::Phase;
+use crate::admission::message;
 use crate::backend::Sight;
 use crate::controller::status::{ApiserverView, View};
 use crate::controller::witness::Summons;
@@ -199,7 +200,7 @@ fn suspected_servers(inputs: &Inputs<'_>, chosen: &[&Configuration]) -> BTreeMap
 /// Such a webhook's error may always come before its witness's, as under a shorter timeout.
 fn names_an_entry(error: &str, original: &Configuration) -> bool {
     original.entries.iter().any(|entry| {
-        error.contains(&format!("failed calling webhook \"{}\"", entry.name))
+        message::failure_of(error, &entry.name).is_some()
             && entry.server().is_some_and(|it| error.contains(&format!("\"https://{it}")))
     })
 }

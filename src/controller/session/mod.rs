@@ -147,7 +147,9 @@ impl Session {
         canary: Option<&Canary>,
     ) -> Result<(Installed, Option<ApiError>), ApiError> {
         let cnis = match canary.and_then(|canary| canary.cnis.clone()) {
-            None if coverage.any_critical(Critical::narrows) => detect::cnis(&self.client).await?,
+            None if coverage.any_critical(Critical::detects_cnis) => {
+                detect::cnis(&self.client).await?
+            }
             recorded => recorded,
         };
         let mut platforms = canary.map(|it| it.platforms.clone()).unwrap_or_default();

@@ -1,6 +1,7 @@
 //! Engaging, stepping back, the fallbacks and discovery.
 
 use super::*;
+use crate::admission::{Envelope, Operation};
 use crate::controller::witness::{Heard, Outcome};
 use crate::model::objects::AdmissionPolicy;
 use crate::telemetry::Reason;
@@ -322,4 +323,24 @@ fn the_longest_match_wins_and_discovery_judges_the_rest_by_what_they_gate() {
         Replica { may_have_witnesses: false, ..replica.peer() }.settle(&mut cluster).0,
         NOTHING
     );
+}
+
+#[test]
+fn a_discovered_webhooks_namespace_is_critical_but_stays_out_of_the_core_lane() {
+    let mut replica = Replica::new().successor(json!([{"name": "named"}]), json!([]));
+    replica.config.cluster.discover = serde_json::from_value(json!({"mode": "split"})).unwrap();
+    replica.watched = || Watched { namespaces: Some(Vec::new()), ..Watched::default() };
+    let mut cluster = cluster(&["found", "named"]);
+    edit(&mut cluster, &key("named"), |live| {
+        live.entries[0].client_config.service.as_mut().unwrap().namespace = "system".into();
+    });
+    replica.settle(&mut cluster);
+    let routes = replica.pass(&cluster).routes;
+    let is_core = |route: usize, namespace| {
+        let pod = Envelope::sample("alice", Operation::Create, "pods", namespace);
+        routes[route].mounts[0].rules.classify(&pod).map(|it| it.beyond_tenants)
+    };
+    let namespaces = ["vendor", "system", "kube-system"];
+    assert_eq!(namespaces.map(|it| is_core(0, it)), [Some(false), Some(true), Some(true)]);
+    assert_eq!(namespaces.map(|it| is_core(1, it)), [None, Some(true), Some(true)]);
 }

@@ -1,0 +1,39 @@
+//! The strongly connected components of who waits for whom.
+
+use std::collections::{BTreeSet, VecDeque};
+
+/// Units that all wait for each other.
+pub struct Deadlock {
+    pub members: BTreeSet<usize>,
+    /// The shortest way from its first member back to that.
+    pub cycle: Vec<usize>,
+}
+
+pub fn deadlocks(waits: &[BTreeSet<usize>]) -> Vec<Deadlock> {
+    // For each unit, how a search from it first got to each other.
+    let search = |from: usize| {
+        let (mut came_from, mut queue) = (vec![None; waits.len()], VecDeque::from([from]));
+        while let Some(at) = queue.pop_front() {
+            for next in &waits[at] {
+                if came_from[*next].is_none() {
+                    came_from[*next] = Some(at);
+                    queue.push_back(*next);
+                }
+            }
+        }
+        came_from
+    };
+    let paths = Vec::from_iter((0..waits.len()).map(search));
+    let deadlock = |first: usize| {
+        let members = (0..waits.len())
+            .filter(|at| paths[first][*at].is_some() && paths[*at][first].is_some());
+        let members = Some(BTreeSet::from_iter(members)).filter(|it| it.first() == Some(&first))?;
+        let back = std::iter::successors(paths[first][first], |at| {
+            paths[first][*at].filter(|_| *at != first)
+        });
+        let mut cycle = Vec::from_iter(back);
+        cycle.reverse();
+        Some(Deadlock { members, cycle })
+    };
+    (0..waits.len()).filter_map(deadlock).collect()
+}
