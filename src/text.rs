@@ -75,9 +75,8 @@ pub fn first_few<T: AsRef<str>>(items: impl IntoIterator<Item = T>, limit: usize
 
 /// The candidates that look most like a mistyped `name`, best first.
 pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
-    let likeness = |candidate: &str| match candidate.contains(name) {
-        true => 1.0,
-        false => strsim::jaro_winkler(name, candidate),
+    let likeness = |candidate: &str| {
+        if candidate.contains(name) { 1.0 } else { strsim::jaro_winkler(name, candidate) }
     };
     let mut scored: Vec<_> = candidates.into_iter().map(|c| (likeness(c), c)).collect();
     scored.retain(|(score, _)| *score > 0.75);

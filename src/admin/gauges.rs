@@ -55,10 +55,9 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
     single("config_valid", help, Some(status.config_problems.is_empty().into()))?;
     let overrides =
         gauge("override_expiry_timestamp_seconds", "When each override lapses.", &["name"])?;
-    status
-        .overrides
-        .iter()
-        .for_each(|it| set(&overrides, &[&it.name], Some(it.expires.as_second())));
+    for it in &status.overrides {
+        set(&overrides, &[&it.name], Some(it.expires.as_second()));
+    }
 
     if let Some(cluster) = &status.cluster {
         let help = "1 when the apiserver's own call reaches the guard.";
@@ -71,18 +70,15 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
         let fallback = gauge("fallback", help, &["kind", "configuration", "reason"])?;
         let help = "1 for how the apiserver's own calls to the webhook fare.";
         let view = gauge("apiserver_view", help, &["route", "state"])?;
-        cluster
-            .apiserver
-            .iter()
-            .for_each(|it| set(&view, &[&it.route, it.state.as_ref()], Some(1)));
+        for it in &cluster.apiserver {
+            set(&view, &[&it.route, it.state.as_ref()], Some(1));
+        }
         let help =
             "1 for a webhook that gates others which gate it, where the guard would not free them.";
         let cycle = gauge("cycle", help, &["configuration"])?;
-        cluster
-            .cycles
-            .iter()
-            .flat_map(|it| &it.configurations)
-            .for_each(|it| set(&cycle, &[it], Some(1)));
+        for it in cluster.cycles.iter().flat_map(|it| &it.configurations) {
+            set(&cycle, &[it], Some(1));
+        }
         let help = "How many things the guard would look at, and cannot.";
         single("unseen", help, cluster.unseen.len().try_into().ok())?;
         for protection in &cluster.protection {
@@ -90,10 +86,9 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
             set(&protected, &[kind, &protection.configuration, protection.state.as_ref()], Some(1));
             let name = &protection.configuration;
             set(&engaged, &[kind, name], protection.kind.map(|_| protection.engaged));
-            protection
-                .fallbacks
-                .iter()
-                .for_each(|it| set(&fallback, &[kind, name, it.as_ref()], Some(1)));
+            for it in &protection.fallbacks {
+                set(&fallback, &[kind, name, it.as_ref()], Some(1));
+            }
         }
     }
     let help =
@@ -118,7 +113,8 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
         }
         let help = "What doctor could not read or dial in its last run.";
         single("doctor_unchecked", help, doctor.unchecked.len().try_into().ok())?;
-        let (help, time) = ("When doctor last read the cluster.", doctor.checked_at);
+        let help = "When doctor last read the cluster.";
+        let time = doctor.checked_at;
         single("doctor_last_run_timestamp_seconds", help, time.map(Timestamp::as_second))?;
     }
     Ok(registry.gather())

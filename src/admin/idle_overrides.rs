@@ -13,9 +13,10 @@ pub fn why(
     routes: &[Arc<Route>],
     cluster: Option<&ClusterStatus>,
 ) -> Option<String> {
-    let mut why = match it.routes.is_empty() {
-        true => "the guard has no route",
-        false => "none of its routes exists; `status` lists those that do",
+    let mut why = if it.routes.is_empty() {
+        "the guard has no route"
+    } else {
+        "none of its routes exists; `status` lists those that do"
     };
     for route in
         routes.iter().filter(|route| it.routes.is_empty() || it.routes.contains(&route.name))

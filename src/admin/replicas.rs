@@ -82,9 +82,9 @@ impl Replica {
 pub fn disagreements(replicas: &[(&str, &Status)]) -> Vec<String> {
     let mut views = BTreeMap::<String, Vec<(String, &str)>>::new();
     for (pod, status) in replicas {
-        facts(status)
-            .into_iter()
-            .for_each(|(what, view)| views.entry(what).or_default().push((view, pod)));
+        for (what, view) in facts(status) {
+            views.entry(what).or_default().push((view, pod));
+        }
     }
     let differing =
         views.into_iter().filter(|(_, views)| !views.iter().map(|it| &it.0).all_equal());

@@ -81,8 +81,9 @@ impl Guard {
 
     pub fn status(&self) -> Status {
         let (proxy, now) = (&self.proxy, Timestamp::now());
-        let (overrides, backends, cluster) =
-            (proxy.overrides.load(), proxy.router.backends(), self.cluster.lock().clone());
+        let overrides = proxy.overrides.load();
+        let backends = proxy.router.backends();
+        let cluster = self.cluster.lock().clone();
         let routes = Vec::from_iter(backends.iter().map(|backend| backend.route()));
         let override_status = |it: &Override| OverrideStatus {
             name: it.name.clone(),

@@ -222,8 +222,8 @@ impl TryFrom<RequestReview<'_>> for Envelope {
 
         // The apiserver puts a Namespace's own name in `namespace`, and anyone may choose a name.
         let is_namespace = group.is_empty() && resource == "namespaces";
-        let (mut resource, subresource) =
-            (resource.into_owned(), request.sub_resource.unwrap_or_default());
+        let mut resource = resource.into_owned();
+        let subresource = request.sub_resource.unwrap_or_default();
         let parts = [[".", &*group], ["/", &subresource]];
         resource.extend(parts.into_iter().filter(|[_, part]| !part.is_empty()).flatten());
         let user = request.user_info.unwrap_or_default();

@@ -11,7 +11,8 @@ use crate::model::objects::Workload;
 
 /// True if it runs as an account that a CNI preset names, or mounts the kubelet's network config.
 pub fn is_cni(context: &Context<'_>, workload: &Workload) -> bool {
-    let (namespace, pod) = (&workload.metadata.namespace, &workload.spec.template);
+    let namespace = &workload.metadata.namespace;
+    let pod = &workload.spec.template;
     let has_cni_account = |account: &str| {
         let user = format!("system:serviceaccount:{namespace}:{account}");
         let anywhere = Envelope::sample(&user, Operation::Update, "pods", "any-tenant");
@@ -44,7 +45,8 @@ pub fn uncovered(context: &Context<'_>) -> Vec<Finding> {
         let hits = Vec::from_iter(
             hooks.filter_map(|hook| Some((hook, scope::workload_gate(context, hook, agent)?))),
         );
-        let (hooks, namespace) = (|| hits.iter().map(|(hook, _)| *hook), &agent.metadata.namespace);
+        let hooks = || hits.iter().map(|(hook, _)| *hook);
+        let namespace = &agent.metadata.namespace;
         let summary = format!(
             "It gates {}, which looks like a node agent and is outside the critical namespaces.",
             agent.shown()
@@ -62,10 +64,7 @@ pub fn uncovered(context: &Context<'_>) -> Vec<Finding> {
         let rescue = context
             .commands
             .rescue(hooks().map(|it| &*it.object.name), &[namespace.clone()].into());
-        (!hits.is_empty()).then(|| match namespace == "default" {
-            true => finding.cure("Move the agent to a namespace of its own. `default` is everybody's.", []),
-            false => finding.cure(format!("If it is one, and no tenant writes in {namespace}, add {rule} under critical.rules. In an outage:"), [rescue]),
-        })
+        (!hits.is_empty()).then(|| if namespace == "default" { finding.cure("Move the agent to a namespace of its own. `default` is everybody's.", []) } else { finding.cure(format!("If it is one, and no tenant writes in {namespace}, add {rule} under critical.rules. In an outage:"), [rescue]) })
     };
     context
         .snapshot

@@ -70,9 +70,10 @@ fn consequences(context: &Context<'_>) -> Vec<String> {
     vec![
         "clients that need all of discovery fail, such as add-on managers that install the CNI"
             .into(),
-        match stuck.is_empty() {
-            true => "a deleted namespace stays Terminating".into(),
-            false => format!("these namespaces are stuck in Terminating: {}", first_few(stuck, 5)),
+        if stuck.is_empty() {
+            "a deleted namespace stays Terminating".into()
+        } else {
+            format!("these namespaces are stuck in Terminating: {}", first_few(stuck, 5))
         },
     ]
 }

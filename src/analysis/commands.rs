@@ -46,15 +46,17 @@ impl Commands {
     ) -> String {
         let names = BTreeSet::from_iter(names);
         let words = names.iter().map(|name| shell_word(name)).collect::<Vec<_>>().join(" ");
-        match names.iter().any(|name| name.starts_with('-')) {
-            true => format!("{} {verb}{flags} -- {words}", program()),
-            false => format!("{} {verb} {words}{flags}", program()),
+        if names.iter().any(|name| name.starts_with('-')) {
+            format!("{} {verb}{flags} -- {words}", program())
+        } else {
+            format!("{} {verb} {words}{flags}", program())
         }
     }
 
     /// A JSON patch of a cluster-scoped object.
     pub fn patch(&self, object: &Object, patch: &serde_json::Value) -> String {
-        let (name, patch) = (named(object.kind, &object.name), shell_word(&patch.to_string()));
+        let name = named(object.kind, &object.name);
+        let patch = shell_word(&patch.to_string());
         self.kubectl("", &format!("patch {name} --type json -p {patch}"))
     }
 

@@ -49,15 +49,16 @@ pub fn webhooks(context: &Context<'_>) -> Vec<Unit> {
 pub fn findings(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
     let finding = |(hooks, links): (Vec<&Hook>, Vec<Link>)| {
         let is_dead = |hook: &&Hook| hook.is_dead(diagnoses);
-        let (severity, summary) = match hooks.iter().all(is_dead) {
-            true => (
+        let (severity, summary) = if hooks.iter().all(is_dead) {
+            (
                 Severity::Error,
                 "These webhooks are down and gate each other's pods, so none can start.",
-            ),
-            false => (
+            )
+        } else {
+            (
                 Severity::Warning,
                 "These webhooks gate each other's pods, so once all are down none can start.",
-            ),
+            )
         };
         let line = |Link { from, configuration, request, .. }: Link| {
             format!(

@@ -85,11 +85,13 @@ impl Hook {
             Some(scopes.iter().find(is_it)?.rules_for(&entry.client_config))
         });
         let selector = &matcher.namespace_selector;
-        let mut selected =
-            snapshot.namespaces.iter().filter(|(name, namespace)| match snapshot.is_live {
-                true => selector.matches(&namespace.metadata.labels),
-                false => selector.matches(&snapshot.labels_of(name)),
-            });
+        let mut selected = snapshot.namespaces.iter().filter(|(name, namespace)| {
+            if snapshot.is_live {
+                selector.matches(&namespace.metadata.labels)
+            } else {
+                selector.matches(&snapshot.labels_of(name))
+            }
+        });
         let selects_default = selector.matches(&snapshot.labels_of("default"));
         let selects_any = selects_default || selected.next().is_some();
         Self {
@@ -184,8 +186,8 @@ impl Hook {
     }
 
     pub fn doubt(&self, Condition { name, expression, .. }: &Condition) -> String {
-        let (entry, text) =
-            (&self.entry.name, excerpt(&expression.split_whitespace().join(" "), 160));
+        let entry = &self.entry.name;
+        let text = excerpt(&expression.split_whitespace().join(" "), 160);
         format!(
             "could not decide whether the matchCondition {name} of {entry} exempts them: {text}"
         )

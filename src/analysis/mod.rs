@@ -141,7 +141,8 @@ fn diagnose(
     let is_broken = faults.iter().any(|fault| fault.severity == Severity::Error);
     let is_any_trusted = dials.served().any(|(_, assessment)| assessment.problem.is_none());
     if is_broken {
-        let (is_dead, hangs) = (!is_any_trusted, !is_any_trusted && dials.is_any_hung());
+        let is_dead = !is_any_trusted;
+        let hangs = !is_any_trusted && dials.is_any_hung();
         return Diagnosis { target, faults, is_dead, hangs };
     }
     let gap = |(place, why)| {

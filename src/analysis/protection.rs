@@ -91,9 +91,10 @@ impl Pair<'_> {
     fn skipped(&self) -> String {
         let mut asked =
             self.original.iter().flat_map(|it| &it.entries).flat_map(Installation::all_in);
-        let doubt = match asked.any(|it| !self.context.snapshot.installations.contains_key(&it)) {
-            true => ", unless the guard's ClusterRoleBinding is gone, which could not be checked",
-            false => "",
+        let doubt = if asked.any(|it| !self.context.snapshot.installations.contains_key(&it)) {
+            ", unless the guard's ClusterRoleBinding is gone, which could not be checked"
+        } else {
+            ""
         };
         format!("critical requests skip the webhook even while it is healthy{doubt}")
     }

@@ -102,7 +102,8 @@ fn pods<'a>(
 }
 
 pub fn plan(snapshot: &Snapshot, criteria: &Criteria, name: &str, secrets: &Secrets) -> Plan {
-    let (context, mut plan) = (Context::new(snapshot, criteria), Plan::default());
+    let context = Context::new(snapshot, criteria);
+    let mut plan = Plan::default();
     for targets in callers(snapshot, name) {
         plan.server(&context, &targets, secrets);
     }
@@ -151,10 +152,8 @@ impl Plan {
         self.seen.push(format!("the Secret {} holds {}", held.secret, shown(&held.leaf)));
 
         let problem = |target: &CallTarget| {
-            let (name, bundle) = (
-                target.config.destination().unwrap_or_default().host,
-                target.config.bundle().unwrap_or_default(),
-            );
+            let name = target.config.destination().unwrap_or_default().host;
+            let bundle = target.config.bundle().unwrap_or_default();
             assess(&held.chain, &bundle, Purpose::Server { name: &name }, snapshot.now).problem
         };
         let lacking = Vec::from_iter(targets.iter().filter(|it| problem(it).is_some()));
@@ -188,8 +187,8 @@ fn held<'a>(
     secrets: &'a Secrets,
     served: &BTreeMap<Place, (Summary, Option<String>)>,
 ) -> Result<Held<'a>, String> {
-    let (name, mounted) =
-        (targets[0].config.destination().unwrap_or_default().host, mounted(snapshot, targets));
+    let name = targets[0].config.destination().unwrap_or_default().host;
+    let mounted = mounted(snapshot, targets);
     let mut all = Vec::new();
     for ((_, secret), files) in secrets.iter().filter(|(key, _)| mounted.contains(*key)) {
         for file in files.iter().map(Bundle::certificates) {

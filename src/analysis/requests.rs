@@ -65,7 +65,8 @@ pub fn of_platforms(snapshot: &Snapshot) -> Vec<Request> {
     for platform in platforms::ALL.iter().filter(|it| snapshot.platforms.names.contains(&it.name)) {
         let rules = platform.rules.iter().filter(|rule| rule.resources.is_some());
         for request in rules.flat_map(|rule| of_rule(rule, &BTreeSet::new())) {
-            let (why, kind) = (format!("add a node on {}", platform.name), Kind::BuiltIn);
+            let why = format!("add a node on {}", platform.name);
+            let kind = Kind::BuiltIn;
             let needed = match request.parts() {
                 (_, "certificatesigningrequests", "") => Some(Operation::Create),
                 (_, "certificatesigningrequests" | "nodes", _) => Some(Operation::Update),
@@ -209,7 +210,8 @@ mod tests {
 
     #[test]
     fn the_presets_call_every_listed_request_critical() {
-        let (rules, namespaces) = (Critical::default().rules(None), ["kube-system".into()].into());
+        let rules = Critical::default().rules(None);
+        let namespaces = ["kube-system".into()].into();
         let requests: Vec<_> = LISTED.iter().flat_map(|l| l.requests(&namespaces)).collect();
         assert!(!requests.is_empty());
         for request in requests {

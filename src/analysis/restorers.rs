@@ -58,8 +58,8 @@ pub fn marked(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
     let tracked = mark("argocd.argoproj.io/tracking-id");
     let tracked = tracked.map(|id| id.split(':').next().unwrap_or_default().to_owned());
     if let Some(app) = tracked.or(mark("argocd.argoproj.io/instance")) {
-        let (who, command) =
-            (format!("the Argo CD application {app}"), "get applications.argoproj.io -A");
+        let who = format!("the Argo CD application {app}");
+        let command = "get applications.argoproj.io -A";
         add(who, "remove it from that application's source:", kubectl("", command));
     }
     for (tool, kind) in [("kustomize", "Kustomization"), ("helm", "HelmRelease")] {
@@ -116,13 +116,14 @@ fn resource_sets(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
         Restorer {
             who: format!("the ClusterResourceSet {}", set.metadata.path()),
             is_certain,
-            advice: match is_certain {
-                true => format!(
+            advice: if is_certain {
+                format!(
                     "take it out of {shown}, or delete the set, which leaves all that it applied:"
-                ),
-                false => format!(
+                )
+            } else {
+                format!(
                     "look for it in {shown}, which doctor did not read. If it is there, take it out, or delete the set, which leaves all that it applied:"
-                ),
+                )
             },
             command: Some(context.commands.kubectl(&set.metadata.namespace, &delete)),
         }

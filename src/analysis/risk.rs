@@ -36,8 +36,9 @@ pub fn survey(snapshot: &Snapshot, coverage: &Coverage) -> (BTreeMap<Key, Risk>,
 /// Other people's conditions are taken to match.
 pub fn risks(snapshot: &Snapshot, policy: &Policy) -> BTreeMap<Key, Risk> {
     let criteria = Criteria { policy: policy.clone(), ..Criteria::default() };
-    let (context, no_labels, mut risks) =
-        (Context::new(snapshot, &criteria), Labels::new(), BTreeMap::new());
+    let context = Context::new(snapshot, &criteria);
+    let no_labels = Labels::new();
+    let mut risks = BTreeMap::new();
     for request in &context.requests {
         let (group, resource, _) = request.parts();
         let called: Vec<_> =

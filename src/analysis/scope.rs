@@ -25,9 +25,12 @@ pub fn gated(context: &Context<'_>, hook: &Hook) -> Vec<String> {
         let resources = by_resource.into_iter().map(|(resource, operations)| {
             format!("{} {resource}", operations.iter().unique().join("/"))
         });
-        let namespaces = hits.iter().map(|(request, _)| match request.is_anywhere {
-            true => "any namespace that it selects",
-            false => request.envelope.namespace.as_str(),
+        let namespaces = hits.iter().map(|(request, _)| {
+            if request.is_anywhere {
+                "any namespace that it selects"
+            } else {
+                request.envelope.namespace.as_str()
+            }
         });
         let namespaces = namespaces.filter(|name| !name.is_empty()).unique().collect_vec();
         let carriers = hits.iter().flat_map(|(_, carriers)| carriers).unique().collect_vec();
@@ -45,7 +48,8 @@ pub fn gated(context: &Context<'_>, hook: &Hook) -> Vec<String> {
 
 /// `None` unless the objectSelector matches. Where it is opt-in, says which objects have opted in.
 fn labelled(context: &Context<'_>, hook: &Hook, request: &Request) -> Option<Vec<String>> {
-    let (snapshot, selector) = (context.snapshot, &hook.matcher.object_selector);
+    let snapshot = context.snapshot;
+    let selector = &hook.matcher.object_selector;
     if selector.matches(&Labels::new()) {
         return Some(Vec::new());
     }
@@ -99,12 +103,13 @@ pub fn blocks_itself(context: &Context<'_>) -> Vec<Finding> {
             .evidence(evidence(&hits))
             .undecided(hooks().flat_map(Hook::undecided));
         let is_in_default = |hook: &Hook| hook.service().is_some_and(|s| s.namespace == "default");
-        match hooks().any(is_in_default) {
-            true => finding.cure(
-                "Move the webhook to a namespace of its own and exempt that one. `default` is everybody's, so the guard never calls it critical.",
-                [],
-            ),
-            false => protect(context, finding, hooks()),
+        if hooks().any(is_in_default) {
+            finding.cure(
+            "Move the webhook to a namespace of its own and exempt that one. `default` is everybody's, so the guard never calls it critical.",
+            [],
+        )
+        } else {
+            protect(context, finding, hooks())
         }
     };
     by_name(context, |hook| own_needs(context, hook)).into_iter().map(finding).collect()

@@ -113,11 +113,10 @@ fn headless(target: &CallTarget) -> Finding {
 pub fn self_reported(target: &CallTarget, dials: &Dials<'_>) -> Option<Finding> {
     let said = dials.untried().find_map(|(_, why)| message::failure_of(why, &target.entry))?;
     let said = said.split("; from here, ").next().unwrap_or(said);
-    let (code, cure) = match said.contains("x509: ") {
-        true => {
-            (Code::CertificateUntrusted, "Have it serve a certificate that the caBundle trusts.")
-        }
-        false => (Code::Unreachable, "See why its pods do not answer."),
+    let (code, cure) = if said.contains("x509: ") {
+        (Code::CertificateUntrusted, "Have it serve a certificate that the caBundle trusts.")
+    } else {
+        (Code::Unreachable, "See why its pods do not answer.")
     };
     let summary = format!("The apiserver's own call to {} fails.", target.address());
     Some(
@@ -136,9 +135,10 @@ fn missing(
     backend: &ServiceBackend,
 ) -> Finding {
     let (snapshot, namespace) = (context.snapshot, &reference.namespace);
-    let seen = match snapshot.may_have_namespace(namespace) {
-        false => format!("its namespace, {namespace}, does not exist either"),
-        true => format!("the namespace {namespace} has no Service {}", reference.name),
+    let seen = if !snapshot.may_have_namespace(namespace) {
+        format!("its namespace, {namespace}, does not exist either")
+    } else {
+        format!("the namespace {namespace} has no Service {}", reference.name)
     };
     let elsewhere = backend
         .elsewhere

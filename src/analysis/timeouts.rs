@@ -12,7 +12,8 @@ use crate::model::selector::Labels;
 use crate::model::timeouts::{self, LEASES, Wait};
 
 pub fn on_leases(context: &Context<'_>) -> Option<Finding> {
-    let (user, leases) = ("system:kube-controller-manager", "leases.coordination.k8s.io");
+    let user = "system:kube-controller-manager";
+    let leases = "leases.coordination.k8s.io";
     let renewal = Request::new(user, Operation::Update, leases, "kube-system");
     let is_called = |hook: &&Hook| {
         (!hook.is_twin || timeouts::is_entry_for(&hook.entry, LEASES))
@@ -20,7 +21,8 @@ pub fn on_leases(context: &Context<'_>) -> Option<Finding> {
     };
     let mut called: Vec<_> = context.hooks.iter().filter(is_called).collect();
     let wait = hook::wait(called.iter().copied());
-    let (Wait { mutating, validating }, budget) = (wait, timeouts::budget(LEASES));
+    let Wait { mutating, validating } = wait;
+    let budget = timeouts::budget(LEASES);
     if wait.total() <= budget {
         return None;
     }
@@ -59,8 +61,8 @@ pub fn stalling<'a>(
             && !it.is_twin
             && it.gates(context.snapshot, &write.request, &write.labels)
     };
-    let (called, (group, resource, _)) =
-        (Vec::from_iter(hooks.filter(is_called)), write.request.parts());
+    let called = Vec::from_iter(hooks.filter(is_called));
+    let (group, resource, _) = write.request.parts();
     (hook::wait(called.iter().copied()).total() >= timeouts::deadline((group, resource)))
         .then_some(called)
 }
@@ -88,35 +90,37 @@ pub fn add_up(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Option<Finding>
     let (write, called) = now.or_else(|| writes.iter().find_map(at_risk))?;
 
     let (group, resource, _) = write.request.parts();
-    let (total, deadline) =
-        (hook::wait(called.iter().copied()).total(), timeouts::deadline((group, resource)));
-    let (severity, summary) = match is_now {
-        true => (
+    let total = hook::wait(called.iter().copied()).total();
+    let deadline = timeouts::deadline((group, resource));
+    let (severity, summary) = if is_now {
+        (
             Severity::Error,
             format!(
                 "They hang for {total}s in all, so the apiserver refuses all {resource} that match, even with Ignore."
             ),
-        ),
-        false => (
+        )
+    } else {
+        (
             Severity::Warning,
             format!(
                 "If they hang, their timeouts add up to {total}s, and the apiserver refuses all {resource} that match, even with Ignore."
             ),
-        ),
+        )
     };
     let finding = Finding::new(Code::TimeoutsAddUp, severity, summary)
         .about(objects(called.iter().copied()))
         .evidence([format!("{} is given up after {deadline}s", write.request.shown())])
         .evidence(called.iter().copied().map(line))
         .undecided(called.iter().flat_map(|hook| hook.undecided()));
-    let finding = match is_now {
-        true => finding.rescue(
+    let finding = if is_now {
+        finding.rescue(
             context,
             "First let critical requests through:",
             objects(called.iter().copied()),
             &BTreeSet::new(),
-        ),
-        false => finding,
+        )
+    } else {
+        finding
     };
     let finding = finding.cure(
         format!("Lower timeoutSeconds to {}s in all.", timeouts::budget((group, resource))),

@@ -42,7 +42,8 @@ fn culprit<'a>(
     diagnoses: &[Diagnosis],
     workload: &'a Workload,
 ) -> Option<Blocked<'a>> {
-    let (snapshot, namespace) = (context.snapshot, &workload.metadata.namespace);
+    let snapshot = context.snapshot;
+    let namespace = &workload.metadata.namespace;
     let labels = &workload.spec.template.metadata.labels;
     let creation = Write::pod_creation(&workload.kind, namespace, labels);
     let is_its_own = |hook: &Hook| {
@@ -148,7 +149,8 @@ fn finding(context: &Context<'_>, object: Object, blocked: &[Blocked<'_>]) -> Fi
         finding = finding.cure(format!("No rule covers {namespace}. If that is a real node agent, add {rule} under critical.rules."), []);
     }
     let wake = |Blocked { workload, .. }: &Blocked<'_>| {
-        let (target, now) = (named(&workload.kind, &workload.metadata.name), context.snapshot.now);
+        let target = named(&workload.kind, &workload.metadata.name);
+        let now = context.snapshot.now;
         let words = format!("annotate --overwrite {target} {WOKEN}={}", now.as_second());
         context.commands.kubectl(&workload.metadata.namespace, &words)
     };

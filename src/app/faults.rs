@@ -64,10 +64,11 @@ impl FaultWatch {
     /// That of the path from the apiserver to the guard.
     pub fn unreached(&mut self, cluster: &ClusterStatus, now: Timestamp) -> Option<Fault> {
         self.was_reached |= cluster.reachable == Some(true);
-        let since = match self.was_reached {
-            true => earlier(now, CANARY_LAG),
+        let since = if self.was_reached {
+            earlier(now, CANARY_LAG)
+        } else {
             // Every replica starts unreached, until its first canary is back.
-            false => Some(self.started).filter(|it| now > later(*it, 2 * CANARY_LAG))?,
+            Some(self.started).filter(|it| now > later(*it, 2 * CANARY_LAG))?
         };
         let is_lost = cluster.reachable == Some(false) && !cluster.released;
         is_lost.then_some(Fault { since, why: String::new(), is_engaged: false })

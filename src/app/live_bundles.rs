@@ -31,7 +31,8 @@ pub fn start(
         .set_live_bundles(WATCHER, LiveBundles { expectations: Vec::new(), unknown });
     task::spawn(WATCHER, async move {
         loop {
-            let (config, lives) = (configs.borrow_and_update().clone(), watched.get());
+            let config = configs.borrow_and_update().clone();
+            let lives = watched.get();
             let expectations: Vec<_> =
                 lives.values().flat_map(|live| expectations(live, &config, &guard)).collect();
             let unknown = match watched.error() {

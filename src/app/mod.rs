@@ -197,7 +197,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_background_task_that_dies_ends_the_guard_and_one_that_is_dropped_does_not() {
-        let (folder, now) = (tempfile::tempdir().unwrap(), jiff::Timestamp::now());
+        let folder = tempfile::tempdir().unwrap();
+        let now = jiff::Timestamp::now();
         let ca = Authority::new("ca", now..now + Duration::from_secs(60)).unwrap();
         let issued = ca.issue(&["localhost"], ca.validity()).unwrap();
         let route = json!({"name": "r", "backend": {"url": "https://127.0.0.1:1", "ca": "pem"}});
@@ -216,7 +217,8 @@ mod tests {
             }
             panic!("injected")
         });
-        let (guard, running) = (app.guard.clone(), app.run(std::future::pending()));
+        let guard = app.guard.clone();
+        let running = app.run(std::future::pending());
         let ended = tokio::time::timeout(Duration::from_secs(60), running).await.unwrap();
         assert!(ended.unwrap_err().to_string().contains("\"doomed\" died") && !guard.is_ready());
     }

@@ -51,8 +51,8 @@ impl Recorder {
             .own_writes
             .store(Some(Arc::new(OwnWrites { home: home.clone(), user: None })));
         let (silent, has_news) = Default::default();
-        let (run, next_turn) =
-            (Run { id, pod: events::instance(), ..Run::default() }.into(), Instant::now().into());
+        let run = Run { id, pod: events::instance(), ..Run::default() }.into();
+        let next_turn = Instant::now().into();
         Self {
             settings: cluster.record.into(),
             guard,
@@ -135,7 +135,8 @@ impl Recorder {
 
     /// Says whether an outage has begun, changed or ended.
     fn observe(&self, watch: &mut FaultWatch) -> bool {
-        let (backends, now) = (self.guard.proxy.router.backends(), Timestamp::now());
+        let backends = self.guard.proxy.router.backends();
+        let now = Timestamp::now();
         let down = backends.iter().filter_map(|it| {
             it.fault().map(|(why, since)| (it.route().name.clone(), why.to_string(), since))
         });
@@ -273,14 +274,12 @@ impl Recorder {
                     .await
                     .err()
                     .map(|error| format!("an Event about a recheck was not raised: {error}"));
-                problem
-                    .iter()
-                    .for_each(|problem| tracing::warn!(problem, "the ledger has the verdict"));
-                self.guard
-                    .record
-                    .lock()
-                    .iter_mut()
-                    .for_each(|it| it.event_problem = problem.clone());
+                if let Some(problem) = &problem {
+                    tracing::warn!(problem, "the ledger has the verdict");
+                }
+                if let Some(it) = &mut *self.guard.record.lock() {
+                    it.event_problem = problem.clone();
+                }
             }
         }
     }

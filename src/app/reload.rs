@@ -58,8 +58,9 @@ impl Reloader {
             recorder: None,
         };
         if let Some(config) = ControllerConfig::of(&config) {
-            let (connection, seed, guard) =
-                (reloader.connection().await?, controller::random_seed()?, reloader.guard.clone());
+            let connection = reloader.connection().await?;
+            let seed = controller::random_seed()?;
+            let guard = reloader.guard.clone();
             let id = format!("{:.12}", controller::random_seed()?);
             reloader.recorder = Some(Arc::new(Recorder::new(
                 guard.clone(),
@@ -68,8 +69,8 @@ impl Reloader {
                 id,
             )));
             let (configs, receiver) = watch::channel(Arc::new(config));
-            let (cluster, host) =
-                ((connection, reloader.access.clone()), Wiring { guard, has_routes });
+            let cluster = (connection, reloader.access.clone());
+            let host = Wiring { guard, has_routes };
             let running = task::spawn("controller", controller::run(cluster, receiver, seed, host));
             reloader.controller = Some((configs, running));
         }
@@ -234,7 +235,8 @@ fn from_file(config: &Config) -> Vec<Expectation> {
     let names = &config.file.tls.names;
     let names = names.iter().cloned().map(Some).chain(names.is_empty().then_some(None));
     let expectation = |name| {
-        let (source, bundle) = ("tls.caBundle".into(), Ok(config.tls.ca_bundle.clone()?));
+        let source = "tls.caBundle".into();
+        let bundle = Ok(config.tls.ca_bundle.clone()?);
         Some(Expectation { source, route: None, name, bundle })
     };
     names.filter_map(expectation).collect()

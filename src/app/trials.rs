@@ -22,7 +22,9 @@ pub async fn refusals(
             Some(workload) => pod_of(client, workload).await?,
             None => sample(trial),
         };
-        label.inspect(|(key, value)| object["metadata"]["labels"][key] = (*value).into());
+        if let Some((key, value)) = &label {
+            object["metadata"]["labels"][key] = (*value).into();
+        }
         admit(client, &trial.request, &object).await
     };
     stream::iter(trials).map(attempt).buffered(AT_ONCE).map(Result::err).collect().await

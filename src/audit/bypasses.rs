@@ -89,15 +89,16 @@ impl Bypasses {
 
     pub fn emit(&self, event: &BypassEvent<'_>) -> Ticket {
         let (mut entry, now) = (event.entry(), Instant::now());
-        let (key, partition) =
-            ((entry.subject.clone(), entry.outcome, entry.dry_run), entry.class as usize);
+        let key = (entry.subject.clone(), entry.outcome, entry.dry_run);
+        let partition = entry.class as usize;
         let Partition { rechecks, ledger, log } = &mut self.partitions.lock()[partition];
         if entry.outcome == Outcome::Bypassed {
             entry.recheck = rechecks.enqueue(&key, event.request, now);
         }
         ledger.fold(&key, &mut entry);
         log.write(&entry, now);
-        let (count, is_sensitive) = (entry.count, event.request.envelope.is_sensitive());
+        let count = entry.count;
+        let is_sensitive = event.request.envelope.is_sensitive();
         if let Some(evicted) = ledger.insert(key.clone(), entry) {
             rechecks.remove(&evicted);
         }
@@ -164,7 +165,8 @@ impl Bypasses {
 
 impl BypassEvent<'_> {
     fn entry(&self) -> Entry {
-        let (AuditedRequest { envelope, call, .. }, now) = (self.request, Timestamp::now());
+        let AuditedRequest { envelope, call, .. } = self.request;
+        let now = Timestamp::now();
         let (outcome, rule, cause) = match self.grounds {
             Grounds::Failure { rule, failure } => {
                 (Outcome::Bypassed, rule, excerpt(&failure.to_string(), 1024))
@@ -269,8 +271,8 @@ mod tests {
     #[test]
     fn repeats_fold_and_a_denial_among_them_is_remembered() {
         let bypasses = Bypasses::new(Rechecks::default());
-        let (first, second) =
-            (bypass(&bypasses, "pods", "p", 10), bypass(&bypasses, "pods", "p", 10));
+        let first = bypass(&bypasses, "pods", "p", 10);
+        let second = bypass(&bypasses, "pods", "p", 10);
         assert_eq!(bypasses.settle(&first, &Verdict::Allowed { mutated: false }), None);
         let denial = Verdict::Denied(Denial { message: "no\x1b".into(), ..Denial::default() });
         assert_eq!(bypasses.settle(&first, &denial).unwrap().result, Some(RecheckResult::Denied));
@@ -318,7 +320,8 @@ mod tests {
 
     #[test]
     fn rechecks_are_given_up_only_once_their_route_has_stayed_away() {
-        let (bypasses, start) = (Bypasses::new(Rechecks::default()), Instant::now());
+        let bypasses = Bypasses::new(Rechecks::default());
+        let start = Instant::now();
         bypass(&bypasses, "pods", "p", 10);
         let is_pending_after = |seconds, exists| {
             bypasses.abandon_rechecks(start + Duration::from_secs(seconds), |_| exists);

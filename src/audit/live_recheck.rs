@@ -126,17 +126,19 @@ async fn find(
         name = latest.ok_or(ApiError::NotFound(String::new()))?.1;
     }
     let object = raw::get(client, &format!("{collection}/{}", raw::segment(&name))).await?;
-    match created(&object["metadata"]) > Some(end) {
+    if created(&object["metadata"]) > Some(end) {
         // Another object has taken its name.
-        true => Err(ApiError::NotFound(String::new())),
-        false => Ok((collection, object)),
+        Err(ApiError::NotFound(String::new()))
+    } else {
+        Ok((collection, object))
     }
 }
 
 /// The same operation again. The apiserver finds that a name is taken only after admission, so a
 /// verdict needs no other name; but the mutated object comes back only under a free one.
 fn request(subject: &Subject, collection: String, live: &Value) -> (Method, String, Value) {
-    let (mut object, name) = (live.clone(), live["metadata"]["name"].as_str().unwrap_or_default());
+    let mut object = live.clone();
+    let name = live["metadata"]["name"].as_str().unwrap_or_default();
     if subject.operation == Operation::Update {
         return (Method::PUT, format!("{collection}/{}", raw::segment(name)), object);
     }

@@ -107,8 +107,8 @@ impl Loops {
             let (subject, since) = (request.subject(&name), Timestamp::now());
             let steady = steady_parts(text).into_iter().max_by_key(|part| part.len());
             let steady = steady.filter(|_| !is_sensitive).unwrap_or_default().trim().to_owned();
-            let (known, critical) =
-                (cures::known(&subject.resource, denial), request.lane != Lane::Ordinary);
+            let known = cures::known(&subject.resource, denial);
+            let critical = request.lane != Lane::Ordinary;
             let (count, denial, cure) = Default::default();
             let found = DenialLoop { subject, critical, since, last: since, count, denial, cure };
             (Streak { found, times: VecDeque::new(), steady, known }, false)
@@ -224,7 +224,9 @@ fn steady_name(request: AuditedRequest<'_>) -> String {
 
 /// The text between its ids.
 fn steady_parts(text: &str) -> Vec<&str> {
-    let (mut parts, mut start, mut at) = (Vec::new(), 0, 0);
+    let mut parts = Vec::new();
+    let mut start = 0;
+    let mut at = 0;
     for piece in text.split_inclusive(|c| !is_word(c)) {
         let word = piece.trim_end_matches(|c| !is_word(c));
         if is_id(word) {
@@ -367,8 +369,8 @@ mod tests {
     #[test]
     fn a_critical_loop_gets_an_override_that_would_lift_it() {
         let (loops, now) = fresh();
-        let (critical, message) =
-            (attempt(CONTROLLER, "p", Lane::Core), "request 17: \"it's\" \\ not: #allowed here");
+        let critical = attempt(CONTROLLER, "p", Lane::Core);
+        let message = "request 17: \"it's\" \\ not: #allowed here";
         (0..10).for_each(|_| critical.denied(&loops, message, now));
         let cure = loops.list(now).remove(0).cure.unwrap();
         let (warning, yaml) = cure.split_once("  overrides:\n").unwrap();

@@ -262,7 +262,8 @@ fn gaps(record: &Record, since: Timestamp, now: Timestamp) -> Vec<Gap> {
 
 /// After `release --all` there is no twin to skip a webhook.
 fn without_guard(record: &Record, now: Timestamp) -> Vec<(Timestamp, Option<Timestamp>)> {
-    let (mut spans, mut covered) = (Vec::new(), record.runs.first().map(|run| run.started));
+    let mut spans = Vec::new();
+    let mut covered = record.runs.first().map(|run| run.started);
     for (at, run) in record.runs.iter().enumerate() {
         covered = covered.filter(|_| !run.is_alive(now)).map(|it| it.max(run.seen));
         let next = record.runs.get(at + 1).map(|it| it.started);
@@ -273,7 +274,8 @@ fn without_guard(record: &Record, now: Timestamp) -> Vec<(Timestamp, Option<Time
 }
 
 fn incomplete(run: &Run, now: Timestamp) -> Option<Gap> {
-    let (pod, to) = (&run.pod, (!run.is_alive(now)).then(|| later(run.seen, HEARTBEAT)));
+    let pod = &run.pod;
+    let to = (!run.is_alive(now)).then(|| later(run.seen, HEARTBEAT));
     if let Some(from) = run.unsaved {
         let why = format!(
             "the replica {pod} could not write the record, so only its log and its memory have its bypasses"

@@ -38,7 +38,8 @@ impl BufferPool {
 
     /// The one used last, whose pages are likeliest to be in a cache.
     pub(super) fn take(&self, length: usize) -> Option<Buffer> {
-        let (mut idle, fitting) = (self.idle.lock(), length..=length.saturating_mul(MAX_SLACK));
+        let mut idle = self.idle.lock();
+        let fitting = length..=length.saturating_mul(MAX_SLACK);
         let at = idle.iter().rposition(|buffer| fitting.contains(&buffer.bytes.capacity()))?;
         Some(idle.remove(at))
     }

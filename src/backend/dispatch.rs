@@ -205,7 +205,9 @@ impl Dispatch {
         self.running.retain(|attempt| attempt.is_sent);
         self.sends += 1;
         let (called, payload) = (endpoint.clone(), self.payload.clone());
-        let (terms, phase, capacity) = (self.terms, self.phase, self.dispatcher.capacity.clone());
+        let terms = self.terms;
+        let phase = self.phase;
+        let capacity = self.dispatcher.capacity.clone();
         let future = Box::pin(async move {
             let answer = called.call(connection, &payload.call, terms, &capacity).await?;
             let verdict = match payload.envelope.as_ref().filter(|_| answer.status().is_success()) {

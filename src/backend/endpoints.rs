@@ -44,8 +44,8 @@ const SPARE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Endpoints {
     pub fn new(name: &str, metrics: RouteMetrics, changed: Arc<Notify>) -> Arc<Self> {
-        let (since, failure_lines) =
-            ((Instant::now(), Timestamp::now()), Throttle::new(1, Duration::from_secs(30)));
+        let since = (Instant::now(), Timestamp::now());
+        let failure_lines = Throttle::new(1, Duration::from_secs(30));
         Arc::new(Self {
             name: name.to_owned(),
             metrics,
@@ -121,7 +121,8 @@ impl Endpoints {
         let after = summary(&health);
         drop(health);
         if before.0 != after.0 && endpoint.peer().is_pod() {
-            let (route, EndpointStatus { address, pod, cause, .. }) = (&self.name, endpoint.into());
+            let route = &self.name;
+            let EndpointStatus { address, pod, cause, .. } = endpoint.into();
             match cause {
                 Some(cause) => tracing::warn!(route, address, pod, cause, "an endpoint is down"),
                 None => tracing::info!(route, address, pod, "an endpoint is up"),
@@ -134,8 +135,8 @@ impl Endpoints {
     }
 
     pub fn sight(&self) -> Sight {
-        let (has_ever_reached, has_had_verdict) =
-            (self.has_ever_reached.load(Relaxed), self.has_had_verdict.load(Relaxed));
+        let has_ever_reached = self.has_ever_reached.load(Relaxed);
+        let has_had_verdict = self.has_had_verdict.load(Relaxed);
         Sight::of(&self.in_use().0, History { has_ever_reached, has_had_verdict })
     }
 

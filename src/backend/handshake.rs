@@ -34,7 +34,8 @@ pub(super) async fn handshake_with<S: AsyncRead + AsyncWrite + Unpin>(
         let config = judge.client_config(identity, alpn).map_err(io::Error::other)?;
         TlsConnector::from(Arc::new(config)).connect(name, stream).await
     };
-    let (connected, assessment) = (connected.await, judge.take_assessment());
+    let connected = connected.await;
+    let assessment = judge.take_assessment();
     let explain = |error: io::Error| match assessment.as_ref().and_then(|seen| seen.problem.clone())
     {
         Some(problem) => Failure::Certificate(problem),

@@ -43,7 +43,8 @@ impl Heartbeats {
 
     /// The right to call the webhook, if it comes in time.
     pub async fn turn(&self, deadline: Instant) -> (Option<Permit>, Waited) {
-        let (answered, is_silent) = (self.answered.notified(), self.silence() >= HESITATION);
+        let answered = self.answered.notified();
+        let is_silent = self.silence() >= HESITATION;
         let hesitates = is_silent && self.turns.left() < self.limit * 7 / 8;
         let waited = if is_silent { Waited::ForAnswer } else { Waited::ForTurn };
         match self.turns.acquire(1) {

@@ -157,8 +157,7 @@ impl ProbeState {
         {
             let status =
                 timeout(KNOCK_LIMIT, self.connector.knock()).await.ok().and_then(Result::ok);
-            // No answer disproves no earlier refusal.
-            let refusal = status.map_or_else(|| self.turned_away(), TurnedAway::status_in);
+            let refusal = refusal_after(self.turned_away(), status);
             *self.knocked.lock() = Some((refusal, now));
         }
     }
@@ -172,9 +171,28 @@ impl ProbeState {
             *last_pass = Some(started);
         }
         let subscribers = self.subscribers.lock().clone();
-        subscribers
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|it| it.probed(self, &result, started));
+        for it in subscribers.iter().filter_map(Weak::upgrade) {
+            it.probed(self, &result, started);
+        }
+    }
+}
+
+/// A knock that got no answer disproves no earlier refusal.
+fn refusal_after(known: Option<u16>, status: Option<http::StatusCode>) -> Option<u16> {
+    status.map_or(known, TurnedAway::status_in)
+}
+
+#[cfg(test)]
+mod tests {
+    use http::StatusCode;
+
+    use super::*;
+
+    #[test]
+    fn only_an_answer_changes_what_is_known_of_a_refusal() {
+        assert_eq!(refusal_after(Some(401), None), Some(401));
+        assert_eq!(refusal_after(Some(401), Some(StatusCode::NOT_FOUND)), None);
+        assert_eq!(refusal_after(None, Some(StatusCode::FORBIDDEN)), Some(403));
+        assert_eq!(refusal_after(None, None), None);
     }
 }

@@ -44,7 +44,8 @@ impl Replays {
         let mut turn = 0_usize;
         loop {
             dispatcher.endpoints.replay_due.notified().await;
-            let (route, (endpoints, _)) = (route.load_full(), dispatcher.endpoints.in_use());
+            let route = route.load_full();
+            let (endpoints, _) = dispatcher.endpoints.in_use();
             let payload = {
                 let mut kept = self.0.lock();
                 let is_needed = endpoints.iter().any(|it| it.health.lock().has_failed_calls());

@@ -62,7 +62,9 @@ impl Sight {
         endpoints: &[std::sync::Arc<Endpoint>],
         History { has_ever_reached, has_had_verdict }: History,
     ) -> Self {
-        let (mut reached, mut trouble, mut failed) = (Vec::new(), None, Vec::new());
+        let mut reached = Vec::new();
+        let mut trouble = None;
+        let mut failed = Vec::new();
         for endpoint in endpoints {
             let Some(Probed { failure, started, turned_away }) = endpoint.last_probe.lock().clone()
             else {

@@ -78,7 +78,8 @@ impl Backend {
         let endpoints = Endpoints::new(&route.name, metrics, probers.changed.clone());
         let limit = capacity.max_in_flight;
         endpoints.update(&route, probers);
-        let (route, replays) = (Arc::new(ArcSwap::from_pointee(route)), Arc::<Replays>::default());
+        let route = Arc::new(ArcSwap::from_pointee(route));
+        let replays = Arc::<Replays>::default();
         let dispatcher = Dispatcher::new(endpoints, capacity);
         let factor = |lane| if lane == Lane::Heartbeat { HEARTBEAT_FACTOR } else { 1 };
         Arc::new(Self {
@@ -241,9 +242,11 @@ impl Backend {
     ) {
         // Bodies have a small budget of their own here, which leaves room for waiting requests.
         let charged = dispatch.payload.call.body.len().saturating_sub(FREE_BYTES);
-        let (lane, bytes) = (dispatch.lane(), self.dispatcher.capacity.background.acquire(charged));
+        let lane = dispatch.lane();
+        let bytes = self.dispatcher.capacity.background.acquire(charged);
         let Some(bytes) = bytes.filter(|_| lane.is_core() || charged == 0) else { return };
-        let (waits, timeout) = (self.route.load().waits, dispatch.payload.timeout);
+        let waits = self.route.load().waits;
+        let timeout = dispatch.payload.timeout;
         let limit = if waited.is_some() { MAX_TIMEOUT } else { waits.for_trial(timeout) };
         let backend = Arc::downgrade(self);
         tokio::spawn(async move {

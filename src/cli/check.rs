@@ -115,9 +115,9 @@ fn find<'a>(value: &'a Value, keys: &[&str], host: &str, found: &mut Vec<(&'a st
         found.push((text, destination.is_some_and(|it| it.host == host)));
     }
     let members = value.as_object().into_iter().flat_map(|it| it.values());
-    members
-        .chain(value.as_array().into_iter().flatten())
-        .for_each(|it| find(it, keys, host, found));
+    for it in members.chain(value.as_array().into_iter().flatten()) {
+        find(it, keys, host, found);
+    }
 }
 
 async fn fetch(address: &str, name: &str, bundle: &Bundle) -> Result<Assessment, String> {

@@ -121,7 +121,8 @@ pub fn run(args: Args) -> Outcome {
     };
     let described =
         format!("{} {}, {place}, by {}", request.operation, request.resource, request.user);
-    let (described, criticality) = (printable(&described), rules.classify(&request));
+    let described = printable(&described);
+    let criticality = rules.classify(&request);
     say(&match criticality {
         Some(criticality) => {
             format!("critical, by the rule {}: {described}", rules.name(criticality))

@@ -26,12 +26,13 @@ fn list(root: &Path) -> Vec<(PathBuf, Option<String>)> {
         return vec![(root.to_owned(), None)];
     }
     let mut entered = BTreeSet::new();
-    let is_wanted = |entry: &DirEntry| match entry.file_type().is_dir() {
-        true => {
+    let is_wanted = |entry: &DirEntry| {
+        if entry.file_type().is_dir() {
             (entry.depth() == 0 || !name(entry.path()).starts_with('.'))
                 && entered.insert(entry.path().canonicalize().ok())
+        } else {
+            is_manifest(entry.path())
         }
-        false => is_manifest(entry.path()),
     };
     let mut found = Vec::new();
     for entry in WalkDir::new(root)

@@ -59,12 +59,15 @@ impl Fleet {
                 "the kubeconfig has no contexts; give --kubeconfig or set KUBECONFIG".into()
             );
         }
-        let (queue, runtime, (sender, finished)) =
-            (Mutex::new(contexts.iter()), Handle::current(), mpsc::channel());
+        let queue = Mutex::new(contexts.iter());
+        let runtime = Handle::current();
+        let (sender, finished) = mpsc::channel();
         let mut results = Vec::new();
         std::thread::scope(|scope| {
             for sender in std::iter::repeat_n(sender, AT_ONCE.min(contexts.len())) {
-                let (queue, runtime, check) = (&queue, &runtime, &check);
+                let queue = &queue;
+                let runtime = &runtime;
+                let check = &check;
                 scope.spawn(move || {
                     for context in std::iter::from_fn(|| queue.lock().next()) {
                         let access = self.access.with_context(context);
@@ -101,8 +104,8 @@ fn summarise(format: Format, results: &[(&String, Result<Checked, String>)]) -> 
     match format {
         Format::Json => {
             let cluster = |(context, result): &(_, Result<Checked, _>)| {
-                let (report, error) =
-                    (result.as_ref().ok().map(|it| &it.json), result.as_ref().err());
+                let report = result.as_ref().ok().map(|it| &it.json);
+                let error = result.as_ref().err();
                 json!({"context": context, "exitCode": code(result), "result": report, "error": error})
             };
             say_json(
@@ -125,14 +128,15 @@ fn summarise(format: Format, results: &[(&String, Result<Checked, String>)]) -> 
     let away = Vec::from_iter(
         results.iter().filter(|(_, result)| result.is_err()).map(|(context, _)| context),
     );
-    match away.is_empty() {
-        true => Ok(worst == 0),
-        false => Err(format!(
+    if away.is_empty() {
+        Ok(worst == 0)
+    } else {
+        Err(format!(
             "{} of {} clusters could not be checked: {}",
             away.len(),
             results.len(),
             first_few(away, 6)
         )
-        .into()),
+        .into())
     }
 }

@@ -87,7 +87,9 @@ pub fn main() -> ExitCode {
         let matches = as_typed(Cli::command().bin_name(shell::program())).get_matches();
         let outcome =
             run(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command);
-        shell::warning().inspect(|warning| output::complain(warning));
+        if let Some(warning) = &shell::warning() {
+            output::complain(warning);
+        }
         outcome
             .inspect_err(|error| output::complain(&error.to_string()))
             .map_or(2, |is_yes| u8::from(!is_yes))

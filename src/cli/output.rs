@@ -53,9 +53,9 @@ pub fn say_write(write: &plan::Write, is_dry_run: bool) {
 
 pub fn say_warnings(steps: &[Step]) {
     for step in steps {
-        step.warnings
-            .iter()
-            .for_each(|warning| say(&labelled("warning: ", &format!("{}: {warning}", step.key))));
+        for warning in &step.warnings {
+            say(&labelled("warning: ", &format!("{}: {warning}", step.key)));
+        }
     }
 }
 
@@ -69,9 +69,8 @@ pub fn wrap(label: &str, text: &str, breaks_words: bool) -> String {
     let options = Options::new(WIDTH.saturating_sub(indent))
         .word_splitter(NoHyphenation)
         .break_words(breaks_words);
-    let lines = text.lines().flat_map(|line| match line.starts_with(' ') {
-        true => vec![line.into()],
-        false => textwrap::wrap(line, &options),
+    let lines = text.lines().flat_map(|line| {
+        if line.starts_with(' ') { vec![line.into()] } else { textwrap::wrap(line, &options) }
     });
     format!("{label}{}", lines.collect::<Vec<_>>().join(&format!("\n{:indent$}", "")))
 }

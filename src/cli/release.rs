@@ -130,8 +130,8 @@ impl Release {
             .intents
             .extend(self.session.release(self.session.touched(guard), Skip::Clear).intents);
         // All of these while the twins still let them past a dead webhook.
-        let (Session { client, cluster, .. }, keys) =
-            (&self.session, Vec::from_iter(desired.intents.keys().cloned()));
+        let Session { client, cluster, .. } = &self.session;
+        let keys = Vec::from_iter(desired.intents.keys().cloned());
         // After standby has stepped back, no twin says which workloads were critical.
         let listed = match workloads::all(client).await {
             Err(ApiError::Forbidden(_)) => workloads::critical(client, cluster, &keys).await,
@@ -222,9 +222,10 @@ impl Release {
         });
         for workload in listed.iter().filter(|it| it.metadata.annotations.contains_key(WOKEN)) {
             let what = format!("the annotation {WOKEN} of {}", workload.shown());
-            let cleared = match self.args.dry_run {
-                true => Ok(()),
-                false => workloads::annotate(&self.session.client, workload, None).await,
+            let cleared = if self.args.dry_run {
+                Ok(())
+            } else {
+                workloads::annotate(&self.session.client, workload, None).await
             };
             match cleared {
                 Ok(()) | Err(ApiError::NotFound(_)) => self.tell_deleted(&what),

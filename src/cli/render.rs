@@ -54,11 +54,11 @@ pub async fn run(args: Args) -> Outcome {
     let keys = session.find(&[args.name])?;
     let (desired, unread) =
         session.protection(&keys, Maker::Render, file.as_ref(), &BTreeSet::new()).await?;
-    unread.inspect(|error| {
+    if let Some(error) = &unread {
         complain(&format!(
             "warning: the rules may lack a platform or another webhook's namespace: {error}"
         ))
-    });
+    }
     let pairs = session.render(&desired)?;
 
     let mut documents = Vec::new();

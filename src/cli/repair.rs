@@ -63,8 +63,8 @@ struct Repair {
 }
 
 pub async fn run(args: Args) -> Outcome {
-    let (client, criteria) =
-        (args.access.connect().await?, doctor::criteria(None, Duration::ZERO, &args.access));
+    let client = args.access.connect().await?;
+    let criteria = doctor::criteria(None, Duration::ZERO, &args.access);
     let options = Options {
         via: args.via,
         timeout: Doctor::default().timeout.0,
@@ -301,8 +301,8 @@ impl Repair {
         );
 
         failures.iter().for_each(|why| say(&labelled("Broken:  ", why)));
-        let (state, flags) =
-            (if has_changed { "Mended" } else { "Sound" }, self.args.access.flags());
+        let state = if has_changed { "Mended" } else { "Sound" };
+        let flags = self.args.access.flags();
         say(&match (failures.is_empty(), originals.is_empty()) {
             (false, _) => format!(
                 "No safe repair is known for that. For the cause: {} doctor{flags}",

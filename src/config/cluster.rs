@@ -92,7 +92,8 @@ impl Cluster {
             own_namespace: it.own_namespace.unwrap_or(self.own_namespace),
             critical: it.critical.clone(),
         };
-        let (named, discover) = (self.protect.iter().map(named).collect(), self.discover.clone());
+        let named = self.protect.iter().map(named).collect();
+        let discover = self.discover.clone();
         Coverage {
             policy,
             own_namespace: self.own_namespace,

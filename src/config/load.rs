@@ -76,9 +76,10 @@ impl Source {
     /// As far as `serve` would get without the files that it names.
     pub fn validate(&self, bytes: &[u8]) -> Result<Kind, ConfigError> {
         let validated = File::parse(bytes, Kind::Config).and_then(|value| {
-            let (kind, file) = match values::are_values(&value) || values::lacks_a_subject(&value) {
-                true => (Kind::Values, values::to_file(bytes, &Map::new())?),
-                false => (Kind::Config, File::from_value(value)?),
+            let (kind, file) = if values::are_values(&value) || values::lacks_a_subject(&value) {
+                (Kind::Values, values::to_file(bytes, &Map::new())?)
+            } else {
+                (Kind::Config, File::from_value(value)?)
             };
             file.check_for_serving()?;
             for (path, text) in file.from_values.iter().flatten() {
@@ -287,7 +288,9 @@ pub fn read_file(
     opened: io::Result<impl Read>,
     limit_mib: usize,
 ) -> Result<Vec<u8>, String> {
-    let (path, limit, mut bytes) = (path.display(), limit_mib << 20, Vec::new());
+    let path = path.display();
+    let limit = limit_mib << 20;
+    let mut bytes = Vec::new();
     match opened.and_then(|file| file.take(limit as u64).read_to_end(&mut bytes)) {
         Ok(length) if length < limit => Ok(bytes),
         Ok(_) => Err(format!("{path} is over {limit_mib} MiB; check the path")),

@@ -101,7 +101,8 @@ fn values_read_as_the_config_that_helm_renders() {
         let output = Command::new("helm").current_dir(ROOT).args(words.split(' ')).arg(file.path()).output();
         let map: Value = serde_saphyr::from_slice(&output.unwrap().stdout).unwrap();
         let parse = |text: &str| Source::default().read_from(text.as_bytes()).unwrap();
-        let (mut ours, mut helms) = (parse(&values), parse(map["data"]["config.yaml"].as_str().unwrap()));
+        let mut ours = parse(&values);
+let mut helms = parse(map["data"]["config.yaml"].as_str().unwrap());
         // Pasted certificates get other file names, so their text stands in for those.
         let mut inline = ours.from_values.take().unwrap();
         let data = map["data"].as_object().unwrap().iter();

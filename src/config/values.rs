@@ -80,7 +80,8 @@ fn coalesce(defaults: &mut Value, given: Value) {
 
 fn check_schema(values: &Value) -> Result<(), Flaw> {
     const URL: &str = "urn:values";
-    let (mut compiler, mut schemas) = (boon::Compiler::new(), boon::Schemas::new());
+    let mut compiler = boon::Compiler::new();
+    let mut schemas = boon::Schemas::new();
     compiler.add_resource(URL, SCHEMA.clone()).map_err(|error| Flaw::new("", error))?;
     let schema = compiler.compile(URL, &mut schemas).map_err(|error| Flaw::new("", error))?;
     let Err(error) = schemas.validate(values, schema) else {

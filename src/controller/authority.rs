@@ -56,7 +56,8 @@ pub async fn refresh(
     current: Option<&Authorities>,
     validity: Duration,
 ) -> Option<Authorities> {
-    let (namespace, name) = (&cluster.namespace, secret_name(&cluster.name));
+    let namespace = &cluster.namespace;
+    let name = secret_name(&cluster.name);
     let api = Api::<Secret>::namespaced(client.clone(), namespace);
     let clock @ (now, _) = (apiserver_time(client).await?, Instant::now());
     let secret = within(5, api.get_opt(&name)).await.map_err(|error| error.to_string());
@@ -175,7 +176,8 @@ mod tests {
     #[test]
     fn the_secret_wins_over_memory_and_memory_over_minting() {
         let now = Timestamp::now();
-        let (stored, in_memory) = (renewed(&[], &[], now, YEAR), renewed(&[], &[], now, YEAR));
+        let stored = renewed(&[], &[], now, YEAR);
+        let in_memory = renewed(&[], &[], now, YEAR);
         assert!(renewed(&stored, &in_memory, now, YEAR) == stored);
         assert!(renewed(&[], &in_memory, now, YEAR) == in_memory);
         let unsaved = renewed(&stored, &[], now + YEAR * 3 / 4, YEAR);

@@ -21,7 +21,8 @@ pub struct DryRun<'a> {
 impl DryRun<'_> {
     /// `None` where it was admitted.
     pub async fn refusal(&self, client: &Client, cluster: &Cluster) -> Option<ApiError> {
-        let (name, (key, value)) = (format!("{}-canary", cluster.name), self.label);
+        let name = format!("{}-canary", cluster.name);
+        let (key, value) = self.label;
         let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "labels": {key: value}}});
         let sending = async {
             let mut request =

@@ -43,7 +43,8 @@ impl Reporter {
         let mut earlier = std::mem::take(&mut self.last);
         for now in &status.protection {
             let key = now.key();
-            let (before, is_passing) = (earlier.remove(&key), now.state == State::Pending);
+            let before = earlier.remove(&key);
+            let is_passing = now.state == State::Pending;
             if !is_passing && before.as_ref() != Some(now) {
                 // A restart that finds everything in order is no news to the cluster.
                 let is_news = before.is_some() || !now.is_fine() || now.engaged;
@@ -60,9 +61,10 @@ impl Reporter {
         let is_fine = (protection.is_fine() || protection.state == State::Released)
             && protection.warnings.is_empty()
             && !protection.engaged;
-        match is_fine {
-            true => tracing::info!(configuration = %key, state, why, "protection changed"),
-            false => tracing::warn!(configuration = %key, state, why, "protection changed"),
+        if is_fine {
+            tracing::info!(configuration = %key, state, why, "protection changed")
+        } else {
+            tracing::warn!(configuration = %key, state, why, "protection changed")
         }
         let Some(uid) = uid.filter(|_| self.events.allows(Instant::now())) else { return };
         let id = digest(&format!("{uid} {why} {}", Timestamp::now().as_second() / 30), 20);

@@ -81,9 +81,12 @@ pub async fn run(
     let mut watches = Watches::new(client.clone(), changed.clone());
     let mut writer = Writer::new(client.clone(), changed.clone());
     let mut reporter = Reporter::new(client);
-    let (mut memory, mut minted, mut ticks) = (Memory::default(), None, 0_u8);
+    let mut memory = Memory::default();
+    let mut minted = None;
+    let mut ticks = 0_u8;
     loop {
-        let (config, now) = (configs.borrow_and_update().clone(), Instant::now());
+        let config = configs.borrow_and_update().clone();
+        let now = Instant::now();
         watches.set(config.cluster.advertise.is_some(), config.cluster.discover.is_some());
         // Before the cache is read, which then cannot be older than these results.
         let writes = writer.collect(now);

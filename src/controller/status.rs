@@ -88,7 +88,9 @@ impl Protection {
         configuration: String,
         Status { state, why }: Status,
     ) -> Self {
-        let (why, warnings, fallbacks) = (excerpt(&why, 1000), Vec::new(), Vec::new());
+        let why = excerpt(&why, 1000);
+        let warnings = Vec::new();
+        let fallbacks = Vec::new();
         Self { kind, configuration, state, why, warnings, mode: None, engaged: false, fallbacks }
     }
 

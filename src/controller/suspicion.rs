@@ -56,9 +56,9 @@ impl Context {
             let error = scraped.as_ref().err().cloned();
             if let Ok(counters) = scraped {
                 let before = last.get(&counters.process).into_iter();
-                before
-                    .flat_map(|it| counters.risen_since(it))
-                    .for_each(|(phase, entry)| self.suspect(*phase, entry));
+                for (phase, entry) in before.flat_map(|it| counters.risen_since(it)) {
+                    self.suspect(*phase, entry);
+                }
                 last.put(counters.process.clone(), counters);
             }
             let is_refused = matches!(error, Some(ApiError::Forbidden(_)));

@@ -74,10 +74,11 @@ const SECONDS: u64 = 36;
 impl Context {
     pub(super) async fn hear_witnesses(mut self) -> Infallible {
         let caller = self.clone();
-        let (mut schedules, mut running) =
-            (BTreeMap::<String, Schedule>::new(), FuturesUnordered::new());
+        let mut schedules = BTreeMap::<String, Schedule>::new();
+        let mut running = FuturesUnordered::new();
         loop {
-            let (all, now) = (self.requests.borrow_and_update().summons.clone(), Instant::now());
+            let all = self.requests.borrow_and_update().summons.clone();
+            let now = Instant::now();
             schedules.retain(|id, it| all.get(id).is_some_and(|summons| summons.label == it.label));
             self.published.send_if_modified(|it| {
                 it.testimony.retain(|id, _| all.contains_key(id));

@@ -105,8 +105,9 @@ impl Writer {
                 continue;
             }
             slot.is_busy = true;
-            let (client, results, changed) =
-                (self.client.clone(), self.results.0.clone(), self.changed.clone());
+            let client = self.client.clone();
+            let results = self.results.0.clone();
+            let changed = self.changed.clone();
             tokio::spawn(supervised("write", async move {
                 let result = perform(&client, &write).await;
                 let _ = results.send((key, write, result));

@@ -119,10 +119,11 @@ impl<K: Kind, T> Reflector<K, T> {
                     if has_worked && error == ApiError::SilentWatch {
                         self.query.on_silence.iter().for_each(|reconnect| reconnect());
                     }
-                    match has_worked && error != ApiError::SilentWatch {
+                    if has_worked && error != ApiError::SilentWatch {
                         // Watches that work end too, with 410 Gone. The next list shows a real fault.
-                        true => backoff = BACKOFF.build(),
-                        false => self.publish(|contents| contents.watch_error = Some(error)),
+                        backoff = BACKOFF.build()
+                    } else {
+                        self.publish(|contents| contents.watch_error = Some(error))
                     }
                 }
             }
@@ -162,8 +163,8 @@ impl<K: Kind, T> Reflector<K, T> {
         let params =
             WatchParams { field_selector: self.query.fields.clone(), ..WatchParams::default() };
         let seconds = self.query.on_silence.as_ref().map_or(WATCH_SECONDS, |_| SHORT_WATCH_SECONDS);
-        let (params, silence) =
-            (params.timeout(seconds), Duration::from_secs(seconds.into()) + LATENESS);
+        let params = params.timeout(seconds);
+        let silence = Duration::from_secs(seconds.into()) + LATENESS;
         let silent = |_| ApiError::SilentWatch;
         loop {
             let opening = within(CALL_SECONDS, self.api.watch(&params, &version));
@@ -251,8 +252,8 @@ impl ConfigurationCache {
                 Some(live)
             };
             let fields = name.map(|name| format!("metadata.name={name}"));
-            let (api, connection) =
-                (api::configurations(&connection.client, phase), connection.clone());
+            let api = api::configurations(&connection.client, phase);
+            let connection = connection.clone();
             Cache::start(
                 api,
                 Query {

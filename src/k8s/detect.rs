@@ -80,8 +80,8 @@ async fn existing(
 }
 
 async fn is_any_node_ready(client: &Client) -> Result<bool, ApiError> {
-    let (nodes, mut page) =
-        (api::<Partial<Node>>(client, NODE, ""), ListParams::default().limit(50));
+    let nodes = api::<Partial<Node>>(client, NODE, "");
+    let mut page = ListParams::default().limit(50);
     loop {
         let listed = within(10, nodes.list(&page)).await?;
         if listed.iter().any(|node| node.object.is_ready()) {

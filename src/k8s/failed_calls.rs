@@ -67,10 +67,8 @@ impl Counters {
         let is_call = series.starts_with("admission_duration_seconds_count{");
         let counts =
             if is_call { &mut self.made } else { is_failure.then_some(&mut self.failed)? };
-        let (count, total) = (
-            count.parse::<f64>().ok()? as u64,
-            counts.entry((phase, label("name")?.to_owned())).or_default(),
-        );
+        let count = count.parse::<f64>().ok()? as u64;
+        let total = counts.entry((phase, label("name")?.to_owned())).or_default();
         *total = total.saturating_add(count);
         Some(())
     }
@@ -81,10 +79,8 @@ impl Counters {
         let of = |key: &(Phase, String)| {
             let count = |counts: &BTreeMap<_, u64>| counts.get(key).copied().unwrap_or_default();
             let ever = Calls { made: count(&self.made), failed: count(&self.failed) };
-            let (made, failed) = (
-                ever.made.saturating_sub(count(&before.made)),
-                ever.failed.saturating_sub(count(&before.failed)),
-            );
+            let made = ever.made.saturating_sub(count(&before.made));
+            let failed = ever.failed.saturating_sub(count(&before.failed));
             (key.clone(), (ever, Calls { made, failed }))
         };
         self.made.keys().chain(self.failed.keys()).map(of).collect()

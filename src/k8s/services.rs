@@ -50,9 +50,10 @@ impl ServiceCache {
         let mut all = Services::default();
         for (namespace, (services, slices)) in &self.namespaces {
             let (services, slices) = (services.contents(), slices.contents());
-            let listed = match services.is_synced && slices.is_synced {
-                true => Some(Ok((services.objects.clone(), slices.objects.clone()))),
-                false => services.list_error.clone().or(slices.list_error.clone()).map(Err),
+            let listed = if services.is_synced && slices.is_synced {
+                Some(Ok((services.objects.clone(), slices.objects.clone())))
+            } else {
+                services.list_error.clone().or(slices.list_error.clone()).map(Err)
             };
             all.namespaces.extend(listed.map(|listed| (namespace.clone(), listed)));
             all.watch_error =

@@ -114,10 +114,8 @@ impl<'a> Loader<'a> {
             };
             self.noted(&format!("{name}s"), self.pages(kind, "", page(), read).await)
         };
-        let (has_targets, has_nodes) = (
-            self.purpose != Purpose::Drill,
-            matches!(self.purpose, Purpose::Doctor | Purpose::Timer),
-        );
+        let has_targets = self.purpose != Purpose::Drill;
+        let has_nodes = matches!(self.purpose, Purpose::Doctor | Purpose::Timer);
         let crds = async {
             let is_wanted = |crd: &Crd| crd.converts() || crd.metadata.name == RESOURCE_SETS;
             let listed =
@@ -228,9 +226,8 @@ impl<'a> Loader<'a> {
         if self.purpose != Purpose::Doctor || !name.chars().all(is_in_name) {
             return Vec::new();
         }
-        let (params, home) = (page().fields(&format!("metadata.name={name}")), |it: Service| {
-            Some(it.metadata.namespace)
-        });
+        let params = page().fields(&format!("metadata.name={name}"));
+        let home = |it: Service| Some(it.metadata.namespace);
         let listed = self.pages(SERVICE, "", params, home).await;
         self.further("Services in other namespaces", listed).unwrap_or_default()
     }
@@ -241,8 +238,9 @@ impl<'a> Loader<'a> {
             self.further(detect::UNSEEN, found.error.map_or(Ok(()), Err));
             snapshot.platforms = found.platforms;
         }
-        Canary::all(&snapshot.configurations)
-            .for_each(|(canary, _)| snapshot.platforms.add(&canary.platforms));
+        for (canary, _) in Canary::all(&snapshot.configurations) {
+            snapshot.platforms.add(&canary.platforms);
+        }
     }
 
     /// A ClusterResourceSet leaves no mark on what it applies, so the sets themselves are searched.
@@ -291,7 +289,8 @@ impl<'a> Loader<'a> {
         mut params: ListParams,
         keep: impl Fn(T) -> Option<U>,
     ) -> Result<Vec<U>, ApiError> {
-        let (api, mut kept) = (api::api::<Partial<T>>(self.client, kind, namespace), Vec::new());
+        let api = api::api::<Partial<T>>(self.client, kind, namespace);
+        let mut kept = Vec::new();
         loop {
             let (items, metadata) = self.call(api::list_page(&api, &params)).await?;
             kept.extend(items.into_iter().filter_map(|item| keep(item.object)));

@@ -28,13 +28,14 @@ pub const IF_ABSENT: &str = "1";
 
 pub async fn apply(client: &Client, write: &Write, effect: Effect) -> Result<(), ApiError> {
     let object = &write.object;
-    let (api, name, dry_run) =
-        (configurations(client, object.key.phase), &object.key.name, effect == Effect::DryRun);
+    let api = configurations(client, object.key.phase);
+    let name = &object.key.name;
+    let dry_run = effect == Effect::DryRun;
     let params = PatchParams { dry_run, ..PatchParams::apply(FIELD_MANAGER) };
     let written = match write.action {
         Action::Delete => {
-            let (uid, resource_version) =
-                (object.uid.clone().into(), object.resource_version.clone().into());
+            let uid = object.uid.clone().into();
+            let resource_version = object.resource_version.clone().into();
             let preconditions = Some(Preconditions { uid, resource_version });
             let params = DeleteParams { dry_run, preconditions, ..DeleteParams::default() };
             return within(SECONDS, api.delete(name, &params)).await.map(drop);
@@ -72,7 +73,8 @@ fn no_match_conditions() -> ApiError {
 /// Whether `original` could be written, before a twin is made that would be of no use otherwise.
 pub async fn may_update(client: &Client, original: &Key) -> Result<(), ApiError> {
     let params = PatchParams { dry_run: true, ..PatchParams::default() };
-    let (api, nothing) = (configurations(client, original.phase), Patch::Merge(json!({})));
+    let api = configurations(client, original.phase);
+    let nothing = Patch::Merge(json!({}));
     within(SECONDS, api.patch(&original.name, &params, &nothing)).await.map(drop)
 }
 

@@ -84,7 +84,8 @@ impl Snapshot {
             ));
         }
         for api in self.api_services.iter().filter(|api| api.spec.service.is_some()) {
-            let (service, ca_bundle) = (api.spec.service.clone(), api.spec.ca_bundle.clone());
+            let service = api.spec.service.clone();
+            let ca_bundle = api.spec.ca_bundle.clone();
             let role = Role::Aggregated { verifies: !api.spec.skips_verification };
             let config = ClientConfig { service, ca_bundle, ..ClientConfig::default() };
             targets.push(whole(role, "APIService", &api.metadata, config));

@@ -55,7 +55,10 @@ impl Reader {
 
 /// The texts between document markers, each with its first line.
 fn chunks(text: &str) -> Vec<(usize, &str)> {
-    let (mut chunks, mut start, mut first_line, mut at) = (Vec::new(), 0, 1, 0);
+    let mut chunks = Vec::new();
+    let mut start = 0;
+    let mut first_line = 1;
+    let mut at = 0;
     for (index, line) in text.split_inclusive('\n').enumerate() {
         let rest = ["---", "..."].iter().find_map(|marker| line.strip_prefix(marker));
         if let Some(rest) = rest.filter(|rest| rest.chars().next().is_none_or(char::is_whitespace))
@@ -93,7 +96,9 @@ fn parse(first_line: usize, chunk: &str, spare: usize) -> Option<Vec<Document>> 
     let chunk = &chunk[chunk.split_inclusive('\n').take(skipped).map(str::len).sum()..];
 
     // JSON may be indented with tabs, or hold one value after another; YAML allows neither.
-    let (mut values, mut line, mut read) = (Vec::new(), first_line, 0);
+    let mut values = Vec::new();
+    let mut line = first_line;
+    let mut read = 0;
     let mut stream = serde_json::Deserializer::from_str(chunk).into_iter::<Value>();
     let is_json = chunk.trim_start().starts_with(['{', '[']);
     let json_error = loop {
@@ -138,9 +143,10 @@ fn parse(first_line: usize, chunk: &str, spare: usize) -> Option<Vec<Document>> 
     };
     // The parser counts lines from the start of the document, not of the file.
     let why = excerpt(why.split(" at line ").next().unwrap_or_default(), 200);
-    let cure = match chunk.contains("{{") {
-        true => "if it is a chart's template, pass it through `helm template` first",
-        false => "correct it there",
+    let cure = if chunk.contains("{{") {
+        "if it is a chart's template, pass it through `helm template` first"
+    } else {
+        "correct it there"
     };
     let why = format!("this is not valid {language} ({why}); {cure}");
     values.push(Err((first_line + line.saturating_sub(1), why)));

@@ -88,14 +88,15 @@ pub fn cuts(original: &Configuration, twin: &Configuration, settings: &Settings)
             let Some(copy) = twin.entries.iter().find(is_copy) else { continue };
             let allowed = Timeout::of_seconds(copy.timeout()).less_margin();
             let max_wait = settings.max_wait().filter(|it| *it <= allowed);
-            let (wait, own) =
-                (max_wait.unwrap_or(allowed), Timeout::of_seconds(entry.timeout()).whole());
+            let wait = max_wait.unwrap_or(allowed);
+            let own = Timeout::of_seconds(entry.timeout()).whole();
             let is_same = |it: &&mut Cut| (it.resource, it.wait, it.own) == (resource, wait, own);
             match cuts.iter_mut().find(is_same) {
                 _ if wait >= own => {}
                 Some(cut) => cut.entries.push(entry.name.clone()),
                 None => {
-                    let (entries, is_by_max_wait) = (vec![entry.name.clone()], max_wait.is_some());
+                    let entries = vec![entry.name.clone()];
+                    let is_by_max_wait = max_wait.is_some();
                     cuts.push(Cut { entries, resource, wait, own, is_by_max_wait })
                 }
             }

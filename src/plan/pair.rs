@@ -252,9 +252,10 @@ impl LivePair<'_> {
         };
         let marked = |record| Record { standby: Some(Engagement::SteppingBack), ..record };
         let is_markable = self.stored.as_ref().is_some_and(|it| it.made_by != Maker::Render);
-        match is_markable && !self.is_stepping_back() {
-            true => self.annotate_twin(status, marked),
-            false => self.shaped(record.map(marked), Conditions::Remove, status),
+        if is_markable && !self.is_stepping_back() {
+            self.annotate_twin(status, marked)
+        } else {
+            self.shaped(record.map(marked), Conditions::Remove, status)
         }
     }
 

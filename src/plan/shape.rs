@@ -33,7 +33,8 @@ impl LivePair<'_> {
     /// that names an earlier UID shows otherwise, but only until it is collected or rewritten.
     pub fn signed_after_restore(&self) -> Option<Configuration> {
         self.twin?.owner.as_ref().filter(|(_, uid)| *uid != self.live.uid)?;
-        let (scope, mut signed) = (&self.stored.as_ref()?.settings.scope, self.live.clone());
+        let scope = &self.stored.as_ref()?.settings.scope;
+        let mut signed = self.live.clone();
         for entry in &mut signed.entries {
             let ours = conditions::excluding(&scope.cel_for(entry));
             if conditions::unsigned_condition(entry) == Some(&ours) {

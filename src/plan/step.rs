@@ -109,9 +109,10 @@ fn reported(key: &Key, settled: Status, has_write: bool, desired: &Desired) -> S
 impl Step {
     /// For a configuration that is only probed.
     pub fn observed(key: Key, cluster: &Configurations) -> Self {
-        let status = match cluster.contains_key(&key) {
-            true => State::Observed.because("it is only probed"),
-            false => State::Missing.because("it does not exist"),
+        let status = if cluster.contains_key(&key) {
+            State::Observed.because("it is only probed")
+        } else {
+            State::Missing.because("it does not exist")
         };
         Self { key, status, write: None, warnings: Vec::new() }
     }

@@ -29,9 +29,10 @@ pub fn entries(
     // not, so its twin keeps dry runs from the webhook, as the apiserver does.
     let is_legacy =
         original.rest.contains_key("sideEffects") && !original.side_effects().allow_dry_runs();
-    let covered = match is_legacy {
-        true => format!("!(has(request.dryRun) && request.dryRun) && ({covered})"),
-        false => covered,
+    let covered = if is_legacy {
+        format!("!(has(request.dryRun) && request.dryRun) && ({covered})")
+    } else {
+        covered
     };
     let path = annotations::path(PathKind::Twin, &record.token, &original.name);
     let (client_config, timeout) = match &record.settings.address {
@@ -57,7 +58,9 @@ pub fn entries(
         set_condition(&mut entry, Some(expression));
         entry
     };
-    let (matcher, mut others, mut apart) = (original.matcher(), Vec::new(), Vec::new());
+    let matcher = original.matcher();
+    let mut others = Vec::new();
+    let mut apart = Vec::new();
     for ((group, resource), prefix) in SET_APART.into_iter().filter(|(it, _)| matcher.covers(*it)) {
         let is_it = format!(
             r#"request.resource.group == "{group}" && request.resource.resource == "{resource}""#

@@ -96,7 +96,9 @@ pub fn quote(text: &str) -> String {
 
 /// Whether `expression` can stand inside parentheses and mean the same. It is a scan, not a parse.
 pub fn is_balanced(expression: &str) -> bool {
-    let (mut depth, mut in_string, mut chars) = (0_usize, false, expression.chars().peekable());
+    let mut depth = 0_usize;
+    let mut in_string = false;
+    let mut chars = expression.chars().peekable();
     while let Some(c) = chars.next() {
         match (c, in_string) {
             ('"', _) => in_string = !in_string,

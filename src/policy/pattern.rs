@@ -98,9 +98,10 @@ impl TryFrom<Vec<Pattern>> for Patterns {
     type Error = &'static str;
 
     fn try_from(patterns: Vec<Pattern>) -> Result<Self, Self::Error> {
-        match patterns.is_empty() {
-            true => Err("the list is empty; add a name, or remove the key to match anything"),
-            false => Ok(Self(patterns)),
+        if patterns.is_empty() {
+            Err("the list is empty; add a name, or remove the key to match anything")
+        } else {
+            Ok(Self(patterns))
         }
     }
 }

@@ -94,7 +94,8 @@ impl Critical {
             name: format!("{preset}/{}", rule.name),
             ..rule.clone()
         };
-        let (cnis, mut list) = (installed.and_then(|it| it.cnis.as_ref()), Vec::new());
+        let cnis = installed.and_then(|it| it.cnis.as_ref());
+        let mut list = Vec::new();
         for Preset { name, rules } in PRESETS.iter() {
             let is_cni = name != "core";
             if self.names(name) || (is_cni && self.detects_cnis()) {
@@ -140,9 +141,12 @@ pub fn source() -> String {
 }
 
 fn named<'a>(key: &'a str, rules: &'a [Rule]) -> impl Iterator<Item = Rule> {
-    rules.iter().enumerate().map(move |(at, rule)| match rule.name.is_empty() {
-        true => Rule { name: format!("{key}[{at}]"), ..rule.clone() },
-        false => rule.clone(),
+    rules.iter().enumerate().map(move |(at, rule)| {
+        if rule.name.is_empty() {
+            Rule { name: format!("{key}[{at}]"), ..rule.clone() }
+        } else {
+            rule.clone()
+        }
     })
 }
 
@@ -196,9 +200,10 @@ impl TryFrom<String> for PresetName {
 
     fn try_from(name: String) -> Result<Self, String> {
         let known = preset_names();
-        match known.contains(&name.as_str()) {
-            true => Ok(Self(name)),
-            false => Err(format!("there is no preset {name:?}; choose from {}", known.join(", "))),
+        if known.contains(&name.as_str()) {
+            Ok(Self(name))
+        } else {
+            Err(format!("there is no preset {name:?}; choose from {}", known.join(", ")))
         }
     }
 }

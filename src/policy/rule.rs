@@ -96,9 +96,8 @@ impl Rules {
 
     /// The list, with `machines` written into the rules that it limits.
     pub(super) fn spelled_out(&self) -> impl Iterator<Item = Rule> {
-        self.list.iter().cloned().map(|rule| match rule.names_someone() {
-            true => rule,
-            false => Rule { users: self.machines.clone(), ..rule },
+        self.list.iter().cloned().map(|rule| {
+            if rule.names_someone() { rule } else { Rule { users: self.machines.clone(), ..rule } }
         })
     }
 }

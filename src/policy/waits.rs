@@ -93,7 +93,8 @@ mod tests {
     #[test]
     fn only_max_wait_and_a_static_routes_heartbeats_wait_less_than_the_timeout_allows() {
         let waits = |max_wait, entry_timeout| {
-            let (waits, timeout) = (Waits { max_wait, entry_timeout }, Timeout::of_seconds(30));
+            let waits = Waits { max_wait, entry_timeout };
+            let timeout = Timeout::of_seconds(30);
             ["pods", "nodes/status", "leases.coordination.k8s.io"]
                 .map(|it| critical(waits, timeout, it))
         };

@@ -27,7 +27,8 @@ pub async fn handle(job: Job) -> Result<Response<Bytes>, BoxError> {
 
 impl Pending {
     async fn handle(&mut self) -> Result<Response<Bytes>, Refusal> {
-        let (backend, lane) = (&self.matched.backend, Lane::of(self.criticality));
+        let backend = &self.matched.backend;
+        let lane = Lane::of(self.criticality);
         let asked = backend.ask(&self.payload, lane, self.started).await;
         if matches!(asked, Err(LaneFull) | Ok(Asked { result: Err(Failure::Starved), .. })) {
             backend.record_shed(lane);
@@ -90,7 +91,8 @@ impl Pending {
 
     /// Notes in the ledger what the webhook says in the end about a request that bypassed it.
     fn await_late_verdict(&self, call: Unfinished, ticket: Ticket) {
-        let (proxy, backend) = (self.proxy.clone(), self.matched.backend.clone());
+        let proxy = self.proxy.clone();
+        let backend = self.matched.backend.clone();
         let payload = self.payload.clone();
         self.matched.backend.finish(call, move |verdict| {
             proxy.bypasses.conclude(&ticket, &verdict, &payload.call.body, &backend);

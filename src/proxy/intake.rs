@@ -40,7 +40,8 @@ pub struct Pending {
 
 pub async fn read(proxy: Arc<Proxy>, (request, mut permit): Accepted) -> Result<Job, Refusal> {
     let ((head, body), started) = (request.into_parts(), Instant::now());
-    let (path, timeout) = (head.uri.path(), Timeout::from_query(head.uri.query()));
+    let path = head.uri.path();
+    let timeout = Timeout::from_query(head.uri.query());
     if proxy.canary_path.as_deref() == Some(path) {
         let body = read_body(&proxy, body, None, started, timeout).await?;
         return Ok(Job::Canary(Envelope::read(&body)?));
@@ -122,7 +123,8 @@ impl Drop for Pending {
         if self.payload.envelope.as_ref().is_some_and(|it| self.proxy.bypasses.is_own_write(it)) {
             return;
         }
-        let (is_critical, took) = (self.criticality.is_some(), self.started.elapsed());
+        let is_critical = self.criticality.is_some();
+        let took = self.started.elapsed();
         self.matched.backend.metrics().count_request(is_critical, self.outcome, took);
     }
 }

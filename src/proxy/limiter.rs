@@ -67,7 +67,8 @@ impl ConnectionLimiter {
     }
 
     pub fn admit(self: &Arc<Self>) -> ConnectionPermit {
-        let (id, activity) = (self.accepted.fetch_add(1, Relaxed), Arc::<Activity>::default());
+        let id = self.accepted.fetch_add(1, Relaxed);
+        let activity = Arc::<Activity>::default();
         self.make_room();
         self.connections.lock().insert(id, activity.clone());
         ConnectionPermit { limiter: self.clone(), id, activity }
@@ -92,7 +93,8 @@ impl ConnectionLimiter {
 /// The one with the most half-sent bodies. One with a request in flight goes last, unless it is abusive.
 fn with_most_bodies(connections: &BTreeMap<u64, Arc<Activity>>) -> Option<u64> {
     let rank = |(id, it): (&u64, &Arc<Activity>)| {
-        let (bodies, has_reviewed) = (it.arriving.load(Relaxed), it.last_review.load(Relaxed) > 0);
+        let bodies = it.arriving.load(Relaxed);
+        let has_reviewed = it.last_review.load(Relaxed) > 0;
         let priority = (bodies < ABUSIVE_BODIES, it.is_busy(), Reverse(bodies), has_reviewed);
         (bodies > 0).then_some((priority, *id))
     };

@@ -81,7 +81,9 @@ mod tests {
 
     #[test]
     fn a_future_is_polled_once_for_each_waking_and_may_not_hog_the_thread() {
-        let (polls, self_wakes, its_waker) = (Cell::new(0), Cell::new(0), RefCell::new(None));
+        let polls = Cell::new(0);
+        let self_wakes = Cell::new(0);
+        let its_waker = RefCell::new(None);
         let inner = pin!(poll_fn(|cx| {
             polls.set(polls.get() + 1);
             its_waker.replace(Some(cx.waker().clone()));
@@ -91,7 +93,8 @@ mod tests {
             }
             Poll::<()>::Pending
         }));
-        let (mut outer, task) = (pin!(poll_on_wake(inner)), Arc::new(Wakes::default()));
+        let mut outer = pin!(poll_on_wake(inner));
+        let task = Arc::new(Wakes::default());
         let mut poll = || {
             let _ = outer.as_mut().poll(&mut Context::from_waker(&task.clone().into()));
             (polls.take(), task.0.swap(0, Relaxed))

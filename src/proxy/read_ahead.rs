@@ -74,7 +74,8 @@ mod tests {
             let sent: Vec<_> = (0..3 * SIZE + 7).map(|at| (at % 251) as u8 ^ seed).collect();
             let mut sender = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
             let (mut socket, _) = listener.accept().await.unwrap();
-            let (mut reader, mut got) = (ReadAhead::new(socket.split().0), Vec::new());
+            let mut reader = ReadAhead::new(socket.split().0);
+            let mut got = Vec::new();
             let sending = async {
                 sender.write_all(&sent).await.unwrap();
                 sender.shutdown().await.unwrap();

@@ -158,7 +158,8 @@ fn hold_back(
 ) -> Option<HeldBack> {
     expectations.iter().filter(|_| current != wanted).find_map(|expectation| {
         let problem = Explanation::from(&expectation.judge(wanted, now).problem?);
-        let (certificate, source) = (wanted.leaf().summary(), expectation.source.clone());
+        let certificate = wanted.leaf().summary();
+        let source = expectation.source.clone();
         let is_trusted_now = expectation.judge(current, now).problem.is_none();
         is_trusted_now.then_some(HeldBack { certificate, source, problem })
     })
@@ -170,7 +171,9 @@ fn report(served: &Identity, state: &Certificates, now: Timestamp) -> ServingSta
         live.expectations.iter().map(|expectation| (expectation, live.unknown.is_none()))
     });
     let as_served = assess(served.chain(), &Bundle::default(), Purpose::AnyServer, now);
-    let (own_expiry, mut chain, mut checks) = (as_served.expiry(), as_served.chain, Vec::new());
+    let own_expiry = as_served.expiry();
+    let mut chain = as_served.chain;
+    let mut checks = Vec::new();
     for (expectation, is_known) in from_file.chain(from_cluster) {
         let found = TrustStatus::from(&expectation.judge(served, now));
         let Expectation { source, route, name, .. } = expectation.clone();

@@ -42,7 +42,8 @@ pub fn init(format: Format) -> Flush {
 impl Drop for Flush {
     /// On a thread of its own, since with a reader that has stopped it would never end.
     fn drop(&mut self) {
-        let (guard, (flushed, is_flushed)) = (self.0.take(), std::sync::mpsc::channel::<()>());
+        let guard = self.0.take();
+        let (flushed, is_flushed) = std::sync::mpsc::channel::<()>();
         let _ = std::thread::Builder::new().spawn(move || drop((guard, flushed)));
         let _ = is_flushed.recv_timeout(std::time::Duration::from_secs(2));
     }

@@ -73,10 +73,14 @@ fn first_outside<N: ToString, C>(
 
 /// A leading dot asks for at least one more label.
 fn in_domain(name: &str, tree: &str) -> bool {
-    let (name, tree) = (name.to_ascii_lowercase(), tree.to_ascii_lowercase());
-    name.strip_suffix(&tree).is_some_and(|rest| match tree.starts_with('.') {
-        true => !rest.is_empty(),
-        false => tree.is_empty() || rest.is_empty() || rest.ends_with('.'),
+    let name = name.to_ascii_lowercase();
+    let tree = tree.to_ascii_lowercase();
+    name.strip_suffix(&tree).is_some_and(|rest| {
+        if tree.starts_with('.') {
+            !rest.is_empty()
+        } else {
+            tree.is_empty() || rest.is_empty() || rest.ends_with('.')
+        }
     })
 }
 

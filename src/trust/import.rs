@@ -28,10 +28,11 @@ pub fn read(bytes: &[u8]) -> Result<Imported, String> {
     }
     let decoded = decode_base64(&text).ok_or("it is not PEM, DER or base64 of either")?;
     let (inner, _) = text::decode(&decoded);
-    let mut imported = match inner.contains("-----BEGIN ") {
-        true => read_pem(&decoded, &inner)?,
-        false => read_der(&decoded)
-            .ok_or("it is base64, but not of a certificate (or it was encoded twice)")?,
+    let mut imported = if inner.contains("-----BEGIN ") {
+        read_pem(&decoded, &inner)?
+    } else {
+        read_der(&decoded)
+            .ok_or("it is base64, but not of a certificate (or it was encoded twice)")?
     };
     let note = "it is base64, as YAML and JSON show a caBundle; paste it there as it is, since the apiserver would refuse it if it were encoded again";
     imported.notes.insert(0, note.into());

@@ -11,7 +11,9 @@ use super::{Envelope, Operation, Request, RequestReview, Resource, UserInfo};
 /// At the key `object`, reading goes on with `after_objects`.
 pub fn read<'a>(start: &'a [u8], after_objects: &'a [u8]) -> Option<Envelope> {
     let mut json = Compact::new(start);
-    let (mut api_version, mut kind, mut request) = (None, None, None);
+    let mut api_version = None;
+    let mut kind = None;
+    let mut request = None;
     json.object(|json, key| match key {
         b"apiVersion" => once(&mut api_version, json.string()),
         b"kind" => once(&mut kind, json.string()),
@@ -36,7 +38,8 @@ pub fn after_objects(body: &[u8]) -> Option<&[u8]> {
 const TAIL_WINDOW: usize = 1024;
 
 fn read_request<'a>(json: &mut Compact<'a>, after_objects: &'a [u8]) -> Option<Request<'a>> {
-    let (mut request, mut after_objects) = (Request::default(), Some(after_objects));
+    let mut request = Request::default();
+    let mut after_objects = Some(after_objects);
     json.object(|json, key| match key {
         b"uid" => once(&mut request.uid, owned(json)),
         b"resource" => once(&mut request.resource, resource(json)),

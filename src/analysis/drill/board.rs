@@ -45,13 +45,14 @@ impl<'a> Board<'a> {
     ) -> Self {
         let gate = |hook: &'a Hook| {
             let serves = |at: &usize| units[*at].is_server_of(hook);
-            match hook.is_twin || guard.cuts_off(hook) {
-                true => Gate { hook, starts_dead: guard.is_down, servers: Vec::new() },
-                false => Gate {
+            if hook.is_twin || guard.cuts_off(hook) {
+                Gate { hook, starts_dead: guard.is_down, servers: Vec::new() }
+            } else {
+                Gate {
                     hook,
                     starts_dead: starts_dead(hook),
                     servers: (0..units.len()).filter(serves).collect(),
-                },
+                }
             }
         };
         let gates = Vec::from_iter(context.hooks.iter().map(gate));

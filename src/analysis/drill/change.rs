@@ -71,7 +71,9 @@ fn to_free(board: &Board<'_>, from: &State) -> Vec<usize> {
     if let Some(unit) = enough.min_by_key(|unit| blockers(*unit, &dead).len()) {
         return vec![unit];
     }
-    let (mut state, mut freed, mut changed) = (from.clone(), Vec::new(), BTreeSet::new());
+    let mut state = from.clone();
+    let mut freed = Vec::new();
+    let mut changed = BTreeSet::new();
     loop {
         let dead = board.dead(&state);
         let cost = |unit: &usize| {
@@ -143,16 +145,17 @@ fn describe(
             same.into_iter().filter(|it| rules.classify(&it.2.request.envelope).is_none())
         {
             let namespace = &request.envelope.namespace;
-            match ["", "default"].contains(&&**namespace)
+            if ["", "default"].contains(&&**namespace)
                 || hook.is_twin
                 || rules.exception(&request.envelope).is_some()
             {
-                true => change.beyond_the_guard.insert(format!(
+                change.beyond_the_guard.insert(format!(
                     "{}, at {}",
                     request.shown(),
                     hook.object.name
-                )),
-                false => change.namespaces.insert(namespace.clone()),
+                ))
+            } else {
+                change.namespaces.insert(namespace.clone())
             };
         }
     }

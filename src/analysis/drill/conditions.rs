@@ -54,8 +54,8 @@ impl Conditions {
         if !self.parsed.contains_key(expression) {
             self.parsed.insert(expression.into(), parse(expression));
         }
-        let (parsed, mut context) =
-            (self.parsed[expression].as_ref()?, Context::with_env(self.env.clone()));
+        let parsed = self.parsed[expression].as_ref()?;
+        let mut context = Context::with_env(self.env.clone());
         let (request, object) = variables(write);
         context.add_variable("request", request).ok()?;
         object.map(|object| context.add_variable("object", object)).transpose().ok()?;
@@ -151,8 +151,8 @@ fn path(expr: &Expr, depth: usize) -> Option<String> {
 
 /// As the apiserver gives them, where an empty field is absent.
 fn variables(write: &Write) -> (serde_json::Value, Option<serde_json::Value>) {
-    let (envelope, (group, resource, subresource)) =
-        (&write.request.envelope, write.request.parts());
+    let envelope = &write.request.envelope;
+    let (group, resource, subresource) = write.request.parts();
     let named = json!({"group": group, "version": "v1", "resource": resource});
     let mut request = json!({"operation": envelope.operation, "resource": named, "requestResource": named, "dryRun": false});
     for (key, value) in [

@@ -12,7 +12,8 @@ pub struct Deadlock {
 pub fn deadlocks(waits: &[BTreeSet<usize>]) -> Vec<Deadlock> {
     // For each unit, how a search from it first got to each other.
     let search = |from: usize| {
-        let (mut came_from, mut queue) = (vec![None; waits.len()], VecDeque::from([from]));
+        let mut came_from = vec![None; waits.len()];
+        let mut queue = VecDeque::from([from]);
         while let Some(at) = queue.pop_front() {
             for next in &waits[at] {
                 if came_from[*next].is_none() {

@@ -79,8 +79,8 @@ pub fn drill(
     is_guard_down: bool,
 ) -> Drill {
     let context = Context::new(snapshot, criteria);
-    let (units, guard) =
-        (units::all(&context), Guard::new(snapshot, criteria.coverage.as_ref(), is_guard_down));
+    let units = units::all(&context);
+    let guard = Guard::new(snapshot, criteria.coverage.as_ref(), is_guard_down);
     // Entries that share a Service share its pods, and so die together.
     let named = Vec::from_iter(context.hooks.iter().filter(|it| names.contains(&it.object.name)));
     let starts_dead = |hook: &Hook| {
@@ -94,7 +94,8 @@ pub fn drill(
             || named.iter().any(shares)
             || hook.service().is_some_and(|it| snapshot.is_live && snapshot.has_no_endpoint(it))
     };
-    let (mut conditions, mut undecided) = (Conditions::default(), BTreeSet::new());
+    let mut conditions = Conditions::default();
+    let mut undecided = BTreeSet::new();
     let mut board_where = |doubt_matches: bool| {
         let is_called = |hook: &Hook, _: &Unit, write: &Write| {
             let results = Vec::from_iter(
@@ -142,10 +143,12 @@ fn explain(board: &Board<'_>, state: &State, dead: &[bool], unit: usize) -> Stuc
         BTreeSet::from_iter(gates.iter().map(|at| board.gates[*at].hook.original().name))
     };
     let reason = |block: &board::Block<'_>| {
-        let (request, names) = (block.write.request.shown(), first_few(names(&block.gates), 4));
-        match block.gates.iter().all(|at| !board.gates[*at].hook.fails_closed()) {
-            true => format!("{request} times out, although these fail open: {names}"),
-            false => format!("{request} is refused by {names}"),
+        let request = block.write.request.shown();
+        let names = first_few(names(&block.gates), 4);
+        if block.gates.iter().all(|at| !board.gates[*at].hook.fails_closed()) {
+            format!("{request} times out, although these fail open: {names}")
+        } else {
+            format!("{request} is refused by {names}")
         }
     };
     let mut reasons = Vec::from_iter(board.blocks(unit, dead).iter().map(reason).unique());

@@ -82,7 +82,8 @@ pub fn all(context: &Context<'_>) -> Vec<Unit> {
 }
 
 fn of_workload(context: &Context<'_>, at: usize, services: &[&ServiceRef]) -> Option<Unit> {
-    let (snapshot, workload) = (context.snapshot, &context.snapshot.workloads[at]);
+    let snapshot = context.snapshot;
+    let workload = &context.snapshot.workloads[at];
     let Workload { kind, metadata, spec, .. } = workload;
     // A chart's output may leave the namespace to the installer.
     let selects = |it: &&&ServiceRef| {
@@ -155,7 +156,8 @@ impl Unit {
 
     fn of_pod(snapshot: &Snapshot, subject: Subject, role: Role, pod: &Pod) -> Self {
         let namespace = &subject.namespace;
-        let (mut writes, mut unseen) = (start::pod(&subject.kind, namespace, pod), Vec::new());
+        let mut writes = start::pod(&subject.kind, namespace, pod);
+        let mut unseen = Vec::new();
         for (resource, name) in pod.needs() {
             let exists = |namespace: &str| {
                 snapshot.existing.contains(&(resource, namespace.into(), name.into()))

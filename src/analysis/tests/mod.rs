@@ -31,8 +31,8 @@ fn authority(days: u32) -> Authority {
 impl Fixture {
     /// `cluster.yaml` with these replacements and `more` documents, as if it were read from a cluster.
     fn new(replacements: &[(&str, &str)], more: &str) -> Self {
-        let (ca, mut text) =
-            (authority(365), format!("{}---\n{more}", include_str!("cluster.yaml")));
+        let ca = authority(365);
+        let mut text = format!("{}---\n{more}", include_str!("cluster.yaml"));
         for (old, new) in replacements {
             assert!(text.contains(old), "{old}");
             text = text.replace(old, new);
@@ -50,10 +50,9 @@ impl Fixture {
         let endpoint =
             json!({"addresses": ["10.0.0.1"], "targetRef": {"kind": "Pod", "name": "hook-0"}});
         let slices = json!([{"ports": [{"port": 8443}], "endpoints": [endpoint]}]);
-        snapshot
-            .backends
-            .values_mut()
-            .for_each(|it| it.slices = serde_json::from_value(slices.clone()).ok());
+        for it in snapshot.backends.values_mut() {
+            it.slices = serde_json::from_value(slices.clone()).ok();
+        }
         let criteria = Criteria { expiry_window: 14 * DAY, ..Criteria::default() };
         let mut fixture = Self { snapshot, ca, criteria };
         fixture.serve(&fixture.ca.clone(), 365);
@@ -78,7 +77,8 @@ impl Fixture {
     }
 
     fn serve_within(&mut self, signer: &Authority, age: Duration, left: Duration) -> &mut Self {
-        let (now, bundle) = (Timestamp::now(), Bundle::new([self.ca.certificate.clone()]));
+        let now = Timestamp::now();
+        let bundle = Bundle::new([self.ca.certificate.clone()]);
         let identity = signer.issue(&["hook"], now - age..now + left).unwrap().identity().unwrap();
         self.dials(DialResult::Served(assess(identity.chain(), &bundle, Purpose::AnyServer, now)))
     }
@@ -284,12 +284,11 @@ fn protection_that_is_whole_unserved_stale_or_half_there() {
     protected(Maker::Guard).expect(&[], &[]);
     protected(Maker::Rescue).expect(&["warning twin-stale"], &["`rescue` made hook--guard"]);
     let mut fixture = protected(Maker::Guard);
-    fixture
-        .snapshot
-        .dials
-        .iter_mut()
-        .filter(|(dial, _)| dial.server_name == "guard")
-        .for_each(|(_, result)| *result = DialResult::Down("refused".into()));
+    for (_, result) in
+        fixture.snapshot.dials.iter_mut().filter(|(dial, _)| dial.server_name == "guard")
+    {
+        *result = DialResult::Down("refused".into());
+    }
     fixture.expect(&["error twin-stale"], &["down or untrusted"]);
     protected(Maker::Guard)
         .edit("hook", |live| live.entries[0].timeout_seconds = Some(2))

@@ -77,8 +77,8 @@ const KUBELET_ERROR_WAIT: Duration = Duration::from_millis(500);
 
 impl Dialer {
     pub async fn new(client: &Client, options: &Options<'_>) -> Self {
-        let (Options { via, timeout, .. }, is_unattended) =
-            (*options, options.purpose == Purpose::Timer);
+        let Options { via, timeout, .. } = *options;
+        let is_unattended = options.purpose == Purpose::Timer;
         let vantage =
             if via == Via::Direct { Vantage::Vouched } else { locate(client, is_unattended).await };
         Self { client: client.clone(), via, vantage, may_forward: !is_unattended, timeout }
@@ -166,7 +166,8 @@ impl Dialer {
 
     async fn forward(&self, dial: &Dial, namespace: &str, pod: &str, port: u16) -> DialResult {
         let unable = |why: String| DialResult::Unknown(format!("no port-forward: {why}"));
-        let (pods, ports) = (Api::<Pod>::namespaced(self.client.clone(), namespace), [port]);
+        let pods = Api::<Pod>::namespaced(self.client.clone(), namespace);
+        let ports = [port];
         let mut tunnel = match timeout(self.timeout, pods.portforward(pod, &ports)).await {
             Ok(Ok(tunnel)) => tunnel,
             Ok(Err(error)) => {
@@ -269,14 +270,16 @@ fn judge(dial: &Dial, vantage: Vantage, attempt: Attempt) -> DialResult {
     let is_same_path =
         vantage == Vantage::Vouched || vantage == Vantage::ApiserverHost && (is_url || is_loopback);
     let is_inside = is_same_peer && vantage != Vantage::Outside;
-    let (why, is_cluster_ip) = (attempt.shown(), matches!(dial.place, Place::ClusterIp(_)));
+    let why = attempt.shown();
+    let is_cluster_ip = matches!(dial.place, Place::ClusterIp(_));
     match attempt {
         Attempt::Served(assessment) => {
             let names = assessment.chain.first().map(|leaf| leaf.names.as_slice());
             let is_named = !is_loopback && names.is_some_and(|n| n.contains(&dial.server_name));
-            match is_same_peer || is_named || assessment.problem.is_none() {
-                true => DialResult::Served(assessment),
-                false => DialResult::Unknown("from here, another server may have answered".into()),
+            if is_same_peer || is_named || assessment.problem.is_none() {
+                DialResult::Served(assessment)
+            } else {
+                DialResult::Unknown("from here, another server may have answered".into())
             }
         }
         Attempt::Broke(_) if is_inside => DialResult::Down(why),

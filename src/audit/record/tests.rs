@@ -22,8 +22,10 @@ pub fn entry(class: Class, name: &str, second: i64) -> Entry {
         namespace: "kube-system".into(),
         name: name.into(),
     };
-    let (first, last, rule, cause) =
-        (at(second), at(second), "core".into(), "refused ".repeat(100));
+    let first = at(second);
+    let last = at(second);
+    let rule = "core".into();
+    let cause = "refused ".repeat(100);
     Entry {
         subject,
         outcome: Outcome::Bypassed,
@@ -95,8 +97,8 @@ fn a_day_at_a_thousand_a_second_fits_with_every_pod_and_counts_the_rest() {
 
 #[test]
 fn replicas_of_a_full_record_settle_and_stop_writing() {
-    let (mut record, runs) =
-        (Record::new(at(0)), [flooded("a", 7200), flooded("b", 7200), flooded("c", 7199)]);
+    let mut record = Record::new(at(0));
+    let runs = [flooded("a", 7200), flooded("b", 7200), flooded("c", 7199)];
     let writes = |record: &mut Record| runs.iter().filter(|run| save(record, run)).count();
     assert_eq!(writes(&mut record), 3);
     assert_eq!(writes(&mut record), 0);
@@ -125,8 +127,8 @@ fn a_live_verdict_stays_until_the_object_is_bypassed_again_and_a_denial_for_good
     for (result, after) in
         [(RecheckResult::Allowed, None), (RecheckResult::Denied, Some(RecheckResult::Denied))]
     {
-        let (mut record, mut own) =
-            (Record::new(at(0)), run("a", (0, 1), vec![entry(Class::Pod, "p", 1)]));
+        let mut record = Record::new(at(0));
+        let mut own = run("a", (0, 1), vec![entry(Class::Pod, "p", 1)]);
         save(&mut record, &own);
         record.runs[0].bypasses[0].take_live_recheck(verdict(result, Some(5)));
         record.runs[0].bypasses[0].take_live_recheck(verdict(RecheckResult::Unknown, Some(6)));

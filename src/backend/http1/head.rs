@@ -124,10 +124,13 @@ impl Fields {
         let Some((name, value)) = name_and_value(line) else { return Ok(()) };
         match name {
             CONTENT_LENGTH if !value.is_empty() => self.length = self.length.restated(value),
-            TRANSFER_ENCODING if self.is_http_1_1 => match value.eq_ignore_ascii_case(b"chunked") {
-                true => self.is_chunked = true,
-                false => return Err(Malformed),
-            },
+            TRANSFER_ENCODING if self.is_http_1_1 => {
+                if value.eq_ignore_ascii_case(b"chunked") {
+                    self.is_chunked = true
+                } else {
+                    return Err(Malformed);
+                }
+            }
             CONNECTION => {
                 for word in value.split(|byte| *byte == b',').map(<[u8]>::trim_ascii) {
                     self.says_close |= word.eq_ignore_ascii_case(b"close");

@@ -79,10 +79,9 @@ impl Drop for Connection {
 impl Exchange<'_> {
     pub async fn head(&mut self) -> Result<Head, Failure> {
         let mut reader = HeadReader::default();
-        self.receive(|input| match input.is_empty() {
-            true => Err(closed_early()),
-            false => Ok(reader.read(input)?),
-        })
+        self.receive(
+            |input| if input.is_empty() { Err(closed_early()) } else { Ok(reader.read(input)?) },
+        )
         .await
     }
 

@@ -37,8 +37,8 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 pub async fn run(args: Args) -> Outcome {
     let folder = tempfile::Builder::new().prefix("webhook-guard-demo").tempdir()?;
-    let (webhook_ca, guard_ca) =
-        (authority("gmsa-webhook-ca", 24 * HOUR)?, authority("guard-ca", HOUR)?);
+    let webhook_ca = authority("gmsa-webhook-ca", 24 * HOUR)?;
+    let guard_ca = authority("guard-ca", HOUR)?;
     let regenerated_ca = authority("gmsa-webhook-ca", HOUR)?;
     let webhook = Webhook::start(&webhook_ca).await?;
     let source = write_files(folder.path(), &webhook, &webhook_ca, &guard_ca)?;
@@ -60,7 +60,8 @@ pub async fn run(args: Args) -> Outcome {
         webhook.restart_under(signer)?;
         await_health(&guard, signer == &webhook_ca).await?;
         for (pod, label) in PODS.iter().zip(["CNI (kube-system)", "tenant (shop)"]) {
-            let (direct, guarded) = (callers[0].create(pod).await, callers[1].create(pod).await);
+            let direct = callers[0].create(pod).await;
+            let guarded = callers[1].create(pod).await;
             rows.push([stage.into(), label.into(), direct, guarded]);
         }
         cause = cause.or(guard.status().routes.pop().and_then(|route| route.certificate.problem));

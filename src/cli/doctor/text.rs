@@ -27,7 +27,8 @@ pub fn report(report: &Report) -> String {
 fn block(siblings: &[Finding]) -> String {
     let Some(first) = siblings.first() else { return String::new() };
     let shown = |object: &Object| format!("{} {}", object.kind, object.name);
-    let (severity, code) = (first.severity.as_ref().to_uppercase(), first.code.as_ref());
+    let severity = first.severity.as_ref().to_uppercase();
+    let code = first.code.as_ref();
     let (indent, heading) = match first.caused_by {
         Some(cause) => {
             ("      ", format!("    {severity} {code}, caused by the {} above", cause.as_ref()))

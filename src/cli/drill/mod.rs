@@ -74,7 +74,8 @@ pub async fn run(args: Args) -> Outcome {
         };
         return args.fleet.run(format, async |access| {
             let drill = play(access, &|_| {}).await?;
-            let (verdict, text) = (text::verdict(&drill).into(), text::drill(&drill));
+            let verdict = text::verdict(&drill).into();
+            let text = text::drill(&drill);
             Ok(Checked { passes: drill.recovers, verdict, text, json: serde_json::json!(drill) })
         });
     }

@@ -42,9 +42,9 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
             Vec::from_iter(all.iter().filter_map(|it| it["name"].as_str()).map(str::to_owned))
         }
         Err(error) => {
-            gaps.iter_mut().for_each(|gap| {
+            for gap in gaps.iter_mut() {
                 gap.unlisted.push(format!("namespaces other than kube-system: {error}"))
-            });
+            }
             vec!["kube-system".into()]
         }
     };
@@ -57,8 +57,8 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
     for (gap, wanted) in gaps.into_iter().zip(wanted) {
         for ((resource, namespace), result) in listed.iter().filter(|(it, _)| wanted.contains(it)) {
             let made = |it: &Value| {
-                let (name, created) =
-                    (it["name"].as_str()?.into(), it["creationTimestamp"].as_str()?.parse().ok()?);
+                let name = it["name"].as_str()?.into();
+                let created = it["creationTimestamp"].as_str()?.parse().ok()?;
                 gap.holds(created).then(|| Made {
                     resource: (*resource).into(),
                     namespace: namespace.clone(),
@@ -86,7 +86,8 @@ fn collections(
         .map_or_else(Installed::default, |it| Installed { cnis: it.cnis, platforms: it.platforms });
     let mut entries = Vec::<(Option<&Entry>, Rules)>::new();
     for live in annotations::originals(cluster) {
-        let (name, twin) = (&live.key.name, annotations::record(cluster, &live.key));
+        let name = &live.key.name;
+        let twin = annotations::record(cluster, &live.key);
         let is_covered = coverage
             .as_ref()
             .is_none_or(|it| it.mode(name).is_some_and(|mode| mode != Mode::Observe));

@@ -55,10 +55,11 @@ Examples:
 pub async fn run(args: Args) -> Outcome {
     let client = args.access.connect().await?;
     let home = args.which.resolve(&client).await?;
-    let (Found { record, replicas }, shown) =
-        (home::read(&client, &home).await?, home.shown(&home.record_name()));
+    let Found { record, replicas } = home::read(&client, &home).await?;
+    let shown = home.shown(&home.record_name());
     let record = record.map_err(|error| format!("{shown}: {error}"))?;
-    let (cluster, now) = (list_configurations(&client).await?, Timestamp::now());
+    let cluster = list_configurations(&client).await?;
+    let now = Timestamp::now();
     let rescued = store::rescued(&cluster);
     if record.is_none() && rescued.is_empty() {
         return Err(format!("there is no record in {shown}; if the guard has another name or namespace, give --guard and --namespace. A guard with no `cluster` section, or with the record off, has only its log").into());

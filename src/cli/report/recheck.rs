@@ -38,7 +38,9 @@ pub async fn run(
     let guards = Vec::from_iter(running.filter_map(|(_, it)| Status::deserialize(&it.status).ok()));
     let entries = record.runs.iter().flat_map(|run| &run.bypasses).filter(|it| is_due(it, since));
     let entries = Vec::from_iter(entries.sorted_by_key(|it| it.class).unique_by(|it| &it.subject));
-    let (mut rechecked, mut failing, mut unraised) = (HashMap::new(), BTreeSet::new(), None);
+    let mut rechecked = HashMap::new();
+    let mut failing = BTreeSet::new();
+    let mut unraised = None;
     for (at, batch) in entries.chunks(AT_ONCE).enumerate() {
         show_progress(&format!("rechecking {} of {}", at * AT_ONCE + 1, entries.len()));
         // Each further dry run would only be one more bypass.
@@ -59,7 +61,9 @@ pub async fn run(
     }
     show_progress("");
     failing.iter().for_each(|route| complain(&format!("what bypassed {route} was not rechecked, since {STILL_FAILING}; run this again once it is back")));
-    unraised.inspect(|error| complain(&format!("an Event was not raised: {error}")));
+    if let Some(error) = &unraised {
+        complain(&format!("an Event was not raised: {error}"));
+    }
     rechecked
 }
 

@@ -155,15 +155,14 @@ impl Rescue {
         let report = report?;
         let mut names = tried.failing();
         names.extend(report.findings.iter().flat_map(|finding| finding.broken.clone()));
-        names
-            .iter()
-            .for_each(|name| say(&format!("{name} fails, and blocks what the cluster needs")));
+        for name in names.iter() {
+            say(&format!("{name} fails, and blocks what the cluster needs"));
+        }
         if names.is_empty() {
-            say(match tried.has_failure() {
-                true => "Found no webhook that is safe to rescue unasked. Nothing was changed.",
-                false => {
-                    "Found no failing webhook that blocks what the cluster needs. Nothing was changed."
-                }
+            say(if tried.has_failure() {
+                "Found no webhook that is safe to rescue unasked. Nothing was changed."
+            } else {
+                "Found no failing webhook that blocks what the cluster needs. Nothing was changed."
             });
             tried.tell(self);
             if !report.complete || !report.findings.is_empty() {
@@ -178,15 +177,16 @@ impl Rescue {
     }
 
     async fn apply(&mut self) -> Result<Verdict, Box<dyn Error>> {
-        let (keys, also) = (self.keys()?, self.args.also.iter().cloned().collect());
+        let keys = self.keys()?;
+        let also = self.args.also.iter().cloned().collect();
         let (desired, unread) =
             self.session.protection(&keys, Maker::Rescue, self.file.as_ref(), &also).await?;
-        unread.inspect(|error| {
+        if let Some(error) = &unread {
             say(&labelled(
                 "warning: ",
                 &format!("the rules may lack a platform or another webhook's namespace: {error}"),
             ))
-        });
+        }
         let mut changes = 0;
         let mut tell = |write: &_| {
             changes += 1;
@@ -232,9 +232,12 @@ impl Rescue {
             of_platforms.extend(known.filter(|it| scope.covers(it)));
             more.extend(rescued);
         }
-        let sentence = |start: &str, names: Vec<&str>| match names.is_empty() {
-            true => String::new(),
-            false => format!(" {start} {} count as critical too.", first_few(names, 30)),
+        let sentence = |start: &str, names: Vec<&str>| {
+            if names.is_empty() {
+                String::new()
+            } else {
+                format!(" {start} {} count as critical too.", first_few(names, 30))
+            }
         };
         let more = sentence("Requests in", more.iter().map(String::as_str).collect())
             + &sentence("For this platform, requests in", of_platforms.into_iter().collect());
@@ -253,16 +256,18 @@ async fn wake_workloads(session: &Session, keys: &[Key]) -> Vec<Workload> {
         .unwrap_or_default();
     asleep.retain(|workload| workloads::needs_waking(workload, &token));
     for workload in &asleep {
-        let (kind, metadata) = (workload.kind.to_lowercase(), &workload.metadata);
+        let kind = workload.kind.to_lowercase();
+        let metadata = &workload.metadata;
         let shown = format!("{kind}/{} in {}", metadata.name, metadata.namespace);
-        say(&match session.is_dry_run {
-            true => format!("would wake {shown}"),
-            false => match workloads::annotate(&session.client, workload, Some(&token)).await {
+        say(&if session.is_dry_run {
+            format!("would wake {shown}")
+        } else {
+            match workloads::annotate(&session.client, workload, Some(&token)).await {
                 Ok(()) => format!("woke {shown}"),
                 Err(error) => format!(
                     "warning: {shown} was not woken; if another webhook is in the way, rescue that too: {error}"
                 ),
-            },
+            }
         });
     }
     asleep

@@ -35,7 +35,8 @@ struct Waiting {
 
 impl Rescue {
     pub(super) async fn until_healthy(&mut self, keys: Vec<Key>) -> Outcome {
-        let (stop, mut witnesses) = (stop_signal()?, Temporary::new(&self.session.client)?);
+        let stop = stop_signal()?;
+        let mut witnesses = Temporary::new(&self.session.client)?;
         say("\nWaiting for recovery. Ctrl-C stops that, and leaves the rescue in place.");
         let outcome = tokio::select! {
             released = self.wait(&keys, &mut witnesses) => released.map(|()| true),
@@ -106,10 +107,8 @@ impl Rescue {
         }
         recovered.iter().for_each(|key| say(&format!("{key} has recovered")));
         let is_any = !recovered.is_empty();
-        let (is_last, release) = (
-            recovered.len() == waiting.originals.len(),
-            self.session.release(recovered, Skip::Leave),
-        );
+        let is_last = recovered.len() == waiting.originals.len();
+        let release = self.session.release(recovered, Skip::Leave);
         self.session.preflight(&release).await?;
         self.session.converge(&release, |write| say_write(write, false)).await?;
         if is_any {

@@ -53,7 +53,8 @@ impl Rescue {
     }
 
     pub(super) async fn verify(&self, keys: &[Key], woken: &[Workload]) -> Verdict {
-        let (client, (trials, unread)) = (&self.session.client, self.trials(keys).await);
+        let client = &self.session.client;
+        let (trials, unread) = self.trials(keys).await;
         let mut outcomes = vec![None; trials.len()];
         let deadline = Instant::now() + PATIENCE;
         let trying = async {
@@ -160,9 +161,10 @@ impl Verdict {
     }
 
     fn next(&self, rescue: &Rescue) -> Vec<String> {
-        let (mut names, mut also) =
-            (rescue.names.clone(), BTreeSet::from_iter(rescue.args.also.iter().cloned()));
-        let (before, mut steps) = ((names.clone(), also.clone()), BTreeSet::new());
+        let mut names = rescue.names.clone();
+        let mut also = BTreeSet::from_iter(rescue.args.also.iter().cloned());
+        let before = (names.clone(), also.clone());
+        let mut steps = BTreeSet::new();
         let flags = rescue.args.access.flags();
         for (trial, outcome) in &self.tried {
             let namespace = &trial.request.namespace;

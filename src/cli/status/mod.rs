@@ -83,7 +83,8 @@ pub async fn run(args: Args) -> Outcome {
         say(&excerpt(String::from_utf8_lossy(&body).trim(), 200));
         return Ok(is_ok);
     }
-    let (mut status, bypasses) = (admin.json("/status").await?, admin.json("/bypasses").await?);
+    let mut status = admin.json("/status").await?;
+    let bypasses = admin.json("/bypasses").await?;
     let unreadable = |error| {
         format!("{admin}: this is not the admin port of this release of the guard: {error}")
     };
@@ -102,9 +103,10 @@ impl Admin {
     async fn json(&self, path: &str) -> Result<Value, String> {
         let (is_ok, body) = self.get(path).await?;
         let body: Value = serde_json::from_slice(&body).map_err(|error| self.blame(error))?;
-        match is_ok {
-            true => Ok(body),
-            false => Err(self.blame(body["message"].as_str().unwrap_or("it refused"))),
+        if is_ok {
+            Ok(body)
+        } else {
+            Err(self.blame(body["message"].as_str().unwrap_or("it refused")))
         }
     }
 

@@ -39,7 +39,8 @@ enum State {
 pub async fn run(access: &Access, which: &Which, format: Format) -> Outcome {
     let client = access.connect().await?;
     let home = which.resolve(&client).await?;
-    let (Found { record, replicas }, now) = (home::read(&client, &home).await?, Timestamp::now());
+    let Found { record, replicas } = home::read(&client, &home).await?;
+    let now = Timestamp::now();
     let stored = record.as_ref().ok().and_then(Option::as_ref);
     let mut replicas =
         Vec::from_iter(replicas.into_iter().map(|(id, it)| Shown::of(&id, it, stored, now)));

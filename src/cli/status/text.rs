@@ -32,8 +32,8 @@ pub fn render(status: &Status, ledger: &Listing, problems: &[String]) -> String 
     );
     let views = status.cluster.as_ref().map_or(&[][..], |cluster| &cluster.apiserver);
     let route = |route: &BackendStatus| {
-        let (up, all) =
-            (route.endpoints.iter().filter(|it| it.healthy).count(), route.endpoints.len());
+        let up = route.endpoints.iter().filter(|it| it.healthy).count();
+        let all = route.endpoints.len();
         let view = views.iter().find(|it| it.route == route.name).map(|it| it.state);
         let mut health = match route.healthy {
             _ if view == Some(View::Alone) => "only the apiserver can call it".into(),
@@ -133,7 +133,8 @@ pub fn problems(status: &Status) -> Vec<String> {
     for found in &status.denial_loops {
         let cure =
             found.cure.as_deref().unwrap_or("Fix the object or the policy that the denial names.");
-        let (subject, since) = (&found.subject, found.since.strftime("%Y-%m-%dT%H:%M:%SZ"));
+        let subject = &found.subject;
+        let since = found.since.strftime("%Y-%m-%dT%H:%M:%SZ");
         problems.push(format!(
             "Denial loop on {}: {} was denied {subject} {} times since {since}.\nDenial:\n  {}\nCure: {cure}",
             subject.route, subject.user, found.count, found.denial

@@ -42,8 +42,8 @@ const NAME_TAKEN: &str = "the canary's name is taken by someone else, or by a ne
 const SUPERSEDED: &str = "another replica has loaded a newer config, which is in force; restart this one if that is wrong";
 
 pub fn plan(inputs: &Inputs<'_>, records: &Records, memory: &mut Memory) -> CanaryPlan {
-    let (Inputs { config, published, .. }, Memory { revision, installed, signer, shared, .. }) =
-        (inputs, memory);
+    let Inputs { config, published, .. } = inputs;
+    let Memory { revision, installed, signer, shared, .. } = memory;
     let key = Canary::key(&config.cluster.name);
     let live = inputs.configurations.get(&key).map(|live| &**live);
     let stored = live.map(|live| annotations::read::<Canary>(live, CANARY));

@@ -138,9 +138,12 @@ pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
                 stale_label,
                 witnessed: None,
             });
-            let is_fresh = |heard: &&Heard| match witness.can_refresh {
-                true => run.stale_label.as_ref() != Some(&heard.label),
-                false => *reason != Reason::Certificate,
+            let is_fresh = |heard: &&Heard| {
+                if witness.can_refresh {
+                    run.stale_label.as_ref() != Some(&heard.label)
+                } else {
+                    *reason != Reason::Certificate
+                }
             };
             evidence.success =
                 success.filter(is_fresh).map(|it| it.started).filter(|it| *it >= run.since);

@@ -52,7 +52,8 @@ pub fn specs(
 ) -> BTreeMap<Key, TwinSpec> {
     let spec = |(key, scope): (Key, Scope)| {
         let settings = config.cluster.settings(&key.name, scope);
-        let (guard, stamp) = (Some(config.cluster.name.clone()), stamp.unwrap_or(0));
+        let guard = Some(config.cluster.name.clone());
+        let stamp = stamp.unwrap_or(0);
         (key, TwinSpec { made_by: Maker::Guard, guard, stamp, settings, standby: None })
     };
     scopes.into_iter().map(spec).collect()

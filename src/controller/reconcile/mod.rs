@@ -102,7 +102,8 @@ type Records = BTreeMap<Key, Record>;
 pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let Inputs { config, configurations: cluster, .. } = inputs;
     let mut outputs = Outputs::default();
-    let (address, problems) = (config.cluster.address(), &mut outputs.status.problems);
+    let address = config.cluster.address();
+    let problems = &mut outputs.status.problems;
     let unwatched = [
         ("webhook configurations", &inputs.cache_error),
         ("Services", &inputs.services.watch_error),
@@ -124,7 +125,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         // A new config is a new try at a contested split.
         memory.protection.reverts.clear();
     }
-    let (is_released, seed) = (memory.revision.is_released(), canary.shared.seed.clone());
+    let is_released = memory.revision.is_released();
+    let seed = canary.shared.seed.clone();
     let scopes = scopes::of(inputs, &originals, (&choices, &records), &memory.installed);
     let specs = intents::specs(config, scopes.all, canary.stamp_in_force);
     let sources = routes::Sources {
@@ -159,7 +161,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     };
     let Decided { desired, to_store, in_force } =
         protection::decide(inputs, sources, &mut memory.protection);
-    let (ca_bundle, write_errors) = (canary.ca_bundle.clone(), inputs.writes.errors.clone());
+    let ca_bundle = canary.ca_bundle.clone();
+    let write_errors = inputs.writes.errors.clone();
     let desired = Desired { ca_bundle, seed, write_errors, is_released, ..desired };
     let mut steps = plan::plan(cluster, &desired);
 

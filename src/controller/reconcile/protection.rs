@@ -44,8 +44,9 @@ const REVOKED: &str = "the guard's ClusterRole or its binding is gone, so every 
 pub fn decide(inputs: &Inputs<'_>, sources: Sources<'_>, memory: &mut ProtectionMemory) -> Decided {
     let Sources { choices, records, specs, canary, fingerprint, .. } = sources;
     let stamp = canary.stamp_in_force;
-    let (mut desired, mut to_store, mut in_force) =
-        (Desired::default(), Vec::new(), BTreeMap::new());
+    let mut desired = Desired::default();
+    let mut to_store = Vec::new();
+    let mut in_force = BTreeMap::new();
     desired
         .intents
         .extend(records.iter().map(|(key, it)| (key.clone(), intents::unlisted(it, stamp))));
@@ -58,7 +59,8 @@ pub fn decide(inputs: &Inputs<'_>, sources: Sources<'_>, memory: &mut Protection
         else {
             continue;
         };
-        let (evidence, record) = (sources.evidence.get(&key), records.get(&key));
+        let evidence = sources.evidence.get(&key);
+        let record = records.get(&key);
         let stored: Vec<_> = canary.shared.fallbacks.iter().filter(|it| it.is_for(&key)).collect();
         let mut fallbacks: Vec<_> = stored.iter().copied().cloned().collect();
         if let (Some(live), Some(evidence), Some(_)) =

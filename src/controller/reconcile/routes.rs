@@ -137,7 +137,8 @@ impl Routing {
                 None => View::Reaches,
             };
             self.views.push(ApiserverView { route: route.clone(), state, cause });
-            let (service, ca_bundle) = (api.spec.service.clone(), api.spec.ca_bundle.clone());
+            let service = api.spec.service.clone();
+            let ca_bundle = api.spec.ca_bundle.clone();
             // Where nothing is verified, a probe would add nothing to the apiserver's own.
             servers.extend((!api.spec.skips_verification).then_some((
                 route,
@@ -160,7 +161,8 @@ fn routes(
     record: Option<&Record>,
     discovered_interval: Duration,
 ) -> Vec<Route> {
-    let (key, protect) = (&original.key, inputs.config.cluster.listed(&original.key.name));
+    let key = &original.key;
+    let protect = inputs.config.cluster.listed(&original.key.name);
     let configured = protect.and_then(|protect| Some(protect.max_wait?.0));
     let max_wait = record.map_or(configured, |record| record.settings.max_wait());
     let route = |entry: &Entry| {

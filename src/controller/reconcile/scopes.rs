@@ -32,9 +32,12 @@ pub fn of(
         let listed = inputs.services.namespaces.get(namespace);
         listed.map(|it| it.as_ref().is_ok_and(|(services, _)| !services.is_empty()))
     };
-    let exists = |namespace: &String| match has_service(namespace)? {
-        true => Some(true),
-        false => inputs.published.namespaces.get(namespace).copied(),
+    let exists = |namespace: &String| {
+        if has_service(namespace)? {
+            Some(true)
+        } else {
+            inputs.published.namespaces.get(namespace).copied()
+        }
     };
     let scope = |key: &Key| {
         let stored = records.get(key).map(|record| &record.settings.scope);

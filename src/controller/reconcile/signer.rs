@@ -162,8 +162,10 @@ mod tests {
 
     #[test]
     fn a_new_ca_signs_only_after_every_bundle_has_held_it_a_while() {
-        let (old, new, start, mut signer) =
-            (authority(), authority(), Instant::now(), Signer::default());
+        let old = authority();
+        let new = authority();
+        let start = Instant::now();
+        let mut signer = Signer::default();
         let mut minted = None;
         let mut next = |bundles: &[Bundle], at| {
             let authority = signer.choose(&own(&[&old, &new]), bundles, at)?;
@@ -185,8 +187,10 @@ mod tests {
 
     #[test]
     fn another_replicas_ca_stays_until_the_secret_has_long_been_in_use() {
-        let (mine, theirs, start, mut signer) =
-            (authority(), authority(), Instant::now(), Signer::default());
+        let mine = authority();
+        let theirs = authority();
+        let start = Instant::now();
+        let mut signer = Signer::default();
         let both = signer.bundle(&bundle(&[&theirs]), &own(&[&mine]), start);
         assert_eq!(both, bundle(&[&theirs, &mine]));
         let unsaved = Authorities { unsaved: Some(String::new()), ..own(&[&mine]) };

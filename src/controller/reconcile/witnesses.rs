@@ -73,7 +73,9 @@ pub fn hear(
     urgency: impl Fn(&Key) -> Urgency,
     memory: &mut WitnessMemory,
 ) -> Hearing {
-    let (cluster, now, mut hearing) = (&inputs.config.cluster, inputs.now, Hearing::default());
+    let cluster = &inputs.config.cluster;
+    let now = inputs.now;
+    let mut hearing = Hearing::default();
     // A twin whose guard is not reached fails open.
     let context = Context {
         inputs,

@@ -107,7 +107,8 @@ impl Session {
             .unique()
         {
             let live = self.cluster.get(key).ok_or_else(|| self.unknown(&key.name))?;
-            let (is_given, peers) = (keys.contains(key), &homes.gated_by(live) & &existing);
+            let is_given = keys.contains(key);
+            let peers = &homes.gated_by(live) & &existing;
             let rendered = if made_by == Maker::Render { peers.clone() } else { BTreeSet::new() };
             let scope =
                 Scope { per_entry: true, ..coverage.scope(&key.name, &installed, &rendered) };
@@ -276,9 +277,10 @@ impl Session {
                     result => made.push(result.map(|()| write)?),
                 }
             }
-            match self.is_dry_run {
-                true => made.iter().for_each(|write| write.pretend(&mut self.cluster)),
-                false => self.cluster = list_configurations(&self.client).await?,
+            if self.is_dry_run {
+                made.iter().for_each(|write| write.pretend(&mut self.cluster))
+            } else {
+                self.cluster = list_configurations(&self.client).await?
             }
         }
         Err(ApiError::Conflict("the guard's objects keep changing; stop the guards first".into())

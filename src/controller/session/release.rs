@@ -90,10 +90,8 @@ impl Session {
 
     /// False where there is none, or it is someone else's.
     pub async fn delete_ca(&self, namespace: &str, guard: &str) -> Result<bool, ApiError> {
-        let (secrets, name) = (
-            Api::<Secret>::namespaced(self.client.clone(), namespace),
-            authority::secret_name(guard),
-        );
+        let secrets = Api::<Secret>::namespaced(self.client.clone(), namespace);
+        let name = authority::secret_name(guard);
         let is_ours = within(10, secrets.get_opt(&name)).await?.iter().any(authority::is_ours);
         if is_ours {
             let params = DeleteParams { dry_run: self.is_dry_run, ..DeleteParams::default() };

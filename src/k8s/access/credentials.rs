@@ -124,7 +124,9 @@ async fn run(config: ExecConfig) -> Result<Issued, ApiError> {
     let interactive = config.interactive_mode != Some(ExecInteractiveMode::Never)
         && std::io::stdin().is_terminal();
     let mut info = json!({"apiVersion": config.api_version, "kind": "ExecCredential", "spec": {"interactive": interactive}});
-    config.cluster.inspect(|cluster| info["spec"]["cluster"] = json!(cluster));
+    if let Some(cluster) = &config.cluster {
+        info["spec"]["cluster"] = json!(cluster);
+    }
     let variables = config
         .env
         .iter()

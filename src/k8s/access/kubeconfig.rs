@@ -146,10 +146,9 @@ fn config(file: Kubeconfig, context: Option<&str>) -> Result<Config, ApiError> {
             "the certificate-authority of the context {name:?} holds no PEM certificate"
         ))
     })?;
-    user.exec
-        .iter_mut()
-        .filter(|it| it.provide_cluster_info)
-        .for_each(|it| it.cluster = Some(for_exec.clone()));
+    for it in user.exec.iter_mut().filter(|it| it.provide_cluster_info) {
+        it.cluster = Some(for_exec.clone());
+    }
     let proxy_url = cluster
         .proxy_url
         .or_else(|| proxy::from_environment(&url, |name| std::env::var(name).ok()));

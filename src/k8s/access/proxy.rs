@@ -17,8 +17,8 @@ pub fn from_environment(server: &Uri, variable: impl Fn(&str) -> Option<String>)
     } else {
         ("HTTP_PROXY", 80)
     };
-    let (host, port) =
-        (server.host()?.trim_matches(['[', ']']).to_lowercase(), server.port_u16().unwrap_or(port));
+    let host = server.host()?.trim_matches(['[', ']']).to_lowercase();
+    let port = server.port_u16().unwrap_or(port);
     let is_local = is_loopback(&host);
     let exempt = either("NO_PROXY").unwrap_or_default().to_lowercase();
     let is_exempt = exempt.split(',').any(|item| exempts(item.trim(), &host, port));

@@ -98,7 +98,8 @@ impl Server {
         let http = hyper_util::client::legacy::Builder::new(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .build::<_, Body>(connector);
-        let (credentials, impersonation) = (self.credentials.clone(), self.impersonation.clone());
+        let credentials = self.credentials.clone();
+        let impersonation = self.impersonation.clone();
         let send = move |mut request: Request<Body>| {
             // A dry run as another user has its own.
             if !request.headers().contains_key(IMPERSONATE_USER) {
@@ -143,7 +144,9 @@ impl Server {
                     config.root_cert = Some(Vec::new());
                 }
                 let mut tls = config.rustls_client_config().map_err(|error| no_cluster(&error))?;
-                identity.inspect(|it| tls.client_auth_cert_resolver = it.resolver());
+                if let Some(it) = &identity {
+                    tls.client_auth_cert_resolver = it.resolver();
+                }
                 tls
             }
         };

@@ -34,7 +34,8 @@ fn start(watch: watch::Receiver<Watch>, query: Query) -> (Cache<()>, Arc<AtomicU
     let counted = calls.clone();
     let apiserver = tower::service_fn(move |request: http::Request<kube::client::Body>| {
         let uri = request.uri().to_string();
-        let (is_watch, is_continued) = (uri.contains("watch=true"), uri.contains("continue=next"));
+        let is_watch = uri.contains("watch=true");
+        let is_continued = uri.contains("continue=next");
         counted.fetch_add(usize::from(!is_continued), Relaxed);
         let page = if is_continued { LAST_PAGE } else { FIRST_PAGE };
         let answer = if is_watch { *watch.borrow() } else { Watch::Answers(200, page) };
@@ -104,8 +105,8 @@ async fn a_watch_that_works_is_renewed_without_a_list_and_its_events_apply() {
 #[tokio::test(start_paused = true)]
 async fn silence_is_reported_and_answered_by_one_reconnect_within_ten_seconds() {
     for fault in [Watch::Silent, Watch::Hangs] {
-        let (reconnects, (manner, receiver)) =
-            (Arc::new(AtomicUsize::new(0)), watch::channel(Watch::Works("")));
+        let reconnects = Arc::new(AtomicUsize::new(0));
+        let (manner, receiver) = watch::channel(Watch::Works(""));
         let counted = reconnects.clone();
         let on_silence = Arc::new(move || _ = counted.fetch_add(1, Relaxed));
         let (cache, _) =

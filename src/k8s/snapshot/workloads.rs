@@ -36,8 +36,8 @@ impl Loader<'_> {
             }
             let (mut events, mut pods) = (None, None);
             if !is_drill && workloads.iter().any(Workload::lacks_pods) {
-                let (what, refusals) =
-                    (format!("events in {namespace}"), page().fields("reason=FailedCreate"));
+                let what = format!("events in {namespace}");
+                let refusals = page().fields("reason=FailedCreate");
                 events = self.list(&what, ("", "v1", "Event"), &namespace, refusals).await;
             }
             if !is_drill && workloads.iter().any(|w| w.kind == "DaemonSet" && w.lacks_pods()) {

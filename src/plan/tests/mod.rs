@@ -299,7 +299,8 @@ fn a_mutating_configuration_is_protected_whole_or_not_at_all() {
 
 #[test]
 fn inline_keeps_whichever_half_of_a_client_config_someone_else_changed() {
-    let (bare, intent) = (cluster(&[(key("h"), "pods")]), spec("n", 1, Mode::Inline));
+    let bare = cluster(&[(key("h"), "pods")]);
+    let intent = spec("n", 1, Mode::Inline);
     let (_, inlined, _) = settle(&bare, &intent);
     assert!(
         inlined[&key("h")].entries[0]
@@ -335,7 +336,8 @@ fn inline_keeps_whichever_half_of_a_client_config_someone_else_changed() {
     ];
     for (change, url, bundle) in changes {
         let (_, after, step) = settle(&edit(&inlined, "h", change), &intent);
-        let (original, config) = (&after[&key("h")], &after[&key("h")].entries[0].client_config);
+        let original = &after[&key("h")];
+        let config = &after[&key("h")].entries[0].client_config;
         assert_eq!((config.url.as_deref(), config.ca_bundle.as_deref()), (Some(url), Some(bundle)));
         assert!(
             step.status.why.starts_with("split")

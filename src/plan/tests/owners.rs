@@ -75,7 +75,8 @@ fn a_rendered_condition_that_asks_about_another_installation_gets_ours_beside_it
 
 #[test]
 fn both_sides_ask_about_the_installation_except_under_inline() {
-    let (split, inline) = (installed(split()), installed(spec("n", 1, Mode::Inline)));
+    let split = installed(split());
+    let inline = installed(spec("n", 1, Mode::Inline));
     let inlined = settle(&bare(), &inline).1;
     let moved = edit(&inlined, "h", |live| {
         live.entries[0].client_config.url = Some("https://moved".into())

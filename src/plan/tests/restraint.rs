@@ -21,8 +21,8 @@ fn a_replica_on_hold_or_without_a_claim_puts_back_a_reverted_condition() {
 
 #[test]
 fn a_replica_on_hold_replaces_a_lost_twin_with_one_that_any_claim_outranks() {
-    let (twinless, held) =
-        (without(&protected(), "h--guard"), spec("n", 9, Mode::Inline).on_hold());
+    let twinless = without(&protected(), "h--guard");
+    let held = spec("n", 9, Mode::Inline).on_hold();
     let after = expect(&twinless, &held, &["Create h--guard"], State::Protected, "split");
     assert!(is_covered(&after));
     assert_eq!((record(&after).stamp, record(&after).settings.mode), (0, Mode::Split));

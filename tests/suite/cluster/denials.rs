@@ -59,14 +59,15 @@ fn cluster_apis_loop_shows_with_its_cause_and_is_never_bypassed() {
     let object = json!({"apiVersion": "controlplane.cluster.x-k8s.io/v1beta1", "kind": "KubeadmControlPlane", "metadata": {"name": "prod"}});
     wait_until("the resource is served", || cluster.request(None, "POST", path, &object).is_ok());
     webhook.answer(|seen| {
-        match seen.uri.path() == "/validate"
+        if seen.uri.path() == "/validate"
             && seen.review()["request"]["object"]["spec"]["dns"] == "1.8.6"
         {
-            true => seen.deny(&format!(
+            seen.deny(&format!(
                 "cannot migrate CoreDNS up to '1.8.6' from '1.8.4' (trace {})",
                 seen.review()["request"]["uid"]
-            )),
-            false => seen.allow(),
+            ))
+        } else {
+            seen.allow()
         }
     });
     let upgrade = |to: &str| {

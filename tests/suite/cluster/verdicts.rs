@@ -150,9 +150,10 @@ fn a_denial_survives_each_odd_status_header_and_framing() {
     }
     let tried = Mutex::new(HashSet::<Value>::new());
     bench.webhook.answer(move |seen| {
-        match tried.lock().unwrap().insert(seen.review()["request"]["uid"].take()) {
-            true => Answer::Http(429, vec![("retry-after", "0".into())], "".into()),
-            false => seen.deny("no"),
+        if tried.lock().unwrap().insert(seen.review()["request"]["uid"].take()) {
+            Answer::Http(429, vec![("retry-after", "0".into())], "".into())
+        } else {
+            seen.deny("no")
         }
     });
     assert_eq!(bench.compare("a denial after Retry-After", Sight::Sure), DENIED);

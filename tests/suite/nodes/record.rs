@@ -62,10 +62,7 @@ fn the_report_has_all_that_got_in_although_one_replica_was_killed_and_the_other_
         lab.await_protected();
         vendor.webhook.cure();
         vendor.webhook.answer(|seen| {
-            match seen.review()["request"]["object"]["spec"]["containers"][0]["securityContext"]["privileged"] == true {
-                true => seen.deny("no privileged pods"),
-                false => seen.allow(),
-            }
+            if seen.review()["request"]["object"]["spec"]["containers"][0]["securityContext"]["privileged"] == true { seen.deny("no privileged pods") } else { seen.allow() }
         });
         lab.wait("the webhook is back, and the killed replica is missed", || {
             lab.try_pod("shop", "good").is_ok()

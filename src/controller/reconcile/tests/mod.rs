@@ -276,7 +276,8 @@ fn a_refused_write_is_reported_for_as_long_as_it_is_due() {
 
 #[test]
 fn a_canary_that_is_someone_elses_is_never_written() {
-    let (mut cluster, taken) = (cluster(&["hook"]), Canary::key("webhook-guard"));
+    let mut cluster = cluster(&["hook"]);
+    let taken = Canary::key("webhook-guard");
     cluster.insert(taken.clone(), Arc::new(Configuration::new(taken)));
     let outputs = Replica::new().pass(&cluster);
     assert!(

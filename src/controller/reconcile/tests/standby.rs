@@ -65,7 +65,8 @@ fn failed() -> Outcome {
 }
 
 fn running(mode: &str) -> (Replica, Configurations) {
-    let (mut replica, mut cluster) = (Replica::in_mode(mode), cluster(&["hook"]));
+    let mut replica = Replica::in_mode(mode);
+    let mut cluster = cluster(&["hook"]);
     replica.settle(&mut cluster);
     replica.hear(Outcome::Routed, &cluster);
     (replica, cluster)
@@ -117,7 +118,8 @@ fn one_replicas_fault_keeps_all_engaged_and_a_restart_begins_the_calm_anew() {
 #[test]
 fn a_webhook_that_the_guard_never_reached_is_split_only_once_the_apiserver_fails_too() {
     for mode in ["standby", "split"] {
-        let (mut replica, mut cluster) = (Replica::in_mode(mode), cluster(&["hook"]));
+        let mut replica = Replica::in_mode(mode);
+        let mut cluster = cluster(&["hook"]);
         replica.fail_probe(false);
         replica.settle(&mut cluster);
         replica.after(600, &mut cluster);
@@ -174,9 +176,9 @@ fn a_replica_that_can_call_never_splits_over_one_that_cannot() {
     let mut sighted = blind.peer();
     blind.lose_path(&mut cluster);
     let mut made = Vec::new();
-    (0..600).for_each(|_| {
+    for _ in 0..600 {
         made.extend([sighted.after(1, &mut cluster), blind.after(1, &mut cluster)].concat())
-    });
+    }
     assert!(made.iter().all(|it| it == SHARE) && made.len() <= 22, "{made:?}");
 }
 
@@ -327,20 +329,15 @@ fn the_longest_match_wins_and_discovery_judges_the_rest_by_what_they_gate() {
 
 #[test]
 fn a_discovered_webhooks_namespace_is_critical_but_stays_out_of_the_core_lane() {
-    let mut replica = Replica::new().successor(json!([{"name": "named"}]), json!([]));
-    replica.config.cluster.discover = serde_json::from_value(json!({"mode": "split"})).unwrap();
-    replica.watched = || Watched { namespaces: Some(Vec::new()), ..Watched::default() };
-    let mut cluster = cluster(&["found", "named"]);
-    edit(&mut cluster, &key("named"), |live| {
-        live.entries[0].client_config.service.as_mut().unwrap().namespace = "system".into();
-    });
-    replica.settle(&mut cluster);
-    let routes = replica.pass(&cluster).routes;
-    let is_core = |route: usize, namespace| {
-        let pod = Envelope::sample("alice", Operation::Create, "pods", namespace);
-        routes[route].mounts[0].rules.classify(&pod).map(|it| it.beyond_tenants)
-    };
-    let namespaces = ["vendor", "system", "kube-system"];
-    assert_eq!(namespaces.map(|it| is_core(0, it)), [Some(false), Some(true), Some(true)]);
-    assert_eq!(namespaces.map(|it| is_core(1, it)), [None, Some(true), Some(true)]);
+    for (protect, is_core) in [(json!([]), false), (json!([{"name": "hook"}]), true)] {
+        let mut replica = Replica::new().successor(protect, json!([]));
+        replica.config.cluster.discover = serde_json::from_value(json!({"mode": "split"})).unwrap();
+        replica.watched = || Watched { namespaces: Some(Vec::new()), ..Watched::default() };
+        let (_, outputs) = replica.settle(&mut cluster(&["hook"]));
+        let lanes = ["vendor", "kube-system", "shop"].map(|namespace| {
+            let pod = Envelope::sample("alice", Operation::Create, "pods", namespace);
+            outputs.routes[0].mounts[0].rules.classify(&pod).map(|it| it.beyond_tenants)
+        });
+        assert_eq!(lanes, [Some(is_core), Some(true), None]);
+    }
 }
