@@ -60,16 +60,23 @@ impl Counters {
             let mut pairs = series.split(['{', ',', '}']);
             pairs.find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'))
         };
-        let is_failure = series.starts_with("fail_open_count{")
-            || series.starts_with("rejection_count{")
-                && label("error_type")? == "calling_webhook_error";
+        // A scrape reads one metric after another. So a rejected call counts as made by the same
+        // series that says whether it failed, or a run of failures would seem to hold a success.
+        let (is_call, is_failure) = match series.split_once('{')?.0 {
+            "admission_duration_seconds_count" => (label("rejected")? == "false", false),
+            "rejection_count" => (true, label("error_type")? == "calling_webhook_error"),
+            "fail_open_count" => (false, true),
+            _ => return None,
+        };
         let phase = if label("type")? == "admit" { Phase::Mutating } else { Phase::Validating };
-        let is_call = series.starts_with("admission_duration_seconds_count{");
-        let counts =
-            if is_call { &mut self.made } else { is_failure.then_some(&mut self.failed)? };
+        let key = (phase, label("name")?.to_owned());
         let count = count.parse::<f64>().ok()? as u64;
-        let total = counts.entry((phase, label("name")?.to_owned())).or_default();
-        *total = total.saturating_add(count);
+        for (applies, counts) in [(is_call, &mut self.made), (is_failure, &mut self.failed)] {
+            if applies {
+                let total = counts.entry(key.clone()).or_default();
+                *total = total.saturating_add(count);
+            }
+        }
         Some(())
     }
 
@@ -127,14 +134,30 @@ impl EventWatch {
 mod tests {
     use super::*;
 
+    fn read(text: &str) -> Counters {
+        let mut counters = Counters::default();
+        for line in text.lines() {
+            counters.add(&format!("apiserver_admission_webhook_{line}"));
+        }
+        counters
+    }
+
+    #[test]
+    fn calls_that_fail_during_a_scrape_are_not_taken_for_successes() {
+        let counters = read(
+            r#"admission_duration_seconds_count{name="dead",rejected="true",type="admit"} 459
+admission_duration_seconds_count{name="mixed",rejected="true",type="admit"} 7
+admission_duration_seconds_count{name="mixed",rejected="false",type="admit"} 1
+rejection_count{error_type="calling_webhook_error",name="dead",type="admit"} 457
+rejection_count{error_type="calling_webhook_error",name="mixed",type="admit"} 5
+rejection_count{error_type="no_error",name="mixed",type="admit"} 2"#,
+        );
+        let calls = counters.calls(&Counters::default()).into_values();
+        assert_eq!(Vec::from_iter(calls.map(|(it, _)| (it.made, it.failed))), [(457, 457), (8, 5)]);
+    }
+
     #[test]
     fn only_failed_calls_count_and_a_new_series_is_a_rise() {
-        let read = |text: &str| {
-            let mut counters = Counters::default();
-            text.lines()
-                .for_each(|line| _ = counters.add(&format!("apiserver_admission_webhook_{line}")));
-            counters
-        };
         let before = read(r#"fail_open_count{name="same",type="admit"} 2"#);
         let after = read(
             r#"fail_open_count{name="same",type="admit"} 2
