@@ -13,6 +13,9 @@ IMAGE ?= $(REPOSITORY):$(VERSION)
 THREADS ?= $(shell echo $$((2 * $$(nproc))))
 HOST = $(shell rustc --print host-tuple)
 
+# The apiservers then spend memory instead of CPU on garbage.
+test test-1.30 e2e: export GOGC := 400
+
 .PHONY: test test-1.30 e2e lint image dist archives assemble publish tools soak bench mutants
 
 # Everything but the tests on real nodes, which need root.

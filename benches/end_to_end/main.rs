@@ -1,6 +1,6 @@
 //! The `dist` build beside nginx and HAProxy, under h2load: interleaved, in one run.
 //!
-//! `cargo bench --profile dist --bench end_to_end -- SECTION…` picks from cpu, latency, bypass,
+//! `make bench ONLY='end_to_end -- SECTION…'` picks from cpu, latency, bypass,
 //! start and scale. `AGAINST=PATH,PATH` puts other builds of the guard in the peers' place.
 //! A peer that is not installed is left out, and without h2load a built-in client gives one figure.
 

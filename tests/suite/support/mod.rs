@@ -33,13 +33,17 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// Polls until `probe` gives a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let started = Instant::now();
     loop {
         if let Some(value) = probe() {
             return value;
         }
-        assert!(Instant::now() < deadline, "timed out waiting until {what}");
-        std::thread::sleep(Duration::from_millis(25));
+        let waited = started.elapsed();
+        assert!(waited < PATIENCE, "timed out waiting until {what}");
+        // Each poll costs the peers CPU, so a long wait polls less often.
+        std::thread::sleep(
+            (waited / 20).clamp(Duration::from_millis(25), Duration::from_millis(250)),
+        );
     }
 }
 

@@ -42,6 +42,7 @@ fn supervise(test: &str, folder: &Path) {
         // No proxy and no kubeconfig of the user's may leak in.
         .env_clear()
         .env("PATH", std::env::var_os("PATH").unwrap())
+        .envs(std::env::var_os("GOGC").map(|it| ("GOGC", it)))
         .env("HOME", folder)
         .env("KUBECONFIG", folder.join("admin.kubeconfig"))
         .env(CGROUP, &cgroup)
