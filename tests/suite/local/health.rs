@@ -61,11 +61,13 @@ fn a_tenants_failure_brings_the_next_probe_forward() {
 fn while_it_hangs_critical_requests_stop_waiting_and_ordinary_ones_are_still_tried() {
     let (webhook, guard) = guarded_with(json!({"routes": [{"maxWait": "300ms"}]}));
     webhook.answer(|seen| if seen.name() == "web" { seen.allow() } else { Answer::Hang });
-    wait_until("one is not even sent", || {
+    let is_kept_back = |_| {
         let name = format!("p{}", fastrand::u64(..));
         assert!(guard.post(review::pod("kube-system", &name)).is_bypass());
         webhook.seen_for(&name).is_empty()
-    });
+    };
+    // Several in a row, since requests that come seldom are all trials.
+    wait_until("one is not even sent", || (0..5).any(is_kept_back));
     assert!(!guard.is_healthy());
     assert_eq!(guard.post(review::ordinary()).ok().json()["response"]["allowed"], true);
     webhook.answer(by_name);
