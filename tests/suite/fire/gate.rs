@@ -51,6 +51,7 @@ fn assert_real_verdicts(client: &Client) {
 }
 
 fn under_siege(is_http2: bool) {
+    let _turn = super::take_turn();
     let (mut rng, mut webhook) = (rng(), Webhook::start());
     webhook.listener.is_http2 = is_http2;
     webhook.restart();

@@ -11,6 +11,7 @@ use crate::support::webhook::{Answer, Webhook, by_name};
 use crate::support::{review, wait_until};
 
 fn stall_and_resume(set_stalled: impl Fn(&Webhook, bool)) {
+    let _turn = super::take_turn();
     let mut webhook = Webhook::start();
     webhook.listener.accept_time = Duration::from_millis(50);
     webhook.restart();

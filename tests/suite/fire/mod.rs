@@ -7,7 +7,14 @@ mod heartbeats;
 mod standby;
 mod starved;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+/// Every test's peers share one runtime. A siege holds that up for seconds, which a paced load cannot bear.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 fn rng() -> fastrand::Rng {
     let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());

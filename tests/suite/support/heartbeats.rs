@@ -31,7 +31,10 @@ impl Heartbeats {
         let task = RUNTIME.spawn(async move {
             let mut ticks = tokio::time::interval(Duration::from_secs(1) / per_second);
             for node in (0..5000).cycle() {
-                ticks.tick().await;
+                // Other tests may hold up this runtime. Catching up would be a burst that no cluster sends.
+                if ticks.tick().await.elapsed() > Duration::from_millis(200) {
+                    ticks.reset();
+                }
                 shared.lock().unwrap().sent += 1;
                 let reply = client.spawn_post("/?timeout=4s", review::lease(&format!("n{node}")));
                 let tally = shared.clone();
