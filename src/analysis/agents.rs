@@ -64,7 +64,12 @@ pub fn uncovered(context: &Context<'_>) -> Vec<Finding> {
         let rescue = context
             .commands
             .rescue(hooks().map(|it| &*it.object.name), &[namespace.clone()].into());
-        (!hits.is_empty()).then(|| if namespace == "default" { finding.cure("Move the agent to a namespace of its own. `default` is everybody's.", []) } else { finding.cure(format!("If it is one, and no tenant writes in {namespace}, add {rule} under critical.rules. In an outage:"), [rescue]) })
+        let finding = if namespace == "default" {
+            finding.cure("Move the agent to a namespace of its own. `default` is everybody's.", [])
+        } else {
+            finding.cure(format!("If it is one, and no tenant writes in {namespace}, add {rule} under critical.rules. In an outage:"), [rescue])
+        };
+        (!hits.is_empty()).then_some(finding)
     };
     context
         .snapshot

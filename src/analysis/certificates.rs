@@ -1,8 +1,7 @@
 //! Whether a call would be trusted: `bundle-invalid`, `certificate-untrusted`, `certificate-expiring`.
 
-use jiff::Timestamp;
-
 use itertools::Itertools;
+use jiff::Timestamp;
 
 use super::commands::named;
 use super::service::Dials;

@@ -6,15 +6,15 @@ use super::Diagnosis;
 use super::requests::Request;
 use super::start::Write;
 use crate::admission::Phase;
-use crate::model::CallTarget;
-use crate::model::Key;
 use crate::model::annotations::{self, Scope, TWIN_SUFFIX};
 use crate::model::conditions::{self, is_guards};
 use crate::model::installation::{Installation, while_installed};
 use crate::model::matching::Matcher;
 use crate::model::selector::Labels;
 use crate::model::timeouts::Wait;
-use crate::model::{Condition, Configuration, Entry, Object, ServiceRef, Snapshot};
+use crate::model::{
+    CallTarget, Condition, Configuration, Entry, Key, Object, ServiceRef, Snapshot,
+};
 use crate::policy::presets::InstalledCnis;
 use crate::policy::{Installed, Policy, Rules};
 use crate::text::excerpt;

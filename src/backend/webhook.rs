@@ -56,7 +56,7 @@ pub struct Unfinished {
     started: Instant,
     /// How long the request waited, where that was all its time. A trial's is cut short on purpose.
     waited: Option<Duration>,
-    _place: Option<Permit>,
+    place: Option<Permit>,
 }
 
 /// The guard's own limit, which says nothing of the webhook and so bypasses nothing.
@@ -166,7 +166,7 @@ impl Backend {
         let mut result = dispatch.until(deadline.min(Instant::now() + TRIAL_WAIT)).await;
         if result.is_none() {
             if self.outage(request).is_some() {
-                let unfinished = Unfinished { dispatch, started, waited: None, _place: None };
+                let unfinished = Unfinished { dispatch, started, waited: None, place: None };
                 return Asked { result: Err(outage), unfinished: Some(unfinished) };
             }
             // The trial's own handshake has ended the outage.
@@ -220,7 +220,7 @@ impl Backend {
             let result = Err(dispatch.time_out(wait));
             self.dispatcher.endpoints.replay_due.notify_one();
             let place = self.late_calls[lane].acquire(1).filter(|_| lane != Lane::Ordinary);
-            let late = |it| Unfinished { dispatch, started, waited: Some(wait), _place: Some(it) };
+            let late = |it| Unfinished { dispatch, started, waited: Some(wait), place: Some(it) };
             Asked { result, unfinished: place.map(late) }
         })
     }
@@ -237,7 +237,7 @@ impl Backend {
     /// webhook that is coming back answers the oldest first.
     pub fn finish(
         self: &Arc<Self>,
-        Unfinished { mut dispatch, started, waited, _place }: Unfinished,
+        Unfinished { mut dispatch, started, waited, place }: Unfinished,
         on_verdict: impl FnOnce(Verdict) + Send + 'static,
     ) {
         // Bodies have a small budget of their own here, which leaves room for waiting requests.
@@ -250,7 +250,7 @@ impl Backend {
         let limit = if waited.is_some() { MAX_TIMEOUT } else { waits.for_trial(timeout) };
         let backend = Arc::downgrade(self);
         tokio::spawn(async move {
-            let _held = (_place, bytes);
+            let _held = (place, bytes);
             let result = dispatch.until(started + limit).await;
             let Some(result) = result else { return drop(dispatch.time_out(limit)) };
             let (Ok((_, verdict)), Some(backend)) = (result, backend.upgrade()) else { return };

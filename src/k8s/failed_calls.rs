@@ -13,8 +13,7 @@ use kube::api::DynamicObject;
 
 use super::cache::{Cache, Query};
 use super::{ApiError, api, within};
-use crate::admission::Phase;
-use crate::admission::message;
+use crate::admission::{Phase, message};
 use crate::model::Calls;
 use crate::model::objects::Event;
 

@@ -83,7 +83,7 @@ pub fn all(context: &Context<'_>) -> Vec<Unit> {
 
 fn of_workload(context: &Context<'_>, at: usize, services: &[&ServiceRef]) -> Option<Unit> {
     let snapshot = context.snapshot;
-    let workload = &context.snapshot.workloads[at];
+    let workload = &snapshot.workloads[at];
     let Workload { kind, metadata, spec, .. } = workload;
     // A chart's output may leave the namespace to the installer.
     let selects = |it: &&&ServiceRef| {
