@@ -15,15 +15,16 @@ pub struct Imported {
 
 /// The error never quotes the input, which may be a private key.
 pub fn read(bytes: &[u8]) -> Result<Imported, String> {
+    let has_plain_pem = !blocks(bytes).is_empty();
     if let Some(der) = read_der(bytes) {
-        return if blocks(bytes).is_empty() { Ok(der) } else { Err(MIXED_FORMATS.into()) };
+        return if has_plain_pem { Err(MIXED_FORMATS.into()) } else { Ok(der) };
     }
     // PEM is ASCII, so the encoding of the comments around it does not matter.
     let (text, _) = text::decode(bytes);
     if text.trim().is_empty() {
         return Err("it is empty".into());
     }
-    if text.contains("-----BEGIN ") {
+    if has_plain_pem || text.contains("-----BEGIN ") {
         return read_pem(bytes, &text);
     }
     let decoded = decode_base64(&text).ok_or("it is not PEM, DER or base64 of either")?;

@@ -84,8 +84,11 @@ fn anything_else_exits_2_with_the_cause() {
         check(bundle, &chain, &[]).failure(&["bundle", cause]);
         check(ca.pem(), bundle, &[]).failure(&["chain", cause]);
     }
-    let utf16 = format!("\u{feff}{chain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for start in [ca.0.certificate.der.clone(), utf16] {
+    let utf16 = [&*chain, "# a comment", ""].into_iter().flat_map(|text| {
+        let marked = format!("\u{feff}{text}");
+        [u16::to_le_bytes, u16::to_be_bytes].map(|it| marked.encode_utf16().flat_map(it).collect())
+    });
+    for start in utf16.chain([ca.0.certificate.der.clone()]) {
         let appended = format!("\n{}{}", ca.pem(), "\n".repeat(1 - ca.pem().len() % 2));
         check([start, appended.into()].concat(), &chain, &[]).failure(&["bundle", "mixes"]);
     }
