@@ -15,7 +15,8 @@ pub struct Imported {
 
 /// The error never quotes the input, which may be a private key.
 pub fn read(bytes: &[u8]) -> Result<Imported, String> {
-    let has_plain_pem = !blocks(bytes).is_empty();
+    let readable = blocks(bytes);
+    let has_plain_pem = !readable.is_empty();
     if let Some(der) = read_der(bytes) {
         return if has_plain_pem { Err(MIXED_FORMATS.into()) } else { Ok(der) };
     }
@@ -25,12 +26,12 @@ pub fn read(bytes: &[u8]) -> Result<Imported, String> {
         return Err("it is empty".into());
     }
     if has_plain_pem || text.contains("-----BEGIN ") {
-        return read_pem(bytes, &text);
+        return read_pem(bytes, &text, &readable);
     }
     let decoded = decode_base64(&text).ok_or("it is not PEM, DER or base64 of either")?;
     let (inner, _) = text::decode(&decoded);
     let mut imported = if inner.contains("-----BEGIN ") {
-        read_pem(&decoded, &inner)?
+        read_pem(&decoded, &inner, &blocks(&decoded))?
     } else {
         read_der(&decoded)
             .ok_or("it is base64, but not of a certificate (or it was encoded twice)")?
@@ -69,12 +70,12 @@ fn read_der(bytes: &[u8]) -> Option<Imported> {
     (!certificates.is_empty()).then_some(Imported { certificates, notes })
 }
 
-fn read_pem(bytes: &[u8], text: &str) -> Result<Imported, String> {
+/// `readable` holds the blocks that the apiserver finds in `bytes`.
+fn read_pem(bytes: &[u8], text: &str, readable: &[Vec<u8>]) -> Result<Imported, String> {
     let body = |rest: &str| decode_body(rest.split_once(END)?.0);
     let bodies: Vec<_> = text.split(BEGIN).skip(1).map(body).collect();
     let damaged = bodies.iter().filter(|body| body.is_none()).count();
     let certificates: Vec<_> = bodies.into_iter().flatten().collect();
-    let readable = blocks(bytes);
     if readable.iter().any(|der| !der.is_empty() && !certificates.contains(der)) {
         return Err(MIXED_FORMATS.into());
     }
