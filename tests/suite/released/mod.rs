@@ -3,6 +3,7 @@
 //! Each folder here is one release, and is never edited. CONTRIBUTING.md says how to add one.
 
 mod interface;
+mod record;
 mod stored;
 
 use std::collections::BTreeSet;

@@ -41,7 +41,7 @@ fn guard_setup(cluster: &Cluster, names: &[&str]) -> Setup {
         .with(json!({"cluster": {"protect": [{}, {"mode": "inline"}]}}))
 }
 
-fn configurations(cluster: &Cluster) -> Vec<Value> {
+pub fn configurations(cluster: &Cluster) -> Vec<Value> {
     let names = |kind| cluster.get(kind).json()["items"].as_array().unwrap().clone();
     let whole = |kind| {
         let get = move |item: Value| {
@@ -142,7 +142,7 @@ impl Stored {
 }
 
 /// Straight into etcd, which keeps each uid and each field's manager.
-fn restore(cluster: &Cluster, objects: &str) {
+pub fn restore(cluster: &Cluster, objects: &str) {
     let objects: Vec<Value> = serde_json::from_str(objects).unwrap();
     for object in &objects {
         let text =
@@ -152,7 +152,8 @@ fn restore(cluster: &Cluster, objects: &str) {
             format!("/registry{kind}s{}{}", text(&metadata["namespace"]), text(&metadata["name"]));
         cluster.put_in_etcd(&key, object);
     }
-    wait_until("the apiserver has them all", || cluster.versions().len() + 1 == objects.len());
+    let count = objects.iter().filter(|object| object.get("webhooks").is_some()).count();
+    wait_until("the apiserver has them all", || cluster.versions().len() == count);
 }
 
 fn assert_each_is_served(cluster: &Cluster, guard: &Guard) {
