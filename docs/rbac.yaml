@@ -36,13 +36,13 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
-  # To see which CNI is installed, and whether a named webhook's namespace exists.
+  # To see which CNI is installed, and which entries' selectors could block a cold start.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list]
   - apiGroups: [""]
     resources: [namespaces]
-    verbs: [get]
+    verbs: [get, list, watch]
   # For an Event on an object that got in, and that the webhook then denies.
   - apiGroups: [""]
     resources: [events]

@@ -21,9 +21,9 @@ pub mod policy;
 
 mod model;
 
-mod analysis;
-
 mod plan;
+
+mod analysis;
 
 #[doc(hidden)]
 pub mod config;

@@ -6,8 +6,10 @@
 discover: {}
 
 # Webhook configurations to protect. Each name covers the mutating and the validating one.
+# A name turns discovery off, unless you also set one of its keys.
 #   - name: windows-gmsa-webhook # a trailing * matches a prefix, and needs rights on all configurations
-#     mode: split                # or standby, observe or inline
+#     mode: standby              # or split, observe or inline
+#     lifeline: true             # replaces the top-level `lifeline` for this webhook
 #     maxWait: 3s                # bypasses a slower verdict; the default is the webhook's own timeout
 #     ownNamespace: true         # whether the webhook's own namespace is critical, for it and for the others
 #     critical: {people: false}  # replaces the top-level `critical` for this webhook
@@ -15,9 +17,13 @@ discover: {}
 #     clientSecretName: ""       # a TLS Secret, for a webhook that wants a client certificate
 protect: []
 
+# On standby, keep in place what the control plane needs for a cold start, so that the guard's own
+# pods can come back past a dead webhook. The webhook's verdicts stand while it answers.
+lifeline: true
+
 # The rights to see whether the apiserver itself can call each webhook: witnesses, its metrics, Events
 # and admission policies; and the ClusterRoleBindings that show a platform. Where null,
-# they come with discovery, a pattern or mode standby.
+# they come with discovery, a pattern or any name on standby.
 witness: null
 
 # How long standby stays engaged after the last fault. 2m, where empty.

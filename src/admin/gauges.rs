@@ -64,7 +64,9 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
         single("reachable", help, cluster.reachable.map(i64::from))?;
         let help = "1 for the state that each configuration is in.";
         let protected = gauge("protected", help, &["kind", "configuration", "state"])?;
-        let help = "1 while standby has applied the split.";
+        let help = "1 where a lifeline is in place, and 0 where one is needed and missing.";
+        let lifeline = gauge("lifeline", help, &["kind", "configuration"])?;
+        let help = "1 while all critical requests go to the twin, for an outage.";
         let engaged = gauge("engaged", help, &["kind", "configuration"])?;
         let help = "1 while a configuration is on standby for this reason.";
         let fallback = gauge("fallback", help, &["kind", "configuration", "reason"])?;
@@ -86,6 +88,7 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
             set(&protected, &[kind, &protection.configuration, protection.state.as_ref()], Some(1));
             let name = &protection.configuration;
             set(&engaged, &[kind, name], protection.kind.map(|_| protection.engaged));
+            set(&lifeline, &[kind, name], protection.lifeline);
             for it in &protection.fallbacks {
                 set(&fallback, &[kind, name, it.as_ref()], Some(1));
             }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use crate::audit::webhook_of;
 use crate::controller::ClusterStatus;
 use crate::model::Route;
-use crate::model::annotations::Mode;
+use crate::model::record::Mode;
+use crate::model::stage::Stage;
+use crate::model::standby::FallbackReason;
 use crate::policy::Override;
 
 pub fn why(
@@ -18,9 +20,7 @@ pub fn why(
     } else {
         "none of its routes exists; `status` lists those that do"
     };
-    for route in
-        routes.iter().filter(|route| it.routes.is_empty() || it.routes.contains(&route.name))
-    {
+    for route in routes.iter().filter(|route| it.is_for_route(&route.name)) {
         // A static route sees every request.
         let phase = route.phase.filter(|_| route.name.contains('/'));
         if phase.is_none() && !route.mounts.is_empty() {
@@ -29,19 +29,19 @@ pub fn why(
         let mut all = cluster.iter().flat_map(|it| &it.protection);
         let protection =
             all.find(|it| it.configuration == webhook_of(&route.name) && it.kind == phase);
-        why = match protection
-            .and_then(|it| if it.fallbacks.is_empty() { it.mode } else { Some(Mode::Standby) })
-        {
-            None | Some(Mode::Observe) => {
-                "the webhook is only observed, so no request passes the guard; set its mode to split or inline"
+        let is_inline = protection
+            .is_some_and(|it| it.mode == Some(Mode::Inline) && it.stage == Some(Stage::Split));
+        why = match protection {
+            _ if protection.and_then(|it| it.mode).is_none_or(|mode| mode == Mode::Observe) => {
+                "the webhook is only observed, so no request passes the guard; name it under `protect`"
             }
-            Some(Mode::Standby) => {
-                "under standby, a working webhook's denials do not pass the guard; set its mode to split or inline"
+            Some(it) if it.fallbacks.contains(&FallbackReason::CannotCall) => {
+                "the guard cannot call the webhook, so its denials do not pass the guard"
             }
-            Some(Mode::Split) if !route.mounts.iter().any(|mount| it.overlaps(&mount.rules)) => {
-                "under split, only critical requests pass the guard, and it matches none; add a critical rule for them, or set the mode to inline"
+            _ if !is_inline && !route.mounts.iter().any(|mount| it.overlaps(&mount.rules)) => {
+                "only critical requests pass the guard, and it matches none; add a critical rule for them, or set the mode to inline"
             }
-            Some(Mode::Split | Mode::Inline) => return None,
+            _ => return None,
         };
     }
     Some(why.into())

@@ -33,6 +33,12 @@ pub fn denial(message: &str) -> Option<(&str, &str)> {
     Some((entry, text.trim_start_matches([':', ' '])))
 }
 
+/// The ValidatingAdmissionPolicy that denied.
+pub fn denying_policy(message: &str) -> Option<&str> {
+    let (policy, rest) = message.split_once("ValidatingAdmissionPolicy '")?.1.split_once('\'')?;
+    rest.contains("denied request").then_some(policy)
+}
+
 /// The apiserver's own limit on a write, which names no webhook.
 pub fn is_timeout(message: &str) -> bool {
     message.contains("request did not complete within")

@@ -32,10 +32,23 @@ impl Commands {
         names: impl IntoIterator<Item = &'a str>,
         also: &BTreeSet<String>,
     ) -> String {
+        self.with_also("rescue", names, also)
+    }
+
+    pub fn rescue_despite_denials(&self, name: &str, also: &BTreeSet<String>) -> String {
+        self.with_also("rescue --despite-denials", [name], also)
+    }
+
+    fn with_also<'a>(
+        &self,
+        verb: &str,
+        names: impl IntoIterator<Item = &'a str>,
+        also: &BTreeSet<String>,
+    ) -> String {
         let flag = |it: &String| {
             format!(" --also{}{}", if it.starts_with('-') { "=" } else { " " }, shell_word(it))
         };
-        self.with_names("rescue", names, &(also.iter().map(flag).collect::<String>() + &self.flags))
+        self.with_names(verb, names, &(also.iter().map(flag).collect::<String>() + &self.flags))
     }
 
     fn with_names<'a>(

@@ -12,22 +12,74 @@ use super::drill::guard::Guard;
 use super::drill::units::{self, Role, Unit};
 use super::drill::{Link, cycle_links};
 use super::hook::Hook;
-use super::{Code, Context, Diagnosis, Finding, Severity, objects};
+use super::values::{Addition, HOW_TO_APPLY};
+use super::{Code, Context, Criteria, Diagnosis, Finding, Severity, Survey, objects};
+use crate::model::Snapshot;
+use crate::model::coverage::Coverage;
 use crate::text::first_few;
 
 /// As `status` has it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cycle {
     pub configurations: BTreeSet<String>,
+    /// The chart's values that heal this and every other cycle, where some would.
+    #[serde(default)]
+    pub values: Option<String>,
 }
 
-/// Each one's entries, and its shortest way round. Other people's conditions are taken to match.
-pub fn find<'a>(context: &'a Context<'_>, units: &'a [Unit]) -> Vec<(Vec<&'a Hook>, Vec<Link>)> {
-    let guard = Guard::new(context.snapshot, context.criteria.coverage.as_ref(), false);
+/// Those that a running guard with this coverage would not heal. `bound` is as for `Rings::starting`.
+pub fn cycles_left(
+    snapshot: &Snapshot,
+    coverage: &Coverage,
+    survey: &Survey,
+    bound: &BTreeSet<String>,
+) -> Vec<Cycle> {
+    let criteria = Criteria { policy: coverage.policy.clone(), ..Criteria::default() };
+    let context = Context::new(snapshot, &criteria);
+    let guard = Guard::surveyed(snapshot, Some(coverage), survey, bound);
+    let units = webhooks(&context);
+    let found = find(&context, &units, &guard);
+    let values = cure(&found).values(coverage);
+    let cycle =
+        |(hooks, _): &Found<'_>| Cycle { configurations: names(hooks), values: values.clone() };
+    found.iter().map(cycle).collect()
+}
+
+/// A cycle's entries, and its shortest way round.
+type Found<'a> = (Vec<&'a Hook>, Vec<Link>);
+
+pub(super) fn cure(found: &[Found<'_>]) -> Addition {
+    Addition {
+        names: found.iter().flat_map(|(hooks, _)| names(hooks)).collect(),
+        ..Addition::default()
+    }
+}
+
+fn names(hooks: &[&Hook]) -> BTreeSet<String> {
+    hooks.iter().map(|hook| hook.object.name.clone()).collect()
+}
+
+/// The values follow it, on a line of their own.
+fn advice(has_values: bool) -> String {
+    let exempt = "Have one exempt the next one's namespace.";
+    if !has_values {
+        return exempt.into();
+    }
+    format!(
+        "{exempt} Or, if no tenant writes in their namespaces, name them to the guard. {HOW_TO_APPLY}"
+    )
+}
+
+/// Other people's conditions are taken to match.
+pub(super) fn find<'a>(
+    context: &'a Context<'_>,
+    units: &'a [Unit],
+    guard: &Guard,
+) -> Vec<Found<'a>> {
     // One that gates itself is a finding of its own, and so is a sum of timeouts.
     let is_called =
         |hook: &Hook, unit: &Unit, _: &_| hook.fails_closed() && !unit.is_server_of(hook);
-    let board = Board::new(context, units, &guard, |_| true, is_called);
+    let board = Board::new(context, units, guard, |_| true, is_called);
     let mut state = board.start();
     board.play(&mut state, &[]);
     let dead = board.dead(&state);
@@ -47,7 +99,11 @@ pub fn webhooks(context: &Context<'_>) -> Vec<Unit> {
 }
 
 pub fn findings(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
-    let finding = |(hooks, links): (Vec<&Hook>, Vec<Link>)| {
+    let guard = Guard::new(context.snapshot, context.criteria.coverage.as_ref());
+    let units = webhooks(context);
+    let found = find(context, &units, &guard);
+    let values = cure(&found).values(&guard.coverage);
+    let finding = |(hooks, links): Found<'_>| {
         let is_dead = |hook: &&Hook| hook.is_dead(diagnoses);
         let (severity, summary) = if hooks.iter().all(is_dead) {
             (
@@ -80,38 +136,19 @@ pub fn findings(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> 
             ),
             Severity::Warning => finding,
         };
-        finding.cure(
-            format!("Have one exempt the next one's namespace, or {}", Cycle::of(&hooks).cure()),
-            [],
-        )
+        finding.cure(advice(values.is_some()), values.clone())
     };
-    find(context, &webhooks(context)).into_iter().map(finding).collect()
-}
-
-impl Cycle {
-    pub(super) fn of(hooks: &[&Hook]) -> Self {
-        Self { configurations: hooks.iter().map(|hook| hook.object.name.clone()).collect() }
-    }
-
-    fn cure(&self) -> String {
-        let items = self
-            .configurations
-            .iter()
-            .map(|name| serde_json::json!({"name": name, "mode": "standby"}));
-        format!(
-            "name them all, with ownNamespace on, under the guard's protect: [{}]",
-            items.format(", ")
-        )
-    }
+    found.into_iter().map(finding).collect()
 }
 
 impl fmt::Display for Cycle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = first_few(&self.configurations, 6);
+        let advice = advice(self.values.is_some());
         write!(
             f,
-            "{names} gate each other's pods, so the guard would not bring them back; {}",
-            self.cure()
-        )
+            "{names} gate each other's pods, so the guard would not bring them back. {advice}"
+        )?;
+        self.values.iter().try_for_each(|values| write!(f, "\n  {values}"))
     }
 }

@@ -6,10 +6,11 @@ use super::Diagnosis;
 use super::requests::Request;
 use super::start::Write;
 use crate::admission::Phase;
-use crate::model::annotations::{self, Scope, TWIN_SUFFIX};
+use crate::model::annotations::{self, TWIN_SUFFIX};
 use crate::model::conditions::{self, is_guards};
 use crate::model::installation::{Installation, while_installed};
 use crate::model::matching::Matcher;
+use crate::model::record::Scope;
 use crate::model::selector::Labels;
 use crate::model::timeouts::Wait;
 use crate::model::{
@@ -50,7 +51,7 @@ impl Hook {
         let hooks = configurations.flat_map(|configuration| {
             let mut scopes = Vec::new();
             if let Some(record) = snapshot.record(&configuration.key) {
-                scopes.extend([record.settings.scope].into_iter().chain(record.retiring));
+                scopes.extend([record.in_force()].into_iter().chain(record.retiring));
             }
             scopes.extend(usual.iter().chain(&short).cloned());
             let hook = |entry| Self::new(snapshot, &configuration, &entry, &scopes);
@@ -113,8 +114,9 @@ impl Hook {
         !self.matcher.rules.is_empty()
     }
 
+    /// Our own condition keeps all critical requests away from it, and not merely the lifeline's.
     pub fn is_protected(&self) -> bool {
-        self.excluded.is_some()
+        self.excluded.as_ref().is_some_and(|rules| rules.within.is_none())
     }
 
     pub fn key(&self) -> Key {
@@ -156,7 +158,8 @@ impl Hook {
             && self.selects(snapshot, &write.request)
     }
 
-    fn selects(&self, snapshot: &Snapshot, request: &Request) -> bool {
+    /// By its rules and its `namespaceSelector`.
+    pub fn selects(&self, snapshot: &Snapshot, request: &Request) -> bool {
         let is_selected =
             |name: &str| self.matcher.namespace_selector.matches(&snapshot.labels_of(name));
         let envelope = &request.envelope;
@@ -176,7 +179,7 @@ impl Hook {
 
     /// Those that only CEL can decide.
     pub fn foreign_conditions(&self) -> impl Iterator<Item = &Condition> {
-        let is_known = |name: &str| is_guards(name) && (self.is_protected() || self.is_twin);
+        let is_known = |name: &str| is_guards(name) && (self.excluded.is_some() || self.is_twin);
         self.entry.match_conditions.iter().filter(move |it| !is_known(&it.name))
     }
 

@@ -15,16 +15,18 @@ pub mod repair;
 mod report;
 mod requests;
 mod restorers;
-mod risk;
+pub mod rings;
 mod scope;
 mod service;
 mod start;
+mod survey;
 mod terminating;
 #[cfg(test)]
 mod tests;
 mod timeouts;
 pub mod trials;
 mod unclaimed;
+pub mod values;
 mod workloads;
 
 use std::cmp::Reverse;
@@ -33,15 +35,15 @@ use std::time::Duration;
 
 use self::apiserver::Sight;
 pub use self::commands::Commands;
-pub use self::cycles::Cycle;
+pub use self::cycles::{Cycle, cycles_left};
 use self::hook::Hook;
 use self::report::Counts;
 pub use self::report::{Code, Digest, Finding, Report, Severity};
 use self::requests::Request;
 pub use self::requests::{implied_groups, known_resources};
-pub use self::risk::{Risk, survey};
+pub use self::survey::Survey;
 use crate::model::coverage::Coverage;
-use crate::model::{CallTarget, Configurations, Gap, Object, Role, Snapshot, Unchecked};
+use crate::model::{CallTarget, Gap, Object, Role, Snapshot, Unchecked};
 use crate::policy::{Policy, Rules};
 
 /// What the checks go by, besides the snapshot.
@@ -85,8 +87,7 @@ impl Diagnosis {
     }
 }
 
-/// `repaired` holds the twins that a guard would rewrite, as it would leave them.
-pub fn check(snapshot: &Snapshot, repaired: &Configurations, criteria: &Criteria) -> Report {
+pub fn check(snapshot: &Snapshot, criteria: &Criteria) -> Report {
     let context = Context::new(snapshot, criteria);
     let mut unchecked = snapshot.unchecked.clone();
     let targets = snapshot.call_targets().into_iter();
@@ -103,7 +104,7 @@ pub fn check(snapshot: &Snapshot, repaired: &Configurations, criteria: &Criteria
     findings.extend(terminating::namespaces(&context, &diagnoses));
     findings.extend(timeouts::on_leases(&context));
     findings.extend(timeouts::add_up(&context, &diagnoses));
-    findings.extend(protection::pairs(&context, &diagnoses, repaired, &mut unchecked));
+    findings.extend(protection::pairs(&context, &diagnoses, &mut unchecked));
     findings.extend(unclaimed::namespaces(&context));
     findings.extend(policies::copies(&context));
     unchecked.sort();

@@ -2,7 +2,6 @@
 
 use super::{Code, Context, Finding, Severity};
 use crate::model::Object;
-use crate::model::conditions::is_guards;
 use crate::model::objects::AdmissionPolicy;
 
 pub fn copies(context: &Context<'_>) -> Vec<Finding> {
@@ -11,11 +10,13 @@ pub fn copies(context: &Context<'_>) -> Vec<Finding> {
         let seen: Vec<_> = sources
             .map(|hook| format!("the same text is on the {} of {}", hook.shown(), hook.object.name))
             .collect();
-        let is_named = policy.spec.match_conditions.iter().any(|it| is_guards(&it.name));
+        // A copy of a lifeline that leaves out pods is what the guard means such a policy to have.
+        let is_wide = policy.has_wide_copy()
+            || context.hooks.iter().any(|it| it.is_protected() && policy.copies(&it.entry));
         let summary =
             "It carries the guard's match condition, so critical requests skip it, with no trace.";
         let cure = "Protect the webhook that it was copied from in mode standby, and ship no condition for it. Then have the policy's owner write the policy again, or remove that condition by hand.";
-        (is_named || !seen.is_empty()).then(|| {
+        is_wide.then(|| {
             Finding::new(Code::ConditionCopied, Severity::Error, summary)
                 .about([Object { kind, name: policy.metadata.name.clone() }])
                 .evidence(seen)

@@ -3,22 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Code, Context, Diagnosis, Finding, Severity, grouped};
-use crate::model::annotations::{self, INLINED, Maker, RECORD, Record, Unreadable};
+use crate::model::annotations::{self, INLINED, RECORD, Unreadable};
 use crate::model::conditions::{self, CONDITION};
 use crate::model::installation::Installation;
-use crate::model::{
-    Configuration, Configurations, Entry, Gap, Key, Object, Role, Unchecked, timeouts,
-};
+use crate::model::record::{Maker, Record};
+use crate::model::stage::{Path, Stage};
+use crate::model::twin_entry::original_name;
+use crate::model::{Configuration, Entry, Gap, Key, Object, Role, Unchecked, timeouts};
+use crate::plan;
 use crate::shell::program;
 use crate::text::first_few;
 
 pub fn pairs(
     context: &Context<'_>,
     diagnoses: &[Diagnosis],
-    repaired: &Configurations,
     unchecked: &mut Vec<Unchecked>,
 ) -> Vec<Finding> {
     let cluster = &context.snapshot.configurations;
+    let repaired = plan::repaired_twins(cluster);
     let twinned = annotations::twinned(cluster);
     let marked = annotations::originals(cluster)
         .filter(|it| it.entries.iter().any(conditions::has_condition));
@@ -31,7 +33,7 @@ pub fn pairs(
         let twin_key = annotations::twin_key(key);
         let twin = cluster.get(&twin_key).map(|it| &**it).filter(|it| annotations::is_ours(it));
         let pair = Pair { context, key, original: cluster.get(key).map(|it| &**it), twin };
-        let record = twin.map(|twin| annotations::read::<Record>(twin, RECORD));
+        let record = twin.map(Record::read);
         let found = match (record, pair.uninstalled().or_else(|| pair.incomplete())) {
             (Some(Err(Unreadable::Newer)), _) => {
                 let why = "a newer webhook-guard wrote it; use that release";
@@ -110,11 +112,7 @@ impl Pair<'_> {
                     .cure("Install the original, or remove the twin:", [self.run("release")])
             });
         };
-        let names = |with: bool| {
-            let entries =
-                original.entries.iter().filter(|entry| conditions::has_condition(entry) == with);
-            entries.map(|entry| entry.name.as_str()).collect::<Vec<_>>()
-        };
+        let conditioned = original.entries.iter().filter(|entry| conditions::has_condition(entry));
         if self.twin.is_none() {
             // A vendor's chart may ship the condition, and other manifests the twin.
             let severity =
@@ -124,13 +122,21 @@ impl Pair<'_> {
                     fault(severity, "It has the guard's condition, but no twin.")
                         .evidence([format!(
                             "{} leaves critical requests to {twin_name}, which was not found",
-                            first_few(names(true), 4)
+                            first_few(conditioned.map(|entry| &entry.name), 4)
                         )])
                         .consequences([self.skipped(), "they leave no trace".into()]),
                 ),
             );
         }
-        let bare = Some(names(false)).filter(|bare| !bare.is_empty())?;
+        let scope = self.context.snapshot.record(self.key).map(|record| record.in_force());
+        let is_wanted = |entry: &&Entry| scope.as_ref().is_none_or(|scope| scope.is_for(entry));
+        let bare = original
+            .entries
+            .iter()
+            .filter(is_wanted)
+            .filter(|entry| !conditions::has_condition(entry));
+        let bare =
+            Some(Vec::from_iter(bare.map(|entry| &entry.name))).filter(|bare| !bare.is_empty())?;
         let bare = first_few(bare, 4);
         let fault = fault(Severity::Warning, "It has a twin, but lacks the guard's condition.")
             .evidence([format!(
@@ -153,17 +159,42 @@ impl Pair<'_> {
     fn unserved(&self, record: &Record, diagnoses: &[Diagnosis]) -> Option<Finding> {
         let (original, twin) = (self.original?, Object::from(&self.twin?.key));
         let skipped = self.skipped();
-        if record.settings.address.is_none() {
-            let maker = if record.made_by == Maker::Render { "render" } else { "rescue" };
-            return Some(
-                Finding::new(Code::TwinStale, Severity::Warning, "No guard serves its twin.")
-                    .evidence([format!("`{maker}` made {}, and no guard has taken it over", twin.name)])
-                    .consequences([skipped])
-                    .cure(
-                        format!("List {} under a guard's cluster.protect. A guard relays denials, so do not if it was rescued for those. Or, once the webhook is mended, undo the change:", self.key.name),
-                        [self.run("release")],
-                    ),
-            );
+        let undo = || self.run("rescue --undo");
+        let warning = |summary| Finding::new(Code::TwinStale, Severity::Warning, summary);
+        match record.position.stage {
+            Stage::Skipped => {
+                let fault = warning("It was rescued despite its denials.").consequences([skipped]);
+                return Some(fault.cure("Once the webhook is mended, undo that:", [undo()]));
+            }
+            Stage::Rescued if record.made_by == Maker::Rescue => {
+                let fault = warning("No guard serves its twin.")
+                    .evidence([format!(
+                        "`rescue` made {}, and no guard has taken it over",
+                        twin.name
+                    )])
+                    .consequences([
+                        "if the webhook's address or CA changes, critical requests will skip it"
+                            .into(),
+                    ]);
+                return Some(fault.cure(
+                    "Install the guard. Or, once the webhook is mended, undo the rescue:",
+                    [undo()],
+                ));
+            }
+            Stage::Split if record.settings.address.is_none() => {
+                let fault = warning("No guard serves its twin.")
+                    .evidence([format!(
+                        "`render` made {}, and no guard has taken it over",
+                        twin.name
+                    )])
+                    .consequences([skipped]);
+                let cure = format!(
+                    "List {} under a guard's cluster.protect, or undo the change:",
+                    self.key.name
+                );
+                return Some(fault.cure(cure, [self.run("release")]));
+            }
+            _ => {}
         }
         let of_twin =
             diagnoses.iter().filter(|d| d.target.role == Role::Guard && d.target.object == twin);
@@ -205,6 +236,16 @@ impl Pair<'_> {
         if evidence.is_empty() {
             return None;
         }
+        let is_astray = |entry: &Entry| {
+            record.path(original_name(&entry.name)) == Path::Direct
+                && find(live, &entry.name)
+                    .is_some_and(|at| live[at].client_config != entry.client_config)
+        };
+        if due.iter().any(is_astray) {
+            let summary = "Its twin has another address or CA than it has.";
+            let fault = Finding::new(Code::TwinStale, Severity::Error, summary).evidence(evidence);
+            return Some(self.mend(fault.consequences([self.skipped()])));
+        }
         let fault = Finding::new(Code::TwinStale, Severity::Warning, "Its twin lags behind it.")
             .evidence(evidence)
             .consequences([
@@ -217,7 +258,7 @@ impl Pair<'_> {
     }
 
     fn shortened(&self, record: &Record) -> Option<Finding> {
-        let cuts = timeouts::cuts(self.original?, self.twin?, &record.settings);
+        let cuts = timeouts::cuts(self.original?, self.twin?, record);
         if cuts.is_empty() {
             return None;
         }

@@ -156,7 +156,8 @@ impl Listed {
         for namespace in namespaces {
             for (resource, operations) in &self.resources {
                 requests.extend(operations.iter().map(|operation| {
-                    let request = Request::new(&self.user, *operation, resource, namespace);
+                    let mut request = Request::new(&self.user, *operation, resource, namespace);
+                    request.envelope.name = self.namespace_object.clone().unwrap_or_default();
                     Request {
                         why: self.why.clone(),
                         is_anywhere: self.r#in == "any",

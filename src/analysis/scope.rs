@@ -217,10 +217,10 @@ pub fn protect<'a>(
     }
     let names = first_few(hooks.iter().map(|hook| &hook.object.name).unique(), 5);
     let when = if context.snapshot.is_live { "" } else { "once it is installed, " };
-    // Standby leaves no mark on a configuration, so only the guard can tell.
+    // Standby may leave no mark on a configuration, so only the guard can tell.
     let standby = match Canary::all(&context.snapshot.configurations).next() {
         Some(_) => {
-            "If `webhook-guard status` has it on standby, it is covered for as long as that guard runs. "
+            "If `webhook-guard status` has it on standby, the guard covers it, and `drill` says whether a cold start would get past it. "
         }
         None => "",
     };

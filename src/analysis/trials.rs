@@ -39,6 +39,8 @@ struct Callee {
     is_twin: bool,
     is_protected: bool,
     is_excluded: bool,
+    /// The original, where a dry run is sure to be sent to it.
+    is_sure_for: Option<Key>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,7 +62,7 @@ pub enum Why {
     /// It fails, and has no condition of ours.
     Fails,
     Denies,
-    /// A guard relays its denial.
+    /// It denies behind its twin.
     Relayed,
     /// Its rules do not call this request critical.
     NotCritical,
@@ -71,12 +73,18 @@ pub enum Why {
 }
 
 /// For the cluster's own needs, and for the pods of the `given` webhooks and of any that lack some.
-pub fn trials(snapshot: &Snapshot, criteria: &Criteria, given: &[Key]) -> Vec<Trial> {
+/// Unless a person has named them, their pods count only where they are missing.
+pub fn trials(
+    snapshot: &Snapshot,
+    criteria: &Criteria,
+    given: &[Key],
+    are_named: bool,
+) -> Vec<Trial> {
     let context = Context::new(snapshot, criteria);
     let units = units::all(&context);
     let mut trials = Vec::new();
     for unit in units.iter().filter(|unit| unit.role > Role::Nodes) {
-        trials.extend(for_pods(&context, given, unit));
+        trials.extend(for_pods(&context, given, are_named, unit));
     }
     if units.iter().all(|unit| unit.workload.is_none() || unit.subject.namespace != "kube-system") {
         let pod = Write::pod_creation("DaemonSet", "kube-system", &Labels::new());
@@ -98,14 +106,18 @@ pub fn trials(snapshot: &Snapshot, criteria: &Criteria, given: &[Key]) -> Vec<Tr
 }
 
 /// With them comes what a given webhook may write as it starts.
-fn for_pods(context: &Context<'_>, given: &[Key], unit: &Unit) -> Vec<Trial> {
+fn for_pods(context: &Context<'_>, given: &[Key], are_named: bool, unit: &Unit) -> Vec<Trial> {
     let Unit { subject, writes, .. } = unit;
     let served = Vec::from_iter(context.hooks.iter().filter(|hook| unit.is_server_of(hook)));
     let is_given = served.iter().any(|hook| given.contains(&hook.key()));
     let lacks_pods = unit.workload.is_some_and(|at| context.snapshot.workloads[at].lacks_pods());
+    let has_no_pod = served
+        .iter()
+        .filter_map(|hook| hook.service())
+        .any(|it| context.snapshot.has_no_endpoint(it));
     let mut trials = Vec::new();
     if let Some((creation, later)) = writes.split_first()
-        && (unit.role != Role::Webhook || is_given || lacks_pods)
+        && (unit.role != Role::Webhook || is_given && (are_named || has_no_pod) || lacks_pods)
     {
         let what = match unit.workload {
             Some(_) => format!("the pods of {subject}"),
@@ -117,7 +129,8 @@ fn for_pods(context: &Context<'_>, given: &[Key], unit: &Unit) -> Vec<Trial> {
             ..trial
         }));
     }
-    if is_given {
+    // Where it has no pod, and nothing gates its pods, what they write as they start is in the way.
+    if is_given && (are_named || has_no_pod && trials.is_empty()) {
         for (resource, noun) in [("configmaps", "a ConfigMap"), ("secrets", "a Secret")] {
             let what = format!("{noun} in {}", subject.namespace);
             let write = Write::creation(resource, &subject.namespace);
@@ -147,6 +160,10 @@ impl Callee {
             is_twin: hook.is_twin,
             is_protected: hook.is_protected(),
             is_excluded: hook.excludes(&write.request),
+            is_sure_for: (!hook.is_twin
+                && hook.undecided().is_empty()
+                && hook.entry.side_effects().allow_dry_runs())
+            .then(|| hook.key()),
         }
     }
 }
@@ -219,6 +236,11 @@ impl Trial {
         };
         !self.serves.contains(by)
             && (self.is_critical || !self.serves.is_empty() && !self.callees.iter().any(is_beside))
+    }
+
+    /// Whether some entry of this configuration is sure to be asked about it.
+    pub fn asks(&self, key: &Key) -> bool {
+        self.callees.iter().any(|callee| callee.is_sure_for.as_ref() == Some(key))
     }
 
     /// Whether it would still wait for an entry of this configuration.

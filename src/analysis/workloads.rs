@@ -132,11 +132,10 @@ fn finding(context: &Context<'_>, object: Object, blocked: &[Blocked<'_>]) -> Fi
     );
     if blocked.iter().any(|it| it.is_denial) {
         finding = finding.cure("The webhook answers, and denies them: change the pods or its policy, or give the guard an override.", []);
-    }
-    if blocked.iter().any(|it| it.is_denial && !it.hook.is_twin) {
-        let prose = "If it denies by a fault of its own, this lets critical requests skip it. A guard relays denials, so one that protects it would block them again:";
-        finding = finding.cure(prose, [context.commands.rescue([&*object.name], &also)]);
-    } else if finding.caused_by.is_none() && !blocked.iter().all(|it| it.is_denial) {
+        let prose = "If it denies by a fault of its own, this lets critical requests skip it until you undo that:";
+        finding =
+            finding.cure(prose, [context.commands.rescue_despite_denials(&object.name, &also)]);
+    } else if finding.caused_by.is_none() {
         finding = finding.rescue(
             context,
             "Let critical requests through, which also wakes these:",

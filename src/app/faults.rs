@@ -1,6 +1,6 @@
 //! What counts as an outage in the record, from the guard's view and the apiserver's. No I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -13,9 +13,6 @@ use crate::controller::{ClusterStatus, View};
 pub struct FaultWatch {
     started: Timestamp,
     was_reached: bool,
-    /// The apiserver's failed calls linger after a recovery. For these webhooks, they are only the
-    /// echo of a fault that was seen directly.
-    explained: BTreeSet<String>,
 }
 
 /// A route, why it fails, and since when.
@@ -26,12 +23,12 @@ const CANARY_LAG: Duration = Duration::from_secs(15);
 
 impl FaultWatch {
     pub fn new(started: Timestamp) -> Self {
-        Self { started, was_reached: false, explained: BTreeSet::new() }
+        Self { started, was_reached: false }
     }
 
-    /// By webhook, given the routes that the guard itself finds `down`.
+    /// By webhook, given the routes that the guard itself finds `down`. The apiserver's count of failed
+    /// calls is no outage, since a tenant can raise it.
     pub fn webhooks(
-        &mut self,
         mut down: Vec<Down>,
         cluster: &ClusterStatus,
         now: Timestamp,
@@ -46,13 +43,6 @@ impl FaultWatch {
         // A webhook that only the apiserver can call is working.
         down.retain(|it| seen_as(View::Alone).all(|alone| alone.0 != it.0));
         down.extend(seen_as(View::Unreachable));
-        self.explained.retain(|name| seen_as(View::Failing).any(|it| webhook_of(&it.0) == name));
-        self.explained.extend(down.iter().map(|it| webhook_of(&it.0).to_owned()));
-        // A tenant can make calls fail, so that counts only where standby has acted on it.
-        down.extend(
-            seen_as(View::Failing)
-                .filter(|it| is_engaged(&it.0) && !self.explained.contains(webhook_of(&it.0))),
-        );
         let mut faults = BTreeMap::new();
         for (route, why, since) in down {
             let fault = Fault { since, why, is_engaged: is_engaged(&route) };
@@ -92,22 +82,18 @@ mod tests {
     }
 
     #[test]
-    fn failed_calls_are_an_outage_only_once_engaged_and_not_as_the_echo_of_one_that_is_over() {
-        let mut watch = FaultWatch::new(at(0));
+    fn failed_calls_are_no_outage_even_once_engaged_and_nor_is_a_webhook_that_only_the_apiserver_can_call()
+     {
         for (is_down, view, engaged, is_outage) in [
             (true, "alone", false, false),
-            (false, "failing", false, false),
-            (false, "failing", true, true),
-            (true, "unreachable", true, true),
             (false, "failing", true, false),
-            (false, "reaches", true, false),
-            (false, "failing", true, true),
+            (true, "failing", true, true),
             (false, "unreachable", false, true),
         ] {
             let down = Vec::from_iter(
                 is_down.then(|| ("hook/validating/e".into(), "refused".into(), at(1))),
             );
-            let faults = watch.webhooks(down, &cluster(view, engaged, true), at(2));
+            let faults = FaultWatch::webhooks(down, &cluster(view, engaged, true), at(2));
             assert_eq!(faults.contains_key("hook"), is_outage, "{is_down} {view} {engaged}");
         }
     }

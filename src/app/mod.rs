@@ -8,6 +8,7 @@ mod reload;
 #[cfg(unix)]
 pub mod socket;
 pub mod trials;
+mod wiring;
 
 use std::convert::Infallible;
 use std::io;
@@ -18,10 +19,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::watch;
 
 use self::recorder::Recorder;
 use self::reload::Reloader;
+use self::wiring::Wiring;
 use crate::admin::{self, Guard};
 use crate::config::{ConfigError, Loader, Source};
 use crate::controller::ClusterStatus;
@@ -36,8 +37,7 @@ pub struct App {
     pub admin: SocketAddr,
     socket: TcpSocket,
     drain_delay: Duration,
-    /// True once every route is known, and there is a certificate to serve.
-    has_routes: watch::Receiver<bool>,
+    wiring: Arc<Wiring>,
     recorder: Option<(Arc<Recorder>, [Task; 5])>,
     tasks: Vec<Task>,
 }
@@ -91,8 +91,9 @@ impl App {
         });
         let drain_delay = file.drain_delay.0;
         let admin_address = admin.as_ref().map_or(Ok(file.admin.0), TcpListener::local_addr)?;
-        let (synced, has_routes) = watch::channel(file.cluster.is_none());
-        let reloader = Reloader::start(guard.clone(), loader, config, access, synced).await?;
+        let wiring = Arc::new(Wiring::new(guard.clone(), file.cluster.is_some()));
+        let reloader =
+            Reloader::start(guard.clone(), loader, config, access, wiring.clone()).await?;
         let recorder = reloader.recorder.as_ref().map(|it| (it.clone(), it.start()));
         let proxy = guard.proxy.clone();
         let rechecks =
@@ -109,7 +110,7 @@ impl App {
             .chain(own_socket.map(|it| socket::serve(guard.clone(), it)))
             .collect();
         tracing::info!(version = env!("CARGO_PKG_VERSION"), listen = %guard.listen, admin = %admin_address, "starting");
-        Ok(Self { guard, admin: admin_address, socket, drain_delay, has_routes, recorder, tasks })
+        Ok(Self { guard, admin: admin_address, socket, drain_delay, wiring, recorder, tasks })
     }
 
     /// Drains and returns at `stop`, or with an error when a background task dies.
@@ -121,12 +122,12 @@ impl App {
         task::DEATH.get().map_or(Ok(()), |death| Err((*death).into()))
     }
 
-    async fn serve(mut self, stop: impl Future<Output = ()>) -> io::Result<()> {
+    async fn serve(self, stop: impl Future<Output = ()>) -> io::Result<()> {
         let (guard, mut stop) = (&self.guard, pin!(stop));
         // Listen only once every route is known. Until then, calls go to a replica that has synced;
         // a 404 from this one would make the twin fail open.
         tokio::select! {
-            true = async { self.has_routes.wait_for(|has_routes| *has_routes).await.is_ok() } => {}
+            () = self.wiring.routes_are_known() => {}
             () = &mut stop => return Ok(()),
         }
         let listener = self.socket.listen(BACKLOG).map_err(|error| {
@@ -134,6 +135,10 @@ impl App {
         })?;
         guard.is_listening.store(true, Relaxed);
         tracing::info!(listen = %guard.listen, "ready");
+        let stop = async {
+            stop.await;
+            self.wiring.hand_over().await;
+        };
         proxy::serve(guard.proxy.clone(), listener, stop, self.drain_delay).await;
         guard.proxy.bypasses.summarise();
         if let Some((recorder, its_tasks)) = self.recorder {

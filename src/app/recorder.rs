@@ -16,6 +16,7 @@ use super::faults::FaultWatch;
 use crate::admin::replicas::Replica;
 use crate::admin::{Guard, RecordStatus};
 use crate::audit::Listing;
+use crate::audit::outages::Fault;
 use crate::audit::record::{HEARTBEAT, Heartbeat, Record, Run, earlier, later};
 use crate::audit::store::{self, Home, OwnWrites};
 use crate::config::{Cluster, Recording};
@@ -143,9 +144,16 @@ impl Recorder {
         let (down, cluster) = (down.collect(), self.guard.cluster.lock());
         let Some(cluster) = &*cluster else { return false };
         let unreached = watch.unreached(cluster, now).map(|it| (String::new(), it));
+        let gap = |name: &String, since| {
+            (name.clone(), Fault { since, why: String::new(), is_engaged: false })
+        };
+        let failed_open = cluster.gaps.failed_open.iter().map(|(name, since)| gap(name, *since));
+        let copied = cluster.gaps.copied.iter().map(|policy| gap(policy, earlier(now, 2 * TICK)));
         let mut run = self.run.lock();
-        let has_changed = run.outages.observe(watch.webhooks(down, cluster, now), now)
-            | run.unreached.observe(unreached.into_iter().collect(), now);
+        let has_changed = run.outages.observe(FaultWatch::webhooks(down, cluster, now), now)
+            | run.unreached.observe(unreached.into_iter().collect(), now)
+            | run.failed_open.observe(failed_open.collect(), now)
+            | run.copied.observe(copied.collect(), now);
         run.revision += u64::from(has_changed);
         has_changed
     }

@@ -1,20 +1,19 @@
 //! Puts a config into effect, at the start and whenever its files change.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::doctor::Timer;
 use super::recorder::Recorder;
+use super::wiring::Wiring;
 use super::{AppError, live_bundles};
 use crate::admin::Guard;
-use crate::backend::Sight;
 use crate::config::{Config, ConfigError, File, Loader};
-use crate::controller::{self, ControllerConfig, Update};
+use crate::controller::{self, ControllerConfig};
 use crate::k8s::{Access, ApiError, Connection};
 use crate::proxy::{LiveBundles, Offer, Origin};
 use crate::task::{self, Task};
@@ -43,7 +42,7 @@ impl Reloader {
         loader: Loader,
         config: Config,
         access: Access,
-        has_routes: watch::Sender<bool>,
+        wiring: Arc<Wiring>,
     ) -> Result<Self, AppError> {
         let first = config.file.clone();
         let mut reloader = Self {
@@ -70,8 +69,8 @@ impl Reloader {
             )));
             let (configs, receiver) = watch::channel(Arc::new(config));
             let cluster = (connection, reloader.access.clone());
-            let host = Wiring { guard, has_routes };
-            let running = task::spawn("controller", controller::run(cluster, receiver, seed, host));
+            let running =
+                task::spawn("controller", controller::run(cluster, receiver, seed, wiring));
             reloader.controller = Some((configs, running));
         }
         reloader.apply(config).await?;
@@ -191,38 +190,6 @@ impl Reloader {
         let why = "this change takes effect only at a start; restart the guard";
         let changed = changes.into_iter().filter(|(_, has_changed)| *has_changed);
         changed.map(move |(key, _)| self.loader.source().error(key, why).to_string())
-    }
-}
-
-/// Connects the controller to the proxy and the admin port, none of which knows the others.
-struct Wiring {
-    guard: Arc<Guard>,
-    has_routes: watch::Sender<bool>,
-}
-
-impl controller::Host for Wiring {
-    fn publish(&self, update: Update) {
-        let Self { guard, has_routes } = self;
-        let serving = &guard.proxy.serving;
-        guard.proxy.router.publish(Origin::Cluster, update.routes);
-        serving.set_live_bundles(
-            "cluster",
-            LiveBundles { expectations: update.callers, unknown: None },
-        );
-        if let Some(identity) = update.identity {
-            serving.offer_minted(identity);
-        }
-        *guard.cluster.lock() = Some(update.status);
-        has_routes.send_modify(|has_routes| *has_routes |= update.is_ready);
-    }
-
-    fn sights(&self) -> BTreeMap<String, Sight> {
-        let backends = self.guard.proxy.router.backends();
-        backends.iter().map(|it| (it.route().name.clone(), it.sight())).collect()
-    }
-
-    fn sights_changed(&self) -> Arc<Notify> {
-        self.guard.proxy.router.sights_changed()
     }
 }
 

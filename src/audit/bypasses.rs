@@ -4,6 +4,7 @@
 
 mod worker;
 
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -41,6 +42,8 @@ pub struct Bypasses {
     partitions: Mutex<[Partition; 3]>,
     changes: AtomicU64,
     pub flags: Flags,
+    /// The configurations whose condition an admission policy copies.
+    pub copied: Mutex<BTreeSet<String>>,
     /// Set where there is a stored record.
     pub own_writes: ArcSwapOption<OwnWrites>,
 }
@@ -72,6 +75,7 @@ impl Bypasses {
         Self {
             partitions: Mutex::new([Class::Pod, Class::Other, Class::Routine].map(partition)),
             changes,
+            copied: Mutex::default(),
             flags,
             own_writes,
         }
@@ -119,6 +123,10 @@ impl Bypasses {
     /// Notes what the webhook said in the end, and returns that, if it is news.
     fn settle(&self, ticket: &Ticket, verdict: &Verdict) -> Option<Recheck> {
         let (result, detail) = match verdict {
+            Verdict::Allowed { .. } if self.copied.lock().contains(ticket.key.0.webhook()) => {
+                let why = "the webhook allows it, but an admission policy with a copy of the condition did not judge it; try `report --recheck`";
+                (RecheckResult::Unknown, Some(why.into()))
+            }
             Verdict::Allowed { mutated: false } => (RecheckResult::Allowed, None),
             Verdict::Allowed { mutated: true } => (RecheckResult::Mutated, None),
             Verdict::Denied(denial) => {

@@ -13,8 +13,8 @@ use crate::admission::reply::{BYPASSED, OVERRIDDEN};
 use crate::admission::{Envelope, Operation};
 use crate::k8s::{ApiError, raw};
 use crate::model;
-use crate::model::annotations::{ENTRY_PREFIX, LEASE_ENTRY_PREFIX, NODE_ENTRY_PREFIX};
 use crate::model::conditions::is_guards;
+use crate::model::twin_entry::original_name;
 use crate::telemetry::{Outcome, RecheckResult};
 use crate::text::{PREFIX, excerpt};
 
@@ -215,6 +215,11 @@ fn judge(
         Some((by, _)) => {
             Recheck::unknown(format!("another webhook, {}, denies the dry run", excerpt(by, 253)))
         }
+        // A copy of the condition may have kept this policy from judging the request.
+        None if let Some(policy) = message::denying_policy(message) => known(
+            RecheckResult::Denied,
+            Some(format!("the admission policy {} denies it", excerpt(policy, 253))),
+        ),
         None if message::is_failed_call(message) || warns(&bypassed) => {
             Recheck::unknown(STILL_FAILING)
         }
@@ -239,8 +244,11 @@ fn judge(
 }
 
 fn is_own_entry(subject: &Subject, name: &str) -> bool {
-    let prefix = subject.route.rsplit('/').next().and_then(|entry| name.strip_suffix(entry));
-    prefix.is_some_and(|it| ["", ENTRY_PREFIX, LEASE_ENTRY_PREFIX, NODE_ENTRY_PREFIX].contains(&it))
+    subject
+        .route
+        .rsplit('/')
+        .next()
+        .is_some_and(|entry| [name, original_name(name)].contains(&entry))
 }
 
 fn is_mutating(subject: &Subject) -> bool {

@@ -69,6 +69,10 @@ impl Outages {
         has_changed
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.ever() == 0
+    }
+
     /// Listed or not.
     pub(super) fn ever(&self) -> u64 {
         self.dropped.saturating_add(self.list.len() as u64)

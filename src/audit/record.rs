@@ -65,12 +65,18 @@ pub struct Run {
     pub outages: Outages,
     /// While the apiserver could not reach the guard, and so twins failed open.
     pub unreached: Outages,
+    /// While a twin failed open, so that the apiserver admitted requests that the guard did not see.
+    #[serde(default, skip_serializing_if = "Outages::is_empty")]
+    pub failed_open: Outages,
+    /// While an admission policy had a copy of a condition that covered pods. Each is named for the policy.
+    #[serde(default, skip_serializing_if = "Outages::is_empty")]
+    pub copied: Outages,
     pub bypasses: Vec<Entry>,
     #[serde(flatten)]
     pub dropped: Dropped,
 }
 
-/// While critical requests skipped a webhook, with no guard in between.
+/// While critical requests could skip a webhook, with no guard in between.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rescue {
     pub webhook: String,
@@ -204,8 +210,7 @@ impl Record {
         self.runs.retain(|run| run.seen >= cutoff);
         for run in &mut self.runs {
             run.bypasses.retain(|it| it.last >= cutoff);
-            run.outages.list.retain(|it| is_kept(it.to));
-            run.unreached.list.retain(|it| is_kept(it.to));
+            run.spans_mut().into_iter().for_each(|spans| spans.list.retain(|it| is_kept(it.to)));
             run.dropped = run.dropped.since(cutoff);
         }
         self.rescues.retain(|it| is_kept(it.to));
@@ -231,12 +236,14 @@ impl Record {
 
     fn trim_outages(&mut self, bytes: usize) {
         while size(self) > bytes {
-            let length = |run: &Run| run.outages.list.len() + run.unreached.list.len();
+            let length =
+                |run: &Run| run.spans().iter().map(|spans| spans.list.len()).sum::<usize>();
             let Some(run) = self.runs.iter_mut().max_by_key(|it| length(it)) else { return };
             let before = length(run);
             for _ in 0..BATCH {
-                run.outages.drop_oldest();
-                run.unreached.drop_oldest();
+                for spans in run.spans_mut() {
+                    spans.drop_oldest();
+                }
             }
             if length(run) == before {
                 return;
@@ -294,7 +301,7 @@ impl Record {
             run.dropped.add(entry.as_dropped());
         }
         self.dropped.add(run.dropped);
-        let count = run.outages.ever().saturating_add(run.unreached.ever());
+        let count = run.spans().map(Outages::ever).into_iter().fold(0, u64::saturating_add);
         if count > 0 {
             self.dropped_spans.add(Dropped { count, until: Some(run.seen) });
         }
@@ -302,6 +309,14 @@ impl Record {
 }
 
 impl Run {
+    pub fn spans(&self) -> [&Outages; 4] {
+        [&self.outages, &self.unreached, &self.failed_open, &self.copied]
+    }
+
+    fn spans_mut(&mut self) -> [&mut Outages; 4] {
+        [&mut self.outages, &mut self.unreached, &mut self.failed_open, &mut self.copied]
+    }
+
     pub fn is_alive(&self, now: Timestamp) -> bool {
         !self.ended && !is_silent(self.seen, now)
     }

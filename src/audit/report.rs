@@ -71,6 +71,8 @@ pub enum GapKind {
     Rescue,
     GuardDown,
     GuardUnreached,
+    FailedOpen,
+    PolicyCopy,
     ReplicaLost,
     Unsaved,
     RecordLost,
@@ -130,7 +132,7 @@ impl Report {
             outages,
             listing: listing(record, since, now),
             dropped_outages: runs()
-                .flat_map(|run| [run.outages.dropped, run.unreached.dropped])
+                .flat_map(|run| run.spans().map(|spans| spans.dropped))
                 .fold(record.dropped_spans.since(since).count, u64::saturating_add),
             gaps,
             running: runs().filter(|run| run.is_alive(now)).map(|run| run.pod.clone()).collect(),
@@ -240,13 +242,24 @@ fn gaps(record: &Record, since: Timestamp, now: Timestamp) -> Vec<Gap> {
         Gap::new(GapKind::RecordLost, (begins.unwrap_or(to).min(to), Some(to)), why.into())
     }));
     gaps.extend(without_guard(record, now).into_iter().map(|span| {
-        let why = "no replica of the guard was running, so critical requests skipped any webhook that had a twin";
+        let why = "no replica of the guard was running, so nothing was recorded of any critical request that a twin let past its webhook";
         Gap::new(GapKind::GuardDown, span, why.into())
     }));
     gaps.extend(record.runs.iter().filter_map(|run| incomplete(run, now)));
     gaps.extend(merged(record, now, |run| &run.unreached.list).into_iter().map(|it| {
-        let why = "the apiserver could not reach the guard, so critical requests skipped any webhook that had a twin";
+        let why = "the apiserver could not reach the guard, so nothing was recorded of any critical request that a twin let past its webhook";
         Gap::new(GapKind::GuardUnreached, (it.from, it.to), why.into())
+    }));
+    gaps.extend(merged(record, now, |run| &run.failed_open.list).into_iter().map(|it| {
+        let why = format!("the twin of {} failed open, so the apiserver admitted critical requests that the guard did not see", it.webhook);
+        Gap { webhook: Some(it.webhook), ..Gap::new(GapKind::FailedOpen, (it.from, it.to), why) }
+    }));
+    gaps.extend(merged(record, now, |run| &run.copied.list).into_iter().map(|it| {
+        let why = format!(
+            "{} had a copy of the guard's condition, so it did not judge the critical pods in that",
+            it.webhook
+        );
+        Gap::new(GapKind::PolicyCopy, (it.from, it.to), why)
     }));
     gaps.extend(record.rescues.iter().map(|it| Gap {
         webhook: Some(it.webhook.clone()),
@@ -254,7 +267,7 @@ fn gaps(record: &Record, since: Timestamp, now: Timestamp) -> Vec<Gap> {
         ..Gap::new(
             GapKind::Rescue,
             (it.from, it.to),
-            format!("`rescue` let critical requests skip {}, with no guard in between", it.webhook),
+            format!("`rescue` let critical requests past {}, with no guard in between", it.webhook),
         )
     }));
     gaps

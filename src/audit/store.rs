@@ -10,8 +10,9 @@ use super::record::{MAX_BYTES, Record};
 use crate::admission::Envelope;
 use crate::k8s::write::IF_ABSENT;
 use crate::k8s::{ApiError, raw};
-use crate::model::annotations::{self, Maker, Unreadable};
-use crate::model::{Configurations, FIELD_MANAGER};
+use crate::model::annotations::{self, Unreadable};
+use crate::model::stage::Stage;
+use crate::model::{self, Configurations, FIELD_MANAGER};
 use crate::text::printable;
 
 /// A guard's `cluster.name` and `cluster.namespace`.
@@ -210,9 +211,9 @@ impl From<Unreadable> for Error {
 pub fn rescued(cluster: &Configurations) -> BTreeMap<String, BTreeSet<String>> {
     let mut rescued = BTreeMap::<_, BTreeSet<_>>::new();
     for key in annotations::twinned(cluster) {
-        if let Some(twin) = annotations::record(cluster, &key)
-            .filter(|it| it.made_by == Maker::Rescue && it.settings.address.is_none())
-        {
+        if let Some(twin) = model::record::Record::of(cluster, &key).filter(|it| {
+            matches!(it.position.stage, Stage::Rescued | Stage::Skipped) && !it.calls_guard()
+        }) {
             rescued.entry(key.name).or_default().extend(twin.settings.scope.rescued);
         }
     }

@@ -14,7 +14,7 @@ use super::connector::Peer;
 use super::endpoint::Endpoint;
 use super::health::{Event, Fault, FaultKind, Health, Rank};
 use super::probe::{ProbeState, Probers, Subscriber};
-use super::sight::{History, Probed, Sight};
+use super::sight::{Probed, Sight};
 use super::status::EndpointStatus;
 use super::{Failure, Lane};
 use crate::model::{Probe, Route};
@@ -29,7 +29,6 @@ pub(super) struct Endpoints {
     round_robin: AtomicUsize,
     reported: Mutex<Reported>,
     has_ever_reached: AtomicBool,
-    has_had_verdict: AtomicBool,
     changed: Arc<Notify>,
 }
 
@@ -54,7 +53,6 @@ impl Endpoints {
             round_robin: 0.into(),
             reported: Reported { is_up: true, since, failure_lines }.into(),
             has_ever_reached: false.into(),
-            has_had_verdict: false.into(),
             changed,
         })
     }
@@ -114,7 +112,6 @@ impl Endpoints {
 
     pub fn observe(&self, endpoint: &Endpoint, event: Event) {
         let summary = |health: &Health| (health.rank() == Rank::Down, health.fails_probes());
-        self.has_had_verdict.fetch_or(matches!(event, Event::Verdict), Relaxed);
         let mut health = endpoint.health.lock();
         let before = summary(&health);
         health.observe(event, Instant::now());
@@ -135,9 +132,7 @@ impl Endpoints {
     }
 
     pub fn sight(&self) -> Sight {
-        let has_ever_reached = self.has_ever_reached.load(Relaxed);
-        let has_had_verdict = self.has_had_verdict.load(Relaxed);
-        Sight::of(&self.in_use().0, History { has_ever_reached, has_had_verdict })
+        Sight::of(&self.in_use().0, self.has_ever_reached.load(Relaxed))
     }
 
     /// Only a core call counts toward an outage, since a tenant may have caused any other failure.

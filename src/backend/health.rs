@@ -53,6 +53,7 @@ pub struct Health {
     is_suspect: bool,
     /// Its last verdict or recovery. What began before that says nothing of it since.
     last_good: Option<Instant>,
+    last_verdict: Option<Instant>,
     silent_calls: Option<Silence>,
     /// When the first of the probes that are overdue began.
     silent_handshake: Option<Instant>,
@@ -88,8 +89,13 @@ impl Health {
             Event::Connected => (self.failed_dials, self.silent_handshake) = (0, None),
             Event::Verdict => {
                 let Self { failed_probes, failed_dials, .. } = *self;
-                *self =
-                    Self { failed_probes, failed_dials, last_good: Some(now), ..Self::default() }
+                *self = Self {
+                    failed_probes,
+                    failed_dials,
+                    last_good: Some(now),
+                    last_verdict: Some(now),
+                    ..Self::default()
+                }
             }
             Event::Doubt => self.is_suspect = true,
             Event::ProbeFailed(fault) => {
@@ -149,6 +155,11 @@ impl Health {
 
     pub fn has_worked_since(&self, time: Instant) -> bool {
         self.last_good.is_some_and(|good| good > time)
+    }
+
+    /// `None` where a core call has failed since.
+    pub fn last_verdict(&self) -> Option<Instant> {
+        self.last_verdict.filter(|_| !self.has_failed_calls())
     }
 
     pub fn has_failed_calls(&self) -> bool {

@@ -15,7 +15,10 @@ pub enum Sight {
     Reaches {
         /// What is wrong all the same.
         trouble: Option<String>,
-        has_had_verdict: bool,
+        /// Calls that no tenant can make have failed at every endpoint.
+        is_down: bool,
+        /// When it last gave a verdict, unless such a call has failed since.
+        verdict_at: Option<Instant>,
     },
     TurnedAway(TurnedAway),
     /// No endpoint gives it a connection and a handshake.
@@ -36,13 +39,6 @@ pub struct TurnedAway {
     pub is_real: bool,
 }
 
-/// What a route's webhook has done for the guard since it started.
-#[derive(Clone, Copy)]
-pub(super) struct History {
-    pub has_ever_reached: bool,
-    pub has_had_verdict: bool,
-}
-
 /// An endpoint's last probe.
 #[derive(Clone)]
 pub(super) struct Probed {
@@ -58,10 +54,7 @@ impl TurnedAway {
 }
 
 impl Sight {
-    pub(super) fn of(
-        endpoints: &[std::sync::Arc<Endpoint>],
-        History { has_ever_reached, has_had_verdict }: History,
-    ) -> Self {
+    pub(super) fn of(endpoints: &[std::sync::Arc<Endpoint>], has_ever_reached: bool) -> Self {
         let mut reached = Vec::new();
         let mut trouble = None;
         let mut failed = Vec::new();
@@ -88,7 +81,12 @@ impl Sight {
         }
         match failed.iter().min_by_key(|(_, started)| started) {
             _ if reached.contains(&None) => {
-                Self::Reaches { trouble: trouble.map(|it| it.to_string()), has_had_verdict }
+                let verdicts = endpoints.iter().filter_map(|it| it.health.lock().last_verdict());
+                Self::Reaches {
+                    trouble: trouble.map(|it| it.to_string()),
+                    is_down: endpoints.iter().all(|it| it.rank() == Rank::Down),
+                    verdict_at: verdicts.max(),
+                }
             }
             _ if let Some(Some(refusal)) = reached.first() => Self::TurnedAway(*refusal),
             Some((_, since)) if failed.len() == endpoints.len() => {

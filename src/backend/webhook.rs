@@ -137,7 +137,8 @@ impl Backend {
     ) -> Result<Asked, LaneFull> {
         let (wait, deadline) = match payload.envelope.as_ref().filter(|_| lane != Lane::Ordinary) {
             Some(request) => {
-                let wait = self.route.load().waits.for_critical(payload.timeout, request);
+                let is_down = || self.fault().is_some();
+                let wait = self.route.load().waits.for_critical(payload.timeout, request, is_down);
                 // However slowly the body came, the webhook gets half of the wait.
                 (wait, (started + wait).max(Instant::now() + wait / 2))
             }
@@ -245,9 +246,9 @@ impl Backend {
         let lane = dispatch.lane();
         let bytes = self.dispatcher.capacity.background.acquire(charged);
         let Some(bytes) = bytes.filter(|_| lane.is_core() || charged == 0) else { return };
-        let waits = self.route.load().waits;
+        let route = self.route();
         let timeout = dispatch.payload.timeout;
-        let limit = if waited.is_some() { MAX_TIMEOUT } else { waits.for_trial(timeout) };
+        let limit = if waited.is_some() { MAX_TIMEOUT } else { route.waits.for_trial(timeout) };
         let backend = Arc::downgrade(self);
         tokio::spawn(async move {
             let _held = (place, bytes);
@@ -257,7 +258,7 @@ impl Backend {
             if lane == Lane::Heartbeat {
                 backend.heartbeats.record_answer();
             }
-            if let Some(waited) = waited.filter(|_| started.elapsed() < waits.own(timeout)) {
+            if let Some(waited) = waited.filter(|_| started.elapsed() < route.waits.own(timeout)) {
                 *backend.last_cut_short.lock() = Some(CutShort {
                     at: Timestamp::now(),
                     waited_seconds: waited.as_secs_f64(),

@@ -7,7 +7,7 @@ use textwrap::Options;
 use textwrap::WordSplitter::NoHyphenation;
 
 use crate::config::{ConfigError, File, Source, read_file};
-use crate::plan::{self, Action, Step};
+use crate::plan::{self, Action, Planned};
 use crate::shell::with_program;
 use crate::text::{PREFIX, printable};
 
@@ -51,7 +51,7 @@ pub fn say_write(write: &plan::Write, is_dry_run: bool) {
     say(&format!("{verb} {}: {}", write.object.key, write.summary));
 }
 
-pub fn say_warnings(steps: &[Step]) {
+pub fn say_warnings(steps: &[Planned]) {
     for step in steps {
         for warning in &step.warnings {
             say(&labelled("warning: ", &format!("{}: {warning}", step.key)));

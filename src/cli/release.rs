@@ -9,18 +9,21 @@ use crate::audit::store::{self, Home};
 use crate::controller::secret_name;
 use crate::controller::session::{self, Session};
 use crate::k8s::{Access, ApiError, workloads};
-use crate::model::annotations::{Canary, Maker, SKIP, WOKEN};
+use crate::model::Key;
+use crate::model::annotations::{Canary, SKIP, WOKEN};
 use crate::model::objects::Workload;
+use crate::model::record::{Maker, Record};
+use crate::model::stage::Stage;
 use crate::plan::{Desired, Intent, Skip, Write};
 use crate::shell::{program, shell_word};
 
-/// Undo `rescue` or a guard's protection, and restore the original configuration
+/// Restore the original configuration, and keep guards away from it
 ///
 /// It exits 1 if something is left, other than a condition that the owner ships.
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 #[command(after_help = EXAMPLES, group = clap::ArgGroup::new("which").required(true))]
 pub struct Args {
-    /// Release these, and mark them so that running guards leave them alone
+    /// Release these, and mark them so that guards leave them alone. A twin from `rescue` is only removed
     #[arg(value_name = "NAME", group = "which")]
     names: Vec<String>,
     /// For uninstalling: leave no twin, canary, witness, CA Secret or mark. Running guards stand down
@@ -67,26 +70,51 @@ pub async fn run(args: Args) -> Outcome {
         (_, true) => release.undo().await?,
         _ => release.named().await?,
     }
-    if release.changes == 0 && !release.is_anything_left {
-        say("Nothing to change.");
-    }
-    Ok(!release.is_anything_left)
+    Ok(release.finish())
+}
+
+/// For `rescue --undo`.
+pub async fn undo_rescue(names: Vec<String>, dry_run: bool, access: Access) -> Outcome {
+    let session = Session::open(access.connect().await?, dry_run).await?;
+    let keys = session.find(&names)?;
+    let args = Args { names, dry_run, access, ..Args::default() };
+    let mut release = Release { args, session, changes: 0, is_anything_left: false };
+    let desired = release.session.undo_rescue(keys);
+    release.restore(&desired).await?;
+    Ok(release.finish())
 }
 
 impl Release {
-    async fn named(&mut self) -> Result<(), session::Error> {
-        let keys = self.session.find(&self.args.names)?;
-        let desired = self.session.release(keys.clone(), Skip::Set);
-        self.session.preflight(&desired).await?;
+    fn finish(&self) -> bool {
+        if self.changes == 0 && !self.is_anything_left {
+            say("Nothing to change.");
+        }
+        !self.is_anything_left
+    }
+
+    async fn restore(&mut self, desired: &Desired) -> Result<(), session::Error> {
+        self.session.preflight(desired).await?;
         let Session { client, cluster, .. } = &self.session;
+        let keys = Vec::from_iter(desired.intents.keys().cloned());
         let is_rescued =
-            |key| self.session.record(key).is_some_and(|it| it.made_by == Maker::Rescue);
-        if keys.iter().any(is_rescued) {
+            |record: Record| matches!(record.position.stage, Stage::Rescued | Stage::Skipped);
+        if keys.iter().filter_map(|key| self.session.record(key)).any(is_rescued) {
             let listed = workloads::critical(client, cluster, &keys).await;
             self.clear_wake_annotations(listed).await;
         }
-        self.note_end_of_rescues(&desired).await;
-        self.converge(&desired).await?;
+        self.note_end_of_rescues(desired).await;
+        self.converge(desired).await
+    }
+
+    async fn named(&mut self) -> Result<(), session::Error> {
+        // Undoing a rescue must not keep a guard away, now or later.
+        let is_rescued =
+            |key: &Key| self.session.record(key).is_some_and(|it| it.made_by == Maker::Rescue);
+        let (rescued, keys): (Vec<_>, Vec<_>) =
+            self.session.find(&self.args.names)?.into_iter().partition(is_rescued);
+        let mut desired = self.session.release(keys.clone(), Skip::Set);
+        desired.intents.extend(self.session.release(rescued, Skip::Leave).intents);
+        self.restore(&desired).await?;
         match self.session.note_released(&keys, true).await {
             Ok(writes) => writes.iter().for_each(|write| self.tell(write)),
             Err(error) => say(&labelled(
@@ -96,7 +124,7 @@ impl Release {
                 ),
             )),
         }
-        if self.changes > 0 && !self.args.dry_run {
+        if self.changes > 0 && !keys.is_empty() && !self.args.dry_run {
             say(&labelled(
                 "",
                 &format!(

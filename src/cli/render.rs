@@ -1,17 +1,16 @@
 //! `render`: prints a protection, for its owner to ship.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
 use super::Outcome;
 use super::output::{complain, read_config, say};
-use crate::controller::session::Session;
+use crate::controller::session::{Request, Session, Wish};
 use crate::k8s::Access;
 use crate::k8s::write::manifest;
-use crate::model::annotations::{self, Maker, RECORD, Record};
 use crate::model::conditions::{CONDITION, RENDERED, unsigned};
+use crate::model::record::Record;
 use crate::model::{Condition, Configuration, Entry};
 
 /// Print the twin and the match condition, for Git or a vendor's chart values
@@ -52,8 +51,9 @@ pub async fn run(args: Args) -> Outcome {
     let file = read_config(args.config.as_deref())?;
     let session = Session::open(args.access.connect().await?, true).await?;
     let keys = session.find(&[args.name])?;
-    let (desired, unread) =
-        session.protection(&keys, Maker::Render, file.as_ref(), &BTreeSet::new()).await?;
+    let (desired, unread) = session
+        .protection(&Request { keys: &keys, file: file.as_ref(), wish: Wish::Render })
+        .await?;
     if let Some(error) = &unread {
         complain(&format!(
             "warning: the rules may lack a platform or another webhook's namespace: {error}"
@@ -69,7 +69,7 @@ pub async fn run(args: Args) -> Outcome {
         documents.push((comment.into(), json!({"matchConditions": [rendered(entry)]})));
     }
     for (twin, _) in pairs.iter().filter(|_| matches!(args.only, None | Some(Part::Twin))) {
-        let note = match annotations::read::<Record>(twin, RECORD).map(|it| it.settings.address) {
+        let note = match Record::read(twin).map(|it| it.settings.address) {
             Ok(Some(_)) => "The guard fills in its caBundle.",
             _ => {
                 "No guard is known, so critical requests\n# will skip the webhook: render this again once one is installed."

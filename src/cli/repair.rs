@@ -9,6 +9,7 @@ use kube::Client;
 use tokio::time::{Instant, sleep};
 
 use super::Outcome;
+use super::output::say_write;
 use super::output::{labelled, say, show_progress};
 use crate::admission::message;
 use crate::analysis::Criteria;
@@ -17,11 +18,14 @@ use crate::app::doctor::{self, Dialer, Options, Via};
 use crate::app::trials;
 use crate::config::Doctor;
 use crate::controller::session;
+use crate::controller::session::Session;
 use crate::controller::temporary::Temporary;
 use crate::k8s::snapshot::{self, Purpose};
 use crate::k8s::{Access, ApiError, raw};
-use crate::model::annotations::Maker;
+use crate::model::record::Maker;
 use crate::model::{Endpoint, Object, Place, Snapshot};
+use crate::model::{Key, annotations};
+use crate::plan::{Desired, Intent};
 use crate::shell::program;
 use crate::trust::Bundle;
 
@@ -91,6 +95,9 @@ pub async fn run(args: Args) -> Outcome {
     for addition in &plan.additions {
         repair.add(addition).await?;
     }
+    if !plan.additions.is_empty() {
+        repair.mend_twins(&plan).await?;
+    }
     for restart in &plan.restarts {
         if let Some(why) = repair.restart(restart).await? {
             say(&labelled("Stopped: ", &format!("{why}. No other pod was deleted.")));
@@ -157,6 +164,20 @@ impl Repair {
     }
 
     /// Why the pod's replacement might not be admitted.
+    /// A direct twin has a copy of each bundle. Without a guard, nothing else would renew that.
+    async fn mend_twins(&self, plan: &Plan) -> Result<(), Box<dyn Error>> {
+        let mut session = Session::open(self.client.clone(), false).await?;
+        let is_mended =
+            |key: &Key| plan.additions.iter().any(|addition| addition.object == key.into());
+        let keys = annotations::twinned(&session.cluster).filter(is_mended);
+        let desired = Desired {
+            intents: keys.map(|key| (key, Intent::Keep)).collect(),
+            ..Desired::default()
+        };
+        session.converge(&desired, |write| say_write(write, false)).await?;
+        Ok(())
+    }
+
     async fn refusal(
         &self,
         Restart { pod, owner, creation, last_of, .. }: &Restart,
@@ -319,7 +340,7 @@ impl Repair {
         if let Some(it) = rescued.filter(|_| failures.is_empty()) {
             say(&format!(
                 "To end its rescue: {}",
-                self.criteria.commands.guard("release", [&(&it.key).into()])
+                self.criteria.commands.guard("rescue --undo", [&(&it.key).into()])
             ));
         }
         Ok(failures.is_empty())

@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
 use super::file::{ProbeSection, check_timing};
 use super::{Flaw, Span, require};
 use crate::model::HttpsUrl;
-use crate::model::annotations::{Address, Mode, Scope, Settings};
+use crate::model::annotations::Address;
 use crate::model::coverage::{Coverage, Discover, Named, best_match};
+use crate::model::record::{Lifeline, Mode, Scope, Settings};
 use crate::policy::presets::Critical;
 use crate::policy::{Policy, waits};
 
@@ -26,6 +28,8 @@ pub struct Cluster {
     pub protect: Vec<Protect>,
     /// Covers every configuration that `protect` does not name.
     pub discover: Option<Discover>,
+    /// Whether standby keeps in place what a cold start needs.
+    pub lifeline: bool,
     /// How long standby stays engaged after the last fault.
     pub disengage_after: Span,
     /// Whether to wake critical workloads that are backing off, as `rescue` does.
@@ -66,6 +70,8 @@ pub struct Protect {
     pub max_wait: Option<Span>,
     /// Whether the webhook's own namespace is critical for it; `cluster.ownNamespace` where left out.
     pub own_namespace: Option<bool>,
+    /// `cluster.lifeline` where left out.
+    pub lifeline: Option<bool>,
     /// Replaces the top-level `critical` for this webhook.
     pub critical: Option<Critical>,
     #[serde(default)]
@@ -91,12 +97,15 @@ impl Cluster {
             mode: it.mode,
             own_namespace: it.own_namespace.unwrap_or(self.own_namespace),
             critical: it.critical.clone(),
+            lifeline: it.lifeline.unwrap_or(self.lifeline),
+            other_values: it.other_values(),
         };
         let named = self.protect.iter().map(named).collect();
         let discover = self.discover.clone();
         Coverage {
             policy,
             own_namespace: self.own_namespace,
+            lifeline: self.lifeline,
             named,
             discover,
             ..Coverage::default()
@@ -111,14 +120,15 @@ impl Cluster {
     }
 
     /// What the twin of the configuration `name` should hold; the defaults, where it is not listed.
-    pub fn settings(&self, name: &str, scope: Scope) -> Settings {
+    pub fn settings(&self, name: &str, scope: Scope, lifeline: Lifeline) -> Settings {
         let protect = self.listed(name);
         let max_wait = protect.and_then(|it| it.max_wait).map_or(waits::MAX_TIMEOUT, |it| it.0);
         Settings {
-            mode: protect.map(|it| it.mode).filter(|it| *it != Mode::Standby).unwrap_or_default(),
+            mode: protect.map(|it| it.mode).unwrap_or_default(),
             max_wait_ms: u64::try_from(max_wait.as_millis()).unwrap_or(u64::MAX),
             address: self.address(),
             scope,
+            lifeline,
         }
     }
 
@@ -164,6 +174,39 @@ impl Cluster {
     }
 }
 
+impl Protect {
+    fn other_values(&self) -> Map<String, Value> {
+        let span = |span: Span| format!("{}ms", span.0.as_millis());
+        let mut values = Map::new();
+        values.extend(self.max_wait.map(|wait| ("maxWait".into(), span(wait).into())));
+        if self.probe != ProbeSection::default() {
+            let mut probe = json!({"interval": span(self.probe.interval)});
+            self.probe.path.iter().for_each(|path| probe["path"] = json!(path));
+            values.insert("probe".into(), probe);
+        }
+        // The chart mounts each Secret in a folder of its name.
+        let secret = self
+            .client_cert
+            .as_ref()
+            .and_then(|path| path.parent()?.strip_prefix(CHART_SECRETS).ok());
+        match (secret, &self.client_cert) {
+            (Some(name), _) => {
+                drop(values.insert("clientSecretName".into(), name.to_string_lossy().into()))
+            }
+            (None, Some(_)) => {
+                let files = [("clientCert", &self.client_cert), ("clientKey", &self.client_key)];
+                values.extend(files.map(|(key, path)| {
+                    (key.into(), path.as_ref().map(|it| it.to_string_lossy()).into())
+                }));
+            }
+            (None, None) => {}
+        }
+        values
+    }
+}
+
+const CHART_SECRETS: &str = "/var/run/webhook-guard/secrets";
+
 fn check_label(key: &str, name: &str) -> Result<(), Flaw> {
     let is_plain = name.bytes().all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-');
     let is_label = is_plain && (1..=63).contains(&name.len()) && name.trim_matches('-') == name;
@@ -179,6 +222,7 @@ impl Default for Cluster {
             advertise: None,
             protect: Vec::new(),
             discover: None,
+            lifeline: true,
             disengage_after: Span::seconds(120),
             wake_workloads: false,
             own_namespace: true,

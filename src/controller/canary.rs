@@ -11,6 +11,7 @@ use crate::admission::reply::CANARY_DENIAL;
 use crate::config::Cluster;
 use crate::k8s::ApiError;
 use crate::model::annotations::{Address, CANARY};
+use crate::plan;
 
 /// Whether the apiserver reaches the guard.
 #[derive(Clone, Default)]
@@ -45,9 +46,15 @@ impl Reach {
         self.last = Some(result);
     }
 
-    /// In whole or in part. Not knowing is no loss.
-    pub fn is_lost(&self) -> bool {
-        self.recent.back() == Some(&false) || self.partial_loss().is_some()
+    /// A canary that could not even be sent is no loss, once one has come back from this address.
+    pub fn verdict(&self, address: Option<&Address>) -> plan::Reach {
+        let is_lost = self.recent.back() == Some(&false) || self.partial_loss().is_some();
+        match &self.last {
+            _ if self.reached.as_ref() == address && is_lost => plan::Reach::Lost,
+            _ if self.reached.as_ref() == address => plan::Reach::Reached,
+            Some(Err(_)) => plan::Reach::NeverReached,
+            Some(Ok(())) | None => plan::Reach::Untried,
+        }
     }
 
     /// Says so where some apiservers reach the guard and others do not.
@@ -63,7 +70,7 @@ impl Reach {
             _ => return None,
         };
         Some(format!(
-            "{who}, so some critical requests fail open at a twin; check the path from each apiserver to the guard's port"
+            "{who}, so standby calls failing webhooks directly, and a split lets some critical requests fail open; check the path from each apiserver to the guard's port"
         ))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::config::{Cluster, Config};
 use crate::model::coverage::Coverage;
-use crate::policy::Policy;
+use crate::policy::{Override, Policy};
 use crate::text::digest;
 use crate::trust::{Bundle, Identity};
 
@@ -12,6 +12,7 @@ use crate::trust::{Bundle, Identity};
 pub struct ControllerConfig {
     pub cluster: Cluster,
     pub policy: Policy,
+    pub overrides: Vec<Override>,
     /// The CA of `tls.cert`; `None` where the guard keeps its own.
     pub ca_bundle: Option<Bundle>,
     /// More names for the certificate that the guard makes.
@@ -25,6 +26,7 @@ impl ControllerConfig {
         Some(Self {
             cluster: config.file.cluster.clone()?,
             policy: config.file.policy(),
+            overrides: config.file.overrides.clone(),
             ca_bundle: config.tls.ca_bundle.clone().filter(|_| config.tls.identity.is_some()),
             names: config.file.tls.names.clone(),
             identities: config.protect_identities.clone(),
@@ -37,10 +39,9 @@ impl ControllerConfig {
 
     /// Equal for replicas that would write the same, and so need not tell which is newer.
     pub(super) fn fingerprint(&self) -> String {
-        let waits =
-            Vec::from_iter(self.cluster.protect.iter().map(|it| it.max_wait.map(|it| it.0)));
         // The rules too, since another release's presets may differ.
-        let written = (self.policy.rules(None), self.coverage(), self.cluster.address(), waits);
+        let written =
+            (self.policy.rules(None), self.coverage(), self.cluster.address(), &self.overrides);
         digest(&serde_json::to_string(&written).unwrap_or_default(), 16)
     }
 }

@@ -48,6 +48,8 @@ pub struct Update {
     pub status: ClusterStatus,
     /// Every route is known, and there is a certificate to serve.
     pub is_ready: bool,
+    /// It is stopping, and no twin on standby leads to it any more.
+    pub may_exit: bool,
 }
 
 /// Changes wake the loop at once; this is for what only time changes.
@@ -64,7 +66,9 @@ pub trait Host {
     fn publish(&self, update: Update);
     /// By route.
     fn sights(&self) -> BTreeMap<String, Sight>;
-    fn sights_changed(&self) -> Arc<Notify>;
+    fn is_stopping(&self) -> bool;
+    /// Tells of a change to either of those two.
+    fn changed(&self) -> Arc<Notify>;
 }
 
 pub async fn run(
@@ -73,7 +77,7 @@ pub async fn run(
     seed: String,
     host: impl Host,
 ) -> Infallible {
-    let changed = host.sights_changed();
+    let changed = host.changed();
     let cache = ConfigurationCache::start(&connection, [None], &changed);
     let client = connection.client;
     let mut services = ServiceCache::new(client.clone(), changed.clone());
@@ -101,6 +105,7 @@ pub async fn run(
             sights: host.sights(),
             published: tasks.published(),
             writes,
+            is_stopping: host.is_stopping(),
             seed: &seed,
             now,
             wall_clock: Timestamp::now(),
@@ -115,8 +120,10 @@ pub async fn run(
             identity: mint(outputs.signing, &mut minted),
             status: outputs.status,
             is_ready: outputs.is_ready,
+            may_exit: outputs.may_exit,
         });
         services.watch_only(outputs.service_namespaces);
+        watches.look_for_evidence(&outputs.unvouched_namespaces);
         tasks.request(outputs.requests);
         writer.submit(outputs.writes, &inputs.configurations, now);
         let tick = if outputs.is_under_way || ticks < TICKS_TO_IDLE { TICK } else { IDLE_TICK };

@@ -1,13 +1,17 @@
 //! What the controller reports, in `/status` and as metrics. No I/O.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::admission::Phase;
 use crate::analysis::Cycle;
-use crate::model::annotations::Mode;
+use crate::model::record::Mode;
+use crate::model::stage::Stage;
 use crate::model::standby::FallbackReason;
 use crate::model::{Configurations, Key};
-use crate::plan::{State, Status, Step};
+use crate::plan::{Planned, State, Status};
 use crate::text::excerpt;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,6 +34,21 @@ pub struct ClusterStatus {
     /// `release --all` has told the guard to stand down.
     #[serde(default)]
     pub released: bool,
+    /// Only the configurations in `protect` are covered.
+    #[serde(default)]
+    pub discovery_off: bool,
+    /// For the record.
+    #[serde(skip)]
+    pub gaps: OpenGaps,
+}
+
+/// Where requests may be getting in unseen just now.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct OpenGaps {
+    /// The configurations whose twins have failed open, and since when.
+    pub failed_open: BTreeMap<String, Timestamp>,
+    /// The admission policies that a copy of a condition keeps from judging pods.
+    pub copied: BTreeSet<String>,
 }
 
 /// How the apiserver's own calls to one webhook fare.
@@ -63,7 +82,13 @@ pub struct Protection {
     pub warnings: Vec<String>,
     /// As the config or discovery has it, whatever the fallbacks.
     pub mode: Option<Mode>,
-    /// Standby has applied the split.
+    /// `null` where the guard does not protect it.
+    #[serde(default)]
+    pub stage: Option<Stage>,
+    /// Whether its lifeline is in place; `null` where it needs none.
+    #[serde(default)]
+    pub lifeline: Option<bool>,
+    /// All critical requests go to the twin, for an outage.
     #[serde(default)]
     pub engaged: bool,
     #[serde(default)]
@@ -74,7 +99,7 @@ impl Protection {
     /// A name stands for both kinds, and most vendors have only one. So a missing one is listed
     /// only where the other is missing too, and then once.
     pub(super) fn of(
-        Step { key, status, warnings, .. }: Step,
+        Planned { key, status, warnings, .. }: Planned,
         cluster: &Configurations,
     ) -> Option<Self> {
         let kind = (status.state != State::Missing).then_some(key.phase);
@@ -91,7 +116,18 @@ impl Protection {
         let why = excerpt(&why, 1000);
         let warnings = Vec::new();
         let fallbacks = Vec::new();
-        Self { kind, configuration, state, why, warnings, mode: None, engaged: false, fallbacks }
+        Self {
+            kind,
+            configuration,
+            state,
+            why,
+            warnings,
+            mode: None,
+            stage: None,
+            lifeline: None,
+            engaged: false,
+            fallbacks,
+        }
     }
 
     pub fn is_fine(&self) -> bool {

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::num::NonZero;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
@@ -13,11 +14,14 @@ use super::tasks::Context;
 use crate::admission::Phase;
 use crate::k8s::ApiError;
 use crate::k8s::failed_calls::{self, Counters, EventWatch};
+use crate::model::twin_entry::{Part, original_name};
 
 #[derive(Clone, Default)]
 pub struct Suspicions {
     /// By the entry's name, which is all that either source gives. An Event has no phase.
     last: BTreeMap<String, [Option<Instant>; 2]>,
+    /// By a twin's entry: the last two scrapes between which its failures rose.
+    failed_open: BTreeMap<(Phase, String), Range<Instant>>,
     pub unseen: BTreeMap<&'static str, ApiError>,
 }
 
@@ -34,6 +38,14 @@ impl Suspicions {
         self.last.get(entry)?[phase as usize]
     }
 
+    pub fn failed_open(&self, phase: Phase, twin_entry: &str) -> Option<&Range<Instant>> {
+        self.failed_open.get(&(phase, twin_entry.to_owned()))
+    }
+
+    pub fn add_failed_open(&mut self, phase: Phase, twin_entry: &str, span: Range<Instant>) {
+        self.failed_open.insert((phase, twin_entry.into()), span);
+    }
+
     /// Returns whether that is news.
     pub fn add(&mut self, phase: Phase, entry: &str, now: Instant) -> bool {
         let last = &mut self.last.entry(entry.into()).or_default()[phase as usize];
@@ -46,20 +58,26 @@ impl Suspicions {
 impl Context {
     pub(super) async fn gather_suspicions(mut self) -> Infallible {
         self.wait_for(|it| (!it.entry_names.is_empty()).then_some(())).await;
-        let own = self.clone();
-        let events = EventWatch::start(&self.client, move |entry| {
-            Phase::BOTH.into_iter().for_each(|phase| own.suspect(phase, entry))
-        });
-        let mut last = LruCache::<String, Counters>::new(APISERVERS);
+        let mut events = BTreeMap::new();
+        let mut last = LruCache::<String, (Counters, Instant)>::new(APISERVERS);
         loop {
+            let namespaces = self.requests.borrow().event_namespaces.clone();
+            events.retain(|namespace, _| namespaces.contains(namespace));
+            for namespace in namespaces {
+                events
+                    .entry(namespace)
+                    .or_insert_with_key(|namespace| self.watch_events(namespace));
+            }
+            let started = Instant::now();
             let scraped = failed_calls::scrape(&self.client).await;
             let error = scraped.as_ref().err().cloned();
             if let Ok(counters) = scraped {
-                let before = last.get(&counters.process).into_iter();
-                for (phase, entry) in before.flat_map(|it| counters.risen_since(it)) {
-                    self.suspect(*phase, entry);
+                if let Some((before, since)) = last.get(&counters.process) {
+                    counters
+                        .risen_since(before)
+                        .for_each(|(phase, entry)| self.note_failures(*phase, entry, *since));
                 }
-                last.put(counters.process.clone(), counters);
+                last.put(counters.process.clone(), (counters, started));
             }
             let is_refused = matches!(error, Some(ApiError::Forbidden(_)));
             sleep(MIN_GAP).await;
@@ -67,11 +85,17 @@ impl Context {
             self.published.send_if_modified(|it| {
                 let unseen = [
                     ("failed calls, in the apiserver's metrics", error),
-                    ("failed calls, in controllers' Events", events.error()),
+                    (
+                        "failed calls, in controllers' Events",
+                        events.values().find_map(EventWatch::error),
+                    ),
                 ];
                 let unseen =
                     unseen.into_iter().filter_map(|(what, error)| Some((what, error?))).collect();
                 it.suspicions.last.retain(|name, _| names.contains(name));
+                it.suspicions
+                    .failed_open
+                    .retain(|(_, name), _| names.contains(original_name(name)));
                 std::mem::replace(&mut it.suspicions.unseen, unseen) != it.suspicions.unseen
             });
             sleep(if is_refused { REFUSED_GAP } else { ENGAGED_GAP - MIN_GAP }).await;
@@ -80,6 +104,23 @@ impl Context {
                 self.wait_for(|it| it.is_any_engaged.then_some(())),
             )
             .await;
+        }
+    }
+
+    fn watch_events(&self, namespace: &str) -> EventWatch {
+        let own = self.clone();
+        EventWatch::start(&self.client, namespace, move |entry| {
+            Phase::BOTH.into_iter().for_each(|phase| own.suspect(phase, entry))
+        })
+    }
+
+    /// Each failure at a twin's entry admitted a request that the guard did not record.
+    fn note_failures(&self, phase: Phase, entry: &str, since: Instant) {
+        self.suspect(phase, original_name(entry));
+        if Part::of(entry).is_some() {
+            self.published.send_modify(|it| {
+                it.suspicions.add_failed_open(phase, entry, since..Instant::now())
+            });
         }
     }
 

@@ -44,6 +44,8 @@ pub struct Requests {
     pub summons: BTreeMap<String, Summons>,
     /// Those whose failed calls matter.
     pub entry_names: BTreeSet<String>,
+    /// The critical ones. A tenant could forge an Event anywhere else.
+    pub event_namespaces: BTreeSet<String>,
     pub is_any_engaged: bool,
     pub wake: Option<Wake>,
 }

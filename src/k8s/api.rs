@@ -22,6 +22,8 @@ pub const NODE: Kind<'_> = ("", "v1", "Node");
 pub const SERVICE: Kind<'_> = ("", "v1", "Service");
 pub const ENDPOINT_SLICE: Kind<'_> = ("discovery.k8s.io", "v1", "EndpointSlice");
 pub const API_SERVICE: Kind<'_> = ("apiregistration.k8s.io", "v1", "APIService");
+pub const CLUSTER_ROLE_BINDING: Kind<'_> =
+    ("rbac.authorization.k8s.io", "v1", "ClusterRoleBinding");
 pub const CRD: Kind<'_> = ("apiextensions.k8s.io", "v1", "CustomResourceDefinition");
 /// One CRD can be a megabyte, and the guard's memory is small.
 pub const CRD_PAGE: u32 = 20;

@@ -7,7 +7,7 @@ use kube::Client;
 use kube::api::ListParams;
 use serde::de::IgnoredAny;
 
-use super::api::{Kind, NAMESPACE, NODE, Partial, api};
+use super::api::{CLUSTER_ROLE_BINDING, Kind, NAMESPACE, NODE, Partial, api};
 use super::{ApiError, within};
 use crate::model::objects::Node;
 use crate::policy::platforms::{self, Platforms, Signs};
@@ -21,7 +21,6 @@ pub struct Detection {
 }
 
 pub const UNSEEN: &str = "some of the signs of a platform, whose preset then has to be named";
-const BINDING: Kind<'_> = ("rbac.authorization.k8s.io", "v1", "ClusterRoleBinding");
 
 /// `None` until a node is Ready: before that, the CNI may be yet to be installed.
 pub async fn cnis(client: &Client) -> Result<Option<InstalledCnis>, ApiError> {
@@ -38,7 +37,7 @@ pub async fn platforms(client: &Client) -> Detection {
     let (version, groups, bindings) = tokio::join!(
         within(10, client.apiserver_version()),
         within(10, client.list_api_groups()),
-        existing(client, BINDING, bindings.map(String::as_str).collect()),
+        existing(client, CLUSTER_ROLE_BINDING, bindings.map(String::as_str).collect()),
     );
     let error = [version.as_ref().err(), groups.as_ref().err(), bindings.as_ref().err()];
     let mut found =

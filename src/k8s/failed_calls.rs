@@ -1,6 +1,6 @@
 //! The apiserver's failed calls to webhooks, as its counters and controllers' Events tell of them.
 //!
-//! A tenant can cause both, so they are grounds for suspicion and no more.
+//! A tenant can cause failed calls, so they are grounds for suspicion and no more.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -104,8 +104,12 @@ impl Counters {
 }
 
 impl EventWatch {
-    /// `on_failure` gets the name of the entry. No Event is kept, however many tenants make.
-    pub fn start(client: &Client, on_failure: impl Fn(&str) + Send + Sync + 'static) -> Self {
+    /// `on_failure` gets the name of the entry. No Event is kept.
+    pub fn start(
+        client: &Client,
+        namespace: &str,
+        on_failure: impl Fn(&str) + Send + Sync + 'static,
+    ) -> Self {
         let read = move |object: DynamicObject, _: Option<&()>| {
             let event: Event = api::view(object)?;
             let age = Timestamp::now().duration_since(event.time()?).as_secs();
@@ -120,7 +124,7 @@ impl EventWatch {
             is_optional: true,
             ..Query::default()
         };
-        let events = api::api(client, ("", "v1", "Event"), "");
+        let events = api::api(client, ("", "v1", "Event"), namespace);
         Self(Cache::start(events, query, &Arc::default(), Box::new(read)))
     }
 

@@ -10,6 +10,7 @@ mod error;
 pub mod events;
 pub mod failed_calls;
 pub mod installation;
+pub mod policies;
 pub mod raw;
 mod services;
 pub mod snapshot;

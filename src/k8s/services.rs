@@ -74,6 +74,16 @@ impl ServiceCache {
 }
 
 impl Services {
+    pub fn get(&self, reference: &ServiceRef) -> Option<&Service> {
+        let (services, _) = self.namespaces.get(&reference.namespace)?.as_ref().ok()?;
+        services.get(&reference.name).map(Arc::as_ref)
+    }
+
+    /// Whether it is known to have no ready endpoint.
+    pub fn has_no_pod(&self, reference: &ServiceRef) -> bool {
+        matches!(self.resolve(reference), Some(Ok(Target::Service { endpoints, .. })) if endpoints.is_empty())
+    }
+
     /// `None` until the first lists have come.
     pub fn resolve(&self, reference: &ServiceRef) -> Option<Result<Target, &ApiError>> {
         Some(self.namespaces.get(&reference.namespace)?.as_ref().map(|(services, slices)| {

@@ -20,7 +20,9 @@ use super::{ApiError, detect, installation, within};
 use crate::admission::Phase;
 use crate::model::annotations::Canary;
 use crate::model::installation::Installation;
-use crate::model::objects::{AdmissionPolicy, ConfigMap, Crd, Namespace, Pod, Service};
+use crate::model::objects::{
+    AdmissionPolicy, ClusterRoleBinding, ConfigMap, Crd, Namespace, Pod, Service,
+};
 use crate::model::selector::Selector;
 use crate::model::{Configuration, Gap, ServiceBackend, ServiceRef, Snapshot, Unchecked};
 use crate::policy::Policy;
@@ -69,6 +71,7 @@ pub async fn load(
         progress("reading critical workloads");
         loader.installations(&mut snapshot).await;
         loader.platforms(&mut snapshot).await;
+        loader.bound_accounts(&mut snapshot).await;
         loader.workloads(&mut snapshot, policy).await;
     }
     match purpose {
@@ -170,6 +173,17 @@ impl<'a> Loader<'a> {
         for it in all {
             let holds = installation::holds(self.client, &it).await;
             snapshot.installations.extend(holds.map(|holds| (it, holds)));
+        }
+    }
+
+    /// Without them a ring of webhooks is taken not to heal, which errs on the safe side. So it is no gap.
+    async fn bound_accounts(&self, snapshot: &mut Snapshot) {
+        let namespaces =
+            BTreeSet::from_iter(snapshot.backends.keys().map(|(namespace, _)| namespace));
+        if namespaces.len() > 1 {
+            let accounts = |binding: ClusterRoleBinding| Some(Vec::from_iter(binding.accounts()));
+            let listed = self.pages(api::CLUSTER_ROLE_BINDING, "", page(), accounts).await;
+            snapshot.bound_accounts = listed.into_iter().flatten().flatten().collect();
         }
     }
 

@@ -10,8 +10,9 @@ use serde_json::json;
 use super::api::{NAMESPACE, Partial, api};
 use super::{ApiError, within};
 use crate::admission::{Envelope, Operation};
-use crate::model::annotations::{self, WOKEN};
+use crate::model::annotations::WOKEN;
 use crate::model::objects::{Namespace, Workload};
+use crate::model::record::Record;
 use crate::model::{Configurations, FIELD_MANAGER, Key};
 use crate::text::digest;
 
@@ -23,9 +24,7 @@ pub async fn critical(
 ) -> Result<Vec<Workload>, ApiError> {
     let mut rules = Vec::new();
     for key in keys {
-        if let (Some(record), Some(original)) =
-            (annotations::record(cluster, key), cluster.get(key))
-        {
+        if let (Some(record), Some(original)) = (Record::of(cluster, key), cluster.get(key)) {
             let scope = record.settings.scope;
             rules
                 .extend(original.entries.iter().map(|entry| scope.rules_for(&entry.client_config)));

@@ -1,32 +1,24 @@
 //! Everything that the guard stores in a cluster. Later releases must go on reading all of it.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::installation::{Installation, while_installed};
-use super::standby::Engagement;
+use super::twin_entry::Part;
 use super::{
     ClientConfig, Configuration, Configurations, Entry, FIELD_MANAGER, Key, MANAGED_BY, ServiceRef,
 };
 use crate::admission::Phase;
 use crate::policy::platforms::Platforms;
 use crate::policy::presets::InstalledCnis;
-use crate::policy::{Rule, Rules, cel, waits};
 use crate::text::digest;
 
+/// Of every annotation but a twin's record.
 pub const FORMAT: u32 = 1;
 
 pub const TWIN_SUFFIX: &str = "--guard";
-pub const ENTRY_PREFIX: &str = "webhook-guard.";
-pub const LEASE_ENTRY_PREFIX: &str = "webhook-guard-leases.";
-pub const NODE_ENTRY_PREFIX: &str = "webhook-guard-nodes.";
 
-/// The name of the rule for a webhook's own namespace.
-pub const OWN_NAMESPACE: &str = "webhook-namespace";
-
-/// On a twin: its [`Record`].
+/// On a twin: its [record](super::record::Record).
 pub const RECORD: &str = "webhook-guard/twin";
 /// On a canary.
 pub const CANARY: &str = "webhook-guard/canary";
@@ -44,92 +36,17 @@ pub const RELEASED: &str = "webhook-guard/released";
 pub const INLINED: &str = "webhook-guard/inline";
 /// On a workload that `rescue` woke from its back-off.
 pub const WOKEN: &str = "webhook-guard/woken";
+/// Each has a CA injector keep a configuration's `caBundle` current.
+pub const CA_INJECTION: [&str; 4] = [
+    "cert-manager.io/inject-ca-from",
+    "cert-manager.io/inject-ca-from-secret",
+    "cert-manager.io/inject-apiserver-ca",
+    "service.beta.openshift.io/inject-cabundle",
+];
 /// AKS would otherwise edit a twin's selectors, which the guard would then put back, for ever.
 pub const AKS_OPT_OUT: &str = "admissions.enforcer/disabled";
 /// A label. Gardener would otherwise shorten a twin's timeouts, with the same result.
 pub const GARDENER_OPT_OUT: &str = "remediation.webhook.shoot.gardener.cloud/exclude";
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Record {
-    pub format: u32,
-    pub made_by: Maker,
-    /// The `cluster.name` of the guard that holds it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub guard: Option<String>,
-    /// Of two configs, the one with the greater stamp is the newer.
-    pub stamp: i64,
-    /// Part of the twin's path. Only calls that carry it can be critical.
-    pub token: String,
-    #[serde(flatten)]
-    pub settings: Settings,
-    /// Earlier rules, which the twin goes on covering until the original has the new ones.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub retiring: Vec<Scope>,
-    /// A copy of the original's annotation, in case its owner drops that.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub inlined: Option<Inlined>,
-    /// Someone changed a `clientConfig` under `inline`, so `split` applies.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub inline_abandoned: bool,
-    /// The config with this record's stamp no longer lists it, so nobody may put the condition back.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub withdrawn: bool,
-    /// `None` for a permanent split.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub standby: Option<Engagement>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Maker {
-    Guard,
-    Rescue,
-    Render,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Settings {
-    pub mode: Mode,
-    /// 30s, which bounds nothing, where no `maxWait` is set.
-    pub max_wait_ms: u64,
-    /// None where no guard is known.
-    pub address: Option<Address>,
-    #[serde(flatten)]
-    pub scope: Scope,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(rename_all = "lowercase")]
-pub enum Mode {
-    Observe,
-    // Never stored: an engaged twin has `Split`, which every release reads.
-    Standby,
-    #[default]
-    Split,
-    Inline,
-}
-
-/// What is critical for one configuration.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Scope {
-    /// Whether each entry's Service's namespace is critical for that entry.
-    pub own_namespace: bool,
-    #[serde(flatten)]
-    pub rules: Rules,
-    /// Namespaces that `rescue` made critical. A guard keeps them until the webhook has recovered.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub rescued: BTreeSet<String>,
-    /// Each entry's expression holds only the rules that the entry can meet.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub per_entry: bool,
-    /// Nothing is critical once this is uninstalled.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub installation: Option<Installation>,
-}
 
 /// How the apiserver reaches a guard.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -159,8 +76,14 @@ pub struct Canary {
     pub guard: String,
     pub namespace: String,
     pub address: Address,
-    /// Of the newest config that any replica has loaded.
+    /// Grows whenever the config in force, or what was detected, changes.
     pub stamp: i64,
+    /// Where an older config took over from a replica that was gone: the older one's own stamp.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub loaded: Option<i64>,
+    /// A replica with another config asks whether any with this one is left.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub challenged: bool,
     pub fingerprint: String,
     /// The names that this config lists.
     pub protects: Vec<String>,
@@ -192,11 +115,6 @@ pub fn twin_key(original: &Key) -> Key {
     Key { phase: original.phase, name: format!("{}{TWIN_SUFFIX}", original.name) }
 }
 
-/// What the twin of `original` holds, where it has one that can be read.
-pub fn record(cluster: &Configurations, original: &Key) -> Option<Record> {
-    read(cluster.get(&twin_key(original))?, RECORD).ok()
-}
-
 /// The original of each twin, whether or not it exists.
 pub fn twinned(cluster: &Configurations) -> impl Iterator<Item = Key> {
     cluster.values().filter_map(|twin| original_key(twin))
@@ -220,12 +138,8 @@ pub fn is_ours(configuration: &Configuration) -> bool {
 /// For a twin, a canary or witnesses: the annotation that it has, or that someone has removed.
 pub fn role(configuration: &Configuration) -> Option<&'static str> {
     let Configuration { key: Key { name, .. }, annotations, labels, entries, .. } = configuration;
-    let is_our_entry = |Entry { name, .. }: &Entry| {
-        name.ends_with(".webhook-guard")
-            || [ENTRY_PREFIX, LEASE_ENTRY_PREFIX, NODE_ENTRY_PREFIX]
-                .iter()
-                .any(|it| name.starts_with(it))
-    };
+    let is_our_entry =
+        |Entry { name, .. }: &Entry| name.ends_with(".webhook-guard") || Part::of(name).is_some();
     let looks_ours = || {
         labels.get(MANAGED_BY).is_some_and(|it| it == FIELD_MANAGER)
             || !entries.is_empty() && entries.iter().all(is_our_entry)
@@ -245,8 +159,12 @@ pub fn read<T: serde::de::DeserializeOwned>(
     configuration: &Configuration,
     annotation: &str,
 ) -> Result<T, Unreadable> {
+    parse_versioned(text(configuration, annotation)?, FORMAT)
+}
+
+pub fn text<'a>(configuration: &'a Configuration, annotation: &str) -> Result<&'a str, Unreadable> {
     match configuration.annotations.get(annotation) {
-        Some(text) => parse_versioned(text, FORMAT),
+        Some(text) => Ok(text),
         None if role(configuration) == Some(annotation) => Err(Unreadable::Damaged),
         None => Err(Unreadable::Foreign),
     }
@@ -308,53 +226,6 @@ impl PathKind {
             // The apiserver shows this one to any tenant whose call fails, so it is a one-way hash.
             Self::Inline => digest(twin_token, 32),
         }
-    }
-}
-
-impl Settings {
-    pub fn max_wait(&self) -> Option<Duration> {
-        Some(Duration::from_millis(self.max_wait_ms)).filter(|it| *it < waits::MAX_TIMEOUT)
-    }
-}
-
-impl Scope {
-    /// True for the requests that are critical at this entry.
-    pub fn cel_for(&self, entry: &Entry) -> String {
-        while_installed(self.rules_cel_for(entry), self.installation.as_ref())
-    }
-
-    pub fn rules_cel_for(&self, entry: &Entry) -> String {
-        let rules = self.rules_for(&entry.client_config);
-        match self.per_entry.then(|| entry.matcher()) {
-            Some(matcher) => cel::critical_among(&rules, |it, op| matcher.meets(it, op)),
-            None => cel::critical(&rules),
-        }
-    }
-
-    /// Whether a rule of its own already names this namespace as a whole.
-    pub fn covers(&self, namespace: &str) -> bool {
-        let is_whole = |rule: &&Rule| {
-            [&rule.users, &rule.groups, &rule.resources, &rule.operations]
-                .iter()
-                .all(|it| it.is_none())
-        };
-        self.rules
-            .list
-            .iter()
-            .filter(is_whole)
-            .flat_map(|rule| &rule.namespaces)
-            .any(|it| it.matches(namespace))
-    }
-
-    pub fn rules_for(&self, webhook: &ClientConfig) -> Rules {
-        let service = webhook.service.as_ref().filter(|_| self.own_namespace);
-        let own =
-            service.and_then(|service| Rule::for_namespace(OWN_NAMESPACE, &service.namespace));
-        let rescued =
-            Rule::for_namespaces("rescued-namespaces", self.rescued.iter().map(String::as_str));
-        let mut rules = self.rules.clone();
-        rules.list.extend(own.into_iter().chain(rescued));
-        rules
     }
 }
 

@@ -2,9 +2,13 @@
 
 use serde_json::{Value, json};
 
+use super::Entry;
 use super::objects::Meta;
+use super::record::Record;
 use super::selector::Labels;
-use super::{ClientConfig, Configuration, Dial, Key, Place, Snapshot, Target, annotations, kind};
+use super::stage::Path;
+use super::twin_entry::original_name;
+use super::{ClientConfig, Configuration, Dial, Key, Place, Snapshot, Target, kind};
 
 pub struct CallTarget {
     pub role: Role,
@@ -39,26 +43,27 @@ pub enum Role {
 
 impl Snapshot {
     pub fn call_targets(&self) -> Vec<CallTarget> {
-        let mut targets = Vec::new();
-        let mut add_entries = |role, configuration: &Configuration| {
-            targets.extend(configuration.entries.iter().enumerate().map(|(at, entry)| {
-                CallTarget {
-                    pointer: format!("/webhooks/{at}/clientConfig"),
-                    role,
-                    object: (&configuration.key).into(),
-                    entry: entry.name.clone(),
-                    config: entry.client_config.clone(),
-                    is_installed: !configuration.uid.is_empty(),
-                    injector: injector(&configuration.annotations),
-                }
-            }));
+        let entries = |role, configuration: &Configuration| {
+            let target = |(at, entry): (usize, &Entry)| CallTarget {
+                pointer: format!("/webhooks/{at}/clientConfig"),
+                role,
+                object: (&configuration.key).into(),
+                entry: entry.name.clone(),
+                config: entry.client_config.clone(),
+                is_installed: !configuration.uid.is_empty(),
+                injector: injector(&configuration.annotations),
+            };
+            Vec::from_iter(configuration.entries.iter().enumerate().map(target))
         };
-        self.originals().for_each(|original| add_entries(Role::Admission, &original));
+        let mut targets = Vec::from_iter(
+            self.originals().flat_map(|original| entries(Role::Admission, &original)),
+        );
         for twin in self.configurations.values() {
-            let record = annotations::original_key(twin).and_then(|key| self.record(&key));
-            if record.is_some_and(|record| record.settings.address.is_some()) {
-                add_entries(Role::Guard, twin);
-            }
+            let Ok(record) = Record::read(twin) else { continue };
+            // A direct entry calls what its original does.
+            let calls_guard =
+                |target: &CallTarget| record.path(original_name(&target.entry)) == Path::Guard;
+            targets.extend(entries(Role::Guard, twin).into_iter().filter(calls_guard));
         }
         let whole = |role: Role, kind, meta: &Meta, config| CallTarget {
             role,

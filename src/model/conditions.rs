@@ -1,6 +1,6 @@
 //! The match condition that keeps critical requests from an original, and whose it is.
 
-use super::{Condition, Configuration, Entry};
+use super::{Condition, Entry};
 use crate::policy::cel;
 
 /// As a guard or `rescue` adds it, and its opposite on a twin. Release 164ce1d rendered this name too.
@@ -74,13 +74,7 @@ pub fn is_whole_form(condition: &str) -> bool {
     excluded_by(condition).starts_with(&cel::opening())
 }
 
-/// Whether someone else has written the one named [`CONDITION`], and its text does not claim it for us.
-pub fn is_foreign(live: &Configuration, entry: &Entry) -> bool {
-    unsigned_condition(entry).is_some() && live.foreign_conditions.contains(&entry.name)
-}
-
-/// Whether its owner ships a condition on every entry.
-pub fn is_shipped_whole(live: &Configuration) -> bool {
-    let is_shipped = |entry: &Entry| is_foreign(live, entry) || entry.condition(RENDERED).is_some();
-    !live.entries.is_empty() && live.entries.iter().all(is_shipped)
+/// Whether a policy's condition is a copy of one that a guard or `render` wrote.
+pub fn is_copy(Condition { name, expression, .. }: &Condition) -> bool {
+    is_guards(name) || expression.contains(SIGNATURE.trim_start())
 }

@@ -180,7 +180,7 @@ impl Configuration {
         }
     }
 
-    /// The `caBundle` of its first entry. On a twin or a canary, every entry has the same.
+    /// The `caBundle` of its first entry, for a canary.
     pub fn ca_bundle(&self) -> Option<&str> {
         self.entries.first()?.client_config.ca_bundle.as_deref()
     }
@@ -209,6 +209,13 @@ impl Entry {
 
     pub fn condition(&self, name: &str) -> Option<&str> {
         Some(&self.match_conditions.iter().find(|condition| condition.name == name)?.expression)
+    }
+}
+
+impl ServiceRef {
+    /// `NAMESPACE/NAME`.
+    pub fn id(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
     }
 }
 

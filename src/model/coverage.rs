@@ -1,16 +1,17 @@
 //! Which configurations a guard covers, in which mode, and by which rules.
 //!
-//! The guard stores this on its canary. Standby leaves no other mark for `drill` and `rescue` to read.
+//! The guard stores this on its canary. `drill` and `rescue` read it there.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::annotations::{self, COVERAGE, Canary, Maker, Mode, Scope};
+use super::annotations::{self, COVERAGE, Canary};
+use super::record::{Maker, Mode, Record, Scope};
 use super::{Configuration, Configurations};
 use crate::admission::Operation::{Create, Update};
 use crate::policy::presets::{Critical, SYSTEM_NAMESPACES};
-use crate::policy::{Installed, Pattern, Policy, Rule};
+use crate::policy::{Installed, Pattern, Policy, Rule, Rules};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -19,6 +20,8 @@ pub struct Coverage {
     pub policy: Policy,
     /// For those that are not named.
     pub own_namespace: bool,
+    #[serde(default)]
+    pub lifeline: bool,
     pub named: Vec<Named>,
     pub discover: Option<Discover>,
 }
@@ -32,6 +35,11 @@ pub struct Named {
     pub own_namespace: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub critical: Option<Critical>,
+    #[serde(default)]
+    pub lifeline: bool,
+    /// Its other keys, as the chart's values spell them, so that a suggested list loses none.
+    #[serde(default, skip_serializing_if = "serde_json::Map::is_empty")]
+    pub other_values: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -74,7 +82,7 @@ impl Coverage {
         best_match(&self.named, |it| &it.name, name)
     }
 
-    /// Discovery may choose another for what it finds harmless, or too urgent for standby.
+    /// Discovery only observes what it finds harmless, whatever this says.
     pub fn mode(&self, name: &str) -> Option<Mode> {
         self.named(name)
             .map(|it| it.mode)
@@ -87,13 +95,29 @@ impl Coverage {
 
     /// What is critical for the configuration `name`, where `peers` are the other webhooks' namespaces that count.
     pub fn scope(&self, name: &str, installed: &Installed, peers: &BTreeSet<String>) -> Scope {
-        let named = self.named(name);
-        let critical = named.and_then(|it| it.critical.as_ref()).unwrap_or(&self.policy.critical);
-        let mut rules =
-            Policy { critical: critical.clone(), ..self.policy.clone() }.rules(Some(installed));
+        let mut rules = self.policy_for(name).rules(Some(installed));
         rules.list.extend(Rule::for_namespaces(PEERS, peers.iter().map(String::as_str)));
-        let own_namespace = named.map_or(self.own_namespace, |it| it.own_namespace);
+        // A discovered webhook may live among tenants, so its namespace gets only `Scope::starting`.
+        let own_namespace = self.named(name).is_some_and(|named| named.own_namespace);
         Scope { own_namespace, rules, ..Scope::default() }
+    }
+
+    pub fn lifeline_rules(&self, name: &str, installed: &Installed) -> Rules {
+        self.policy_for(name).lifeline(Some(installed))
+    }
+
+    /// Its `ownNamespace`.
+    pub fn trusts_namespace_of(&self, name: &str) -> bool {
+        self.named(name).map_or(self.own_namespace, |named| named.own_namespace)
+    }
+
+    pub fn wants_lifeline(&self, name: &str) -> bool {
+        self.named(name).map_or(self.lifeline, |named| named.lifeline)
+    }
+
+    fn policy_for(&self, name: &str) -> Policy {
+        let own = self.named(name).and_then(|named| named.critical.as_ref());
+        Policy { critical: own.unwrap_or(&self.policy.critical).clone(), ..self.policy.clone() }
     }
 
     /// Of those in `protect`, and of those for which `is_rescued` holds.
@@ -161,13 +185,22 @@ impl Default for Discover {
 impl Default for Coverage {
     fn default() -> Self {
         let (policy, named, discover) = Default::default();
-        Self { format: annotations::FORMAT, policy, own_namespace: true, named, discover }
+        Self {
+            format: annotations::FORMAT,
+            policy,
+            own_namespace: true,
+            lifeline: true,
+            named,
+            discover,
+        }
     }
 }
 
-/// Whether `rescue` made its twin.
+/// Whether `rescue` made its twin, and was given its name.
 pub fn is_rescued(cluster: &Configurations, original: &Configuration) -> bool {
-    annotations::record(cluster, &original.key).is_some_and(|it| it.made_by == Maker::Rescue)
+    Record::of(cluster, &original.key).is_some_and(|record| {
+        record.made_by == Maker::Rescue && record.settings.scope.own_namespace
+    })
 }
 
 /// The item with the exact name, or else with the longest prefix.

@@ -2,7 +2,8 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::annotations::{self, Address, FORMAT, INLINED, Inlined, PathKind, Record};
+use super::annotations::{self, Address, FORMAT, INLINED, Inlined, PathKind};
+use super::record::Record;
 use super::{ClientConfig, Configuration, Entry};
 use crate::trust::Bundle;
 

@@ -8,7 +8,9 @@ use serde_json::Value;
 
 use super::documents::Reader;
 use super::matching::Matcher;
-use super::objects::{AdmissionPolicy, Crd, Named, Namespace, Pod, Service, Workload};
+use super::objects::{
+    AdmissionPolicy, ClusterRoleBinding, Crd, Named, Namespace, Pod, Service, Workload,
+};
 use super::{Configuration, Entry, Gap, ServiceBackend, ServiceRef, Snapshot, Unchecked, olm};
 use crate::admission::Phase;
 use crate::text::{decode_strictly, excerpt};
@@ -127,6 +129,11 @@ impl Reading {
                     self.needs_cluster("a ClusterServiceVersion's webhookdefinitions", olm::CAVEAT);
                 }
                 self.document(olm::objects(&value).into()).into_iter().next().map_or(Ok(()), Err)?
+            }
+            ("rbac.authorization.k8s.io", "ClusterRoleBinding") => {
+                self.snapshot
+                    .bound_accounts
+                    .extend(typed::<ClusterRoleBinding>(&value)?.accounts());
             }
             ("", "Namespace") => {
                 let namespace: Namespace = typed(&value)?;

@@ -14,12 +14,16 @@ mod manifests;
 pub mod matching;
 pub mod objects;
 mod olm;
+pub mod ownership;
+pub mod record;
 mod route;
 pub mod selector;
 mod service;
 mod snapshot;
+pub mod stage;
 pub mod standby;
 pub mod timeouts;
+pub mod twin_entry;
 
 pub use call_target::{CallTarget, Object, Role};
 pub use configuration::{

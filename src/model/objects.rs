@@ -9,9 +9,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelectorRequirement;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::{Deserialize, Deserializer};
 
-use super::conditions::{guard_conditions, unsigned};
+use super::conditions::{guard_conditions, is_copy, unsigned};
 use super::selector::{Labels, Selector};
 use super::{ClientConfig, Entry, ServiceRef};
+use crate::policy::{cel, lifeline};
 
 /// Every field may be absent, and the apiserver writes `null` for some empty lists.
 macro_rules! views {
@@ -47,6 +48,7 @@ views! {
     Conditions { conditions: Vec<Condition> }
 
     Namespace { metadata: Meta, status: Conditions }
+    ClusterRoleBinding { subjects: Vec<Reference> }
 
     Node { metadata: Meta, spec: NodeSpec, status: Conditions }
     NodeSpec { taints: Vec<Taint> }
@@ -296,12 +298,44 @@ impl AdmissionPolicy {
 
     /// Whether one of its conditions holds the guard's condition on `entry`, under any name.
     pub fn copies(&self, entry: &Entry) -> bool {
-        let bare = |text: &str| text.split_whitespace().collect::<String>();
-        let holds = |ours: &str| {
-            let mut theirs = self.spec.match_conditions.iter();
-            theirs.any(|it| bare(&it.expression).contains(&bare(unsigned(ours))))
-        };
-        guard_conditions(entry).any(holds)
+        guard_conditions(entry)
+            .any(|ours| self.spec.match_conditions.iter().any(|it| holds(it, ours)))
+    }
+
+    /// Gatekeeper copies that entry's conditions into each policy that it makes from a template.
+    pub fn would_copy(&self, entry: &Entry) -> bool {
+        let is_template =
+            |owner: &Reference| owner.api_version.starts_with("templates.gatekeeper.sh/");
+        entry.name == "validation.gatekeeper.sh"
+            && self.metadata.owner_references.iter().any(is_template)
+    }
+
+    /// Whether it has a copy of a guard's condition that covers pods, and so does not judge those.
+    pub fn has_wide_copy(&self) -> bool {
+        self.copied_conditions().any(|text| !lifeline::leaves_out_pods(text))
+    }
+
+    /// Whether it has a copy that covers people's requests too.
+    pub fn has_copy_for_people(&self) -> bool {
+        self.copied_conditions().any(|text| !cel::is_confined(text))
+    }
+
+    fn copied_conditions(&self) -> impl Iterator<Item = &str> {
+        let copies = self.spec.match_conditions.iter().filter(|condition| is_copy(condition));
+        copies.map(|condition| condition.expression.as_str())
+    }
+}
+
+fn holds(theirs: &super::Condition, ours: &str) -> bool {
+    let bare = |text: &str| text.split_whitespace().collect::<String>();
+    bare(&theirs.expression).contains(&bare(unsigned(ours)))
+}
+
+impl ClusterRoleBinding {
+    /// The namespace and name of each.
+    pub fn accounts(&self) -> impl Iterator<Item = (String, String)> {
+        let accounts = self.subjects.iter().filter(|subject| subject.kind == "ServiceAccount");
+        accounts.map(|account| (account.namespace.clone(), account.name.clone()))
     }
 }
 

@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::annotations::{self, Record};
+use super::annotations;
 use super::installation::Installation;
 use super::objects::{
     AdmissionPolicy, ApiService, Crd, EndpointSlice, Event, Meta, Namespace, Node, Pod,
     ResourceSet, Service, Workload,
 };
+use super::record::Record;
 use super::selector::Labels;
 use super::{
     ApiserverEvidence, Configuration, Configurations, Dial, DialResult, Endpoint, Key, Object,
@@ -45,6 +46,8 @@ pub struct Snapshot {
     pub workloads: Vec<Workload>,
     /// The resource, namespace and name of each thing that their pods need and that is known to exist.
     pub existing: BTreeSet<(&'static str, String, String)>,
+    /// The namespace and name of each service account that a ClusterRoleBinding names.
+    pub bound_accounts: BTreeSet<(String, String)>,
     /// `FailedCreate` events, where a workload lacks pods.
     pub refusals: Vec<Event>,
     /// By namespace, where a DaemonSet lacks pods.
@@ -112,7 +115,7 @@ impl Snapshot {
     }
 
     pub fn record(&self, original: &Key) -> Option<Record> {
-        annotations::record(&self.configurations, original)
+        Record::of(&self.configurations, original)
     }
 
     /// Other people's configurations, as their owners mean them.

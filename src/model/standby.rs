@@ -9,20 +9,6 @@ use super::installation::Installation;
 use super::{Configuration, Configurations, Key};
 use crate::admission::Phase;
 
-/// In the record of a twin that is there only for an outage.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Engagement {
-    Engaged {
-        /// Raised by a replica that has seen the fault again. Each times the calm from the last
-        /// change that it saw, so their clocks need not agree.
-        beat: u64,
-        why: String,
-    },
-    /// Written before the condition goes, so that no replica takes that for the owner's revert.
-    SteppingBack,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Shared {
     pub format: u32,
@@ -43,6 +29,9 @@ pub struct Fallback {
     pub kind: Phase,
     pub configuration: String,
     pub reason: FallbackReason,
+    /// The one entry that it is about, where it is not about all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entry: Option<String>,
     /// The guard's failure, or the policy that holds the copy.
     pub detail: String,
     /// Of the configuration, and of the guard's config, when it was found.

@@ -3,25 +3,28 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::annotations::{ENTRY_PREFIX, LEASE_ENTRY_PREFIX, NODE_ENTRY_PREFIX, Settings};
+use super::record::Record;
+use super::stage::{Path, Stage};
+use super::twin_entry::Part;
 use super::{Configuration, Entry};
 use crate::admission::Phase;
-use crate::policy::waits::Timeout;
+use crate::policy::waits::{Timeout, TwinWaits};
 use crate::text::first_few;
 
 pub const LEASES: (&str, &str) = ("coordination.k8s.io", "leases");
 pub const NODES: (&str, &str) = ("", "nodes");
 
 /// The resources that have twin entries of their own, so that their budgets shorten nothing else.
-pub const SET_APART: [((&str, &str), &str); 2] =
-    [(LEASES, LEASE_ENTRY_PREFIX), (NODES, NODE_ENTRY_PREFIX)];
+pub const SET_APART: [((&str, &str), Part); 2] = [(LEASES, Part::Leases), (NODES, Part::Nodes)];
+
+/// For the guard's answer to reach the apiserver before the twin's own timeout.
+const ANSWER_TIME: Duration = Duration::from_millis(250);
 
 /// Entries whose critical requests wait less than the entries' own timeout.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Cut {
     pub entries: Vec<String>,
-    /// `None` for every resource that is not set apart.
-    resource: Option<(&'static str, &'static str)>,
+    part: Part,
     wait: Duration,
     own: Duration,
     pub is_by_max_wait: bool,
@@ -72,32 +75,65 @@ pub fn deadline(resource: (&str, &str)) -> u32 {
     }
 }
 
-/// Whether a twin's entry is the one that takes this resource, if its rules cover it at all.
+/// Whether a twin's entry is among those that take this resource, if its rules cover it at all.
 pub fn is_entry_for(twin_entry: &Entry, resource: (&str, &str)) -> bool {
-    let own = SET_APART.iter().find(|(_, prefix)| twin_entry.name.starts_with(prefix));
+    let part = Part::of(&twin_entry.name).map(|(part, _)| part);
+    let own = SET_APART.iter().find(|(_, apart)| Some(*apart) == part);
     own == SET_APART.iter().find(|(apart, _)| *apart == resource)
 }
 
+/// How long this part of a twin lets a working webhook take, before any `maxWait`.
+fn wait(original: &Entry, twin: &Configuration, record: &Record, part: Part) -> Option<Duration> {
+    let timeout = Timeout::of_seconds(part.find(twin, &original.name)?.timeout());
+    let is_heartbeat = matches!(part, Part::Leases | Part::Nodes);
+    match record.path(&original.name) {
+        Path::Nowhere => None,
+        Path::Direct => Some(timeout.whole()),
+        Path::Guard if is_heartbeat || record.position.stage == Stage::Split => {
+            Some(timeout.less_margin())
+        }
+        // Nearly all that the direct entry had, so that a mere suspicion costs the webhook no time.
+        Path::Guard => {
+            let own = Timeout::of_seconds(original.timeout()).whole();
+            Some(timeout.whole().saturating_sub(ANSWER_TIME).min(own.max(timeout.less_margin())))
+        }
+    }
+}
+
+/// For the route of `original`. Where the twin does not lead there yet, each request gets the entry's own timeout.
+pub fn twin_waits(original: &Entry, twin: Option<&Configuration>, record: &Record) -> TwinWaits {
+    let twin = twin.filter(|_| record.path(&original.name) == Path::Guard);
+    let wait = |part| wait(original, twin?, record, part);
+    let for_others = wait(Part::Main).unwrap_or(Timeout::of_seconds(original.timeout()).whole());
+    // Only a split sets apart the leases and nodes of those who are not in the lifeline.
+    let is_split = record.position.stage == Stage::Split;
+    let apart = |part| if is_split { wait(part).unwrap_or(for_others) } else { for_others };
+    TwinWaits {
+        lifeline: record.settings.lifeline.rules.clone(),
+        for_lifeline: wait(Part::Lifeline).unwrap_or(for_others),
+        for_leases: apart(Part::Leases),
+        for_nodes: apart(Part::Nodes),
+        for_others,
+    }
+}
+
 /// Where a twin gives a working webhook less time than its original does.
-pub fn cuts(original: &Configuration, twin: &Configuration, settings: &Settings) -> Vec<Cut> {
-    let prefixes = SET_APART.map(|(resource, prefix)| (Some(resource), prefix));
+pub fn cuts(original: &Configuration, twin: &Configuration, record: &Record) -> Vec<Cut> {
     let mut cuts: Vec<Cut> = Vec::new();
-    for entry in original.entries.iter().filter(|_| settings.address.is_some()) {
-        for (resource, prefix) in [(None, ENTRY_PREFIX)].into_iter().chain(prefixes) {
-            let is_copy = |it: &&Entry| it.name.strip_prefix(prefix) == Some(&entry.name);
-            let Some(copy) = twin.entries.iter().find(is_copy) else { continue };
-            let allowed = Timeout::of_seconds(copy.timeout()).less_margin();
-            let max_wait = settings.max_wait().filter(|it| *it <= allowed);
+    for entry in &original.entries {
+        let is_proxied = record.path(&entry.name) == Path::Guard;
+        for part in Part::ALL {
+            let Some(allowed) = wait(entry, twin, record, part) else { continue };
+            let max_wait = record.settings.max_wait().filter(|wait| is_proxied && *wait <= allowed);
             let wait = max_wait.unwrap_or(allowed);
             let own = Timeout::of_seconds(entry.timeout()).whole();
-            let is_same = |it: &&mut Cut| (it.resource, it.wait, it.own) == (resource, wait, own);
+            let is_same = |cut: &&mut Cut| (cut.part, cut.wait, cut.own) == (part, wait, own);
             match cuts.iter_mut().find(is_same) {
                 _ if wait >= own => {}
                 Some(cut) => cut.entries.push(entry.name.clone()),
                 None => {
                     let entries = vec![entry.name.clone()];
-                    let is_by_max_wait = max_wait.is_some();
-                    cuts.push(Cut { entries, resource, wait, own, is_by_max_wait })
+                    cuts.push(Cut { entries, part, wait, own, is_by_max_wait: max_wait.is_some() })
                 }
             }
         }
@@ -107,11 +143,16 @@ pub fn cuts(original: &Configuration, twin: &Configuration, settings: &Settings)
 
 impl fmt::Display for Cut {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { entries, resource, wait, own, is_by_max_wait } = self;
-        let what = resource.map_or("critical requests".into(), |(_, it)| format!("writes of {it}"));
+        let Self { entries, part, wait, own, is_by_max_wait } = self;
+        let (what, resource) = match part {
+            Part::Main => ("critical requests", Default::default()),
+            Part::Lifeline => ("the lifeline's requests", Default::default()),
+            Part::Leases => ("writes of leases", LEASES),
+            Part::Nodes => ("writes of nodes", NODES),
+        };
         let why = match is_by_max_wait {
             true => "maxWait".into(),
-            false => format!("the time budget of {}s", budget(resource.unwrap_or_default())),
+            false => format!("the time budget of {}s", budget(resource)),
         };
         let entries = first_few(entries, 3);
         write!(

@@ -1,10 +1,12 @@
-//! The time that all twins together may cost a caller while the guard hangs.
+//! The time that all twins together may cost a caller while what they call hangs.
 
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
 
+use crate::model::record::Record;
 use crate::model::timeouts::{self, LEASES, NODES, Wait};
+use crate::model::twin_entry::Part;
 use crate::model::{Configuration, Key};
 
 /// Twins that go over a budget even at one second each.
@@ -14,22 +16,54 @@ pub struct Overrun {
     pub text: String,
 }
 
+/// The requests that a twin's entry takes. No request meets both of the first two for one original.
+#[derive(Clone, Copy, PartialEq)]
+enum Takes {
+    Lifeline,
+    Others,
+    Both,
+}
+
 /// Shortens timeouts until each resource's budget holds. The result does not depend on their order.
 pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
     let mut entries = Vec::new();
-    for Configuration { key, entries: own, .. } in twins.iter_mut().map(|twin| &mut **twin) {
-        entries.extend(own.iter_mut().map(|entry| (&*key, entry.matcher(), entry)));
+    for twin in twins.iter_mut().map(|twin| &mut **twin) {
+        let record = Record::read(twin).ok();
+        let Configuration { key, entries: own, .. } = twin;
+        let parts: BTreeSet<_> = own.iter().map(|entry| entry.name.clone()).collect();
+        for entry in own {
+            let takes = match Part::of(&entry.name) {
+                Some((Part::Main, name))
+                    if record.as_ref().is_some_and(|it| !it.is_budgeted(name)) =>
+                {
+                    continue;
+                }
+                Some((Part::Main, name))
+                    if parts.contains(&format!("{}{name}", Part::Lifeline.prefix())) =>
+                {
+                    Takes::Others
+                }
+                Some((Part::Lifeline, _)) => Takes::Lifeline,
+                _ => Takes::Both,
+            };
+            entries.push((&*key, (entry.matcher(), takes), entry));
+        }
     }
-    let named = || entries.iter().flat_map(|(_, matcher, _)| matcher.resources());
+    let named = || entries.iter().flat_map(|(_, (matcher, _), _)| matcher.resources());
     // One rule's `*` may meet another's: groups `*` on deployments, and the group `apps` on `*`.
     let in_any_group: Vec<_> = named().filter(|(group, _)| *group == "*").map(|it| it.1).collect();
     let whole_groups = named().filter(|(_, resource)| *resource == "*").map(|it| it.0);
     let named = named().chain(whole_groups.cartesian_product(in_any_group));
     let (mut caps, mut overruns) = (Vec::new(), Vec::new());
-    for resource in named.chain([LEASES, NODES]).collect::<BTreeSet<_>>() {
+    let resources = named.chain([LEASES, NODES]).collect::<BTreeSet<_>>();
+    for (resource, callers) in
+        resources.into_iter().cartesian_product([Takes::Lifeline, Takes::Others])
+    {
         let is_called = |at: &usize| {
-            let (_, matcher, entry) = &entries[*at];
-            timeouts::is_entry_for(entry, resource) && matcher.covers(resource)
+            let (_, (matcher, takes), entry) = &entries[*at];
+            [callers, Takes::Both].contains(takes)
+                && timeouts::is_entry_for(entry, resource)
+                && matcher.covers(resource)
         };
         let called: Vec<_> = (0..entries.len()).filter(is_called).collect();
         let total = |cap: u32| {
@@ -42,7 +76,7 @@ pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
             overruns.push(Overrun {
                 twins: called.iter().map(|at| entries[*at].0.clone()).collect(),
                 text: format!(
-                    "a hung guard would hold each write of {} for {}s, over the time budget of {budget}s, even at 1s a twin; narrow these webhooks' rules, or protect fewer mutating ones",
+                    "a hang would hold each write of {} for {}s, over the time budget of {budget}s, even at 1s a twin; narrow these webhooks' rules, or protect fewer mutating ones",
                     resource.1,
                     total(cap)
                 ),
@@ -53,6 +87,7 @@ pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
         let (.., entry) = &mut entries[at];
         entry.timeout_seconds = Some(entry.timeout().min(cap));
     }
+    overruns.dedup();
     overruns
 }
 
@@ -74,7 +109,7 @@ mod tests {
         phases: &[Phase],
     ) -> (Vec<u32>, Vec<Overrun>) {
         let apart = timeouts::SET_APART.iter().find(|(it, _)| *it == (group, resource));
-        let name = apart.map_or("e", |(_, prefix)| prefix);
+        let name = apart.map_or("e", |(_, part)| part.prefix());
         let entry = json!({"name": name, "reinvocationPolicy": policy, "timeoutSeconds": 30, "rules": [{"apiGroups": [group], "resources": [resource]}]});
         let twin = |(at, phase): (usize, &Phase)| Configuration {
             entries: vec![serde_json::from_value(entry.clone()).unwrap()],

@@ -9,12 +9,12 @@ use super::{Action, Write};
 use crate::model::Configuration;
 use crate::model::annotations::{self, AKS_OPT_OUT, CANARY, Canary};
 
-/// The write that makes the cluster's canary this one, unless it is already.
-pub fn write(
+/// The canary as it should be, with whatever else the live one holds.
+pub fn object(
     canary: &Canary,
     live: Option<&Configuration>,
     ca_bundle: Option<&str>,
-) -> Option<Write> {
+) -> Option<Configuration> {
     let Canary { guard, namespace, address, .. } = canary;
     let entry = json!({
         "name": format!("canary.{guard}.webhook-guard"),
@@ -34,6 +34,11 @@ pub fn write(
     (object.entries, object.undecodable) = (vec![serde_json::from_value(entry).ok()?], None);
     object.annotations.insert(AKS_OPT_OUT.into(), "true".into());
     annotations::write(&mut object, CANARY, canary);
+    Some(object)
+}
+
+/// The write that makes the cluster's canary this one, unless it is already.
+pub fn write(object: Configuration, live: Option<&Configuration>) -> Option<Write> {
     let action = if live.is_some() { Action::Update } else { Action::Create };
     (live != Some(&object)).then_some(Write { action, object, summary: "the canary" })
 }

@@ -8,22 +8,28 @@
 
 mod budget;
 pub mod canary;
+mod facts;
 mod pair;
+mod precedence;
 mod shape;
 mod step;
 #[cfg(test)]
 mod tests;
 mod twin;
 pub mod witness;
+mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+pub use self::facts::{Access, Actor, EntryFacts, Facts, Health, Reach};
 use self::pair::DesiredPair;
-pub use self::step::{Action, State, Status, Step, Write};
-use crate::model::annotations::{self, FORMAT, Maker, RECORD, Record, Settings};
-use crate::model::standby::Engagement;
-use crate::model::{Configurations, Key, timeouts};
+pub use self::step::{Current, step};
+pub use self::write::{Action, Planned, State, Status, Write};
+use crate::model::annotations;
+use crate::model::record::{FORMAT, Maker, Record, Settings};
+use crate::model::stage::Position;
+use crate::model::{Configuration, Configurations, Key, timeouts};
 
 #[derive(Clone, Debug, Default)]
 pub struct Desired {
@@ -35,8 +41,8 @@ pub struct Desired {
     pub seed: String,
     /// What to report for each configuration that may not be protected yet.
     pub holds: BTreeMap<Key, Status>,
-    /// Those on standby because their owners keep removing the condition.
-    pub contested: BTreeSet<Key>,
+    /// What to report instead of `protected`, for each whose protection falls short.
+    pub shortfalls: BTreeMap<Key, Status>,
     /// Those that `release NAME` has released, whatever their annotations say now.
     pub skipped: BTreeSet<Key>,
     /// Why the apiserver refused each configuration's last write.
@@ -49,12 +55,13 @@ pub struct Desired {
 pub enum Intent {
     /// Make or update the twin by this spec, and add the condition.
     Protect(Arc<TwinSpec>),
+    /// As `Protect`, once this command has written the twin. A running guard may have taken it over
+    /// since, so only the original is left to do.
+    Finish(Arc<TwinSpec>),
     /// Repair what exists, by the twin's own record, and protect nothing new.
     Keep,
     /// As `Keep`, but where a condition has lost its twin, make one by this spec.
     Cover(Arc<TwinSpec>),
-    /// Take away the guard's own conditions, and the twin unless the owner ships one.
-    StandBy(Arc<TwinSpec>),
     /// The config with this stamp no longer lists it. Record that on the twin, so that replicas with
     /// an older config stop repairing it, and then release it.
     Withdraw(i64),
@@ -70,8 +77,8 @@ pub struct TwinSpec {
     pub guard: Option<String>,
     pub stamp: i64,
     pub settings: Settings,
-    /// `None` for a permanent split.
-    pub standby: Option<Engagement>,
+    /// From [`step`].
+    pub position: Position,
 }
 
 /// What becomes of the annotation that keeps guards away.
@@ -82,7 +89,7 @@ pub enum Skip {
     Leave,
 }
 
-pub fn plan(cluster: &Configurations, desired: &Desired) -> Vec<Step> {
+pub fn plan(cluster: &Configurations, desired: &Desired) -> Vec<Planned> {
     // Twins that are not ours to write share the time budget too.
     let keys: BTreeSet<_> =
         desired.intents.keys().cloned().chain(annotations::twinned(cluster)).collect();
@@ -100,13 +107,21 @@ pub fn plan(cluster: &Configurations, desired: &Desired) -> Vec<Step> {
         pair.warnings.extend(own.map(|overrun| overrun.text.clone()));
         if let (Some(original), Some(twin), State::Protected) =
             (&pair.original, &pair.twin, pair.status.state)
-            && let Ok(Record { settings, .. }) = annotations::read(twin, RECORD)
+            && let Ok(record) = Record::read(twin)
         {
-            let cuts = timeouts::cuts(original, twin, &settings);
+            let cuts = timeouts::cuts(original, twin, &record);
             pair.warnings.extend(cuts.iter().map(ToString::to_string));
         }
     }
     pairs.into_iter().map(|pair| pair.next_step(cluster, desired)).collect()
+}
+
+/// Why the plan would refuse to protect this configuration by this spec.
+pub fn refusal(cluster: &Configurations, key: &Key, spec: TwinSpec) -> Option<String> {
+    let intent = Intent::Protect(Arc::new(spec));
+    let Status { state, why } =
+        DesiredPair::new(cluster, &intent, key.clone(), &Desired::default()).status;
+    (state == State::Refused).then_some(why)
 }
 
 /// Each twin that a guard would rewrite by the twin's own record, as the guard would leave it.
@@ -121,7 +136,7 @@ pub fn repaired_twins(cluster: &Configurations) -> Configurations {
 pub fn rehearse(
     cluster: &Configurations,
     desired: &Desired,
-) -> (Vec<Write>, Configurations, Vec<Step>) {
+) -> (Vec<Write>, Configurations, Vec<Planned>) {
     let (mut cluster, mut writes) = (cluster.clone(), Vec::new());
     for _ in 0..MAX_ROUNDS {
         let next: Vec<_> =
@@ -140,16 +155,27 @@ pub fn rehearse(
 pub const MAX_ROUNDS: usize = 12;
 
 impl Desired {
-    /// Whether standby wants it split.
-    pub fn is_engaged(&self, key: &Key) -> bool {
-        matches!(self.intents.get(key), Some(Intent::Protect(spec)) if spec.standby.is_some())
+    /// For a command, which writes each twin once, and does not fight a guard that then takes it over.
+    pub fn note_written(&mut self, object: &Configuration) {
+        let intent = annotations::original_key(object).and_then(|key| self.intents.get_mut(&key));
+        if let Some(intent) = intent
+            && let Intent::Protect(spec) = intent
+        {
+            *intent = Intent::Finish(spec.clone());
+        }
     }
 }
 
 impl TwinSpec {
+    /// One that changes nothing but the position.
+    pub fn moving(record: Record, position: Position) -> Self {
+        let Record { made_by, guard, stamp, settings, .. } = record;
+        Self { made_by, guard, stamp, settings, position }
+    }
+
     /// The record of a twin that has no history.
     pub fn record(&self, token: String) -> Record {
-        let Self { made_by, guard, stamp, settings, standby } = self.clone();
+        let Self { made_by, guard, stamp, settings, position } = self.clone();
         Record {
             format: FORMAT,
             made_by,
@@ -161,7 +187,7 @@ impl TwinSpec {
             inlined: None,
             inline_abandoned: false,
             withdrawn: false,
-            standby,
+            position,
         }
     }
 }
@@ -169,16 +195,8 @@ impl TwinSpec {
 impl Intent {
     fn spec(&self) -> Option<&TwinSpec> {
         match self {
-            Self::Protect(spec) | Self::Cover(spec) | Self::StandBy(spec) => Some(spec),
+            Self::Protect(spec) | Self::Finish(spec) | Self::Cover(spec) => Some(spec),
             _ => None,
-        }
-    }
-
-    /// What is left of it while nothing new may be protected.
-    pub fn on_hold(self) -> Self {
-        match self {
-            Self::Protect(spec) => Self::Cover(spec),
-            other => other,
         }
     }
 }

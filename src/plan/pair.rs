@@ -1,16 +1,15 @@
 //! What one original and its twin should look like next.
 
-use super::State::{Missing, Observed, Pending, Protected, Refused, Released};
+use super::State::{Missing, Observed, Partial, Pending, Protected, Refused, Released};
 use super::shape::{Conditions, LivePair, Shape};
-use super::{Desired, Intent, Skip, Status, TwinSpec, twin};
+use super::{Desired, Intent, Skip, Status, TwinSpec, precedence, twin};
 use crate::admission::Phase;
-use crate::model::annotations::{
-    self, Maker, Mode, RECORD, RELEASED, Record, SKIP, Settings, Unreadable,
-};
-use crate::model::conditions::{RENDERED, has_condition, is_guards};
+use crate::model::annotations::{self, RECORD, RELEASED, SKIP, Unreadable};
+use crate::model::conditions::{has_condition, is_guards};
 use crate::model::inline;
-use crate::model::installation::Installation;
-use crate::model::standby::Engagement;
+use crate::model::ownership::Ownership;
+use crate::model::record::{FORMAT, Maker, Mode, Record};
+use crate::model::stage::Stage;
 use crate::model::{Configuration, Configurations, Key};
 use crate::shell::shell_word;
 
@@ -32,7 +31,7 @@ const NO_ENTRIES: &str = "it has no entries, so there is nothing to protect yet"
 impl DesiredPair {
     pub fn new(cluster: &Configurations, intent: &Intent, key: Key, desired: &Desired) -> Self {
         let twin = cluster.get(&annotations::twin_key(&key)).map(|twin| &**twin);
-        let stored = twin.map(|twin| annotations::read::<Record>(twin, RECORD));
+        let stored = twin.map(Record::read);
         let Some(live) = cluster.get(&key) else {
             // Git may apply a rendered twin before its original.
             let is_orphan = match &stored {
@@ -70,7 +69,9 @@ impl DesiredPair {
         match usable {
             Ok((twin, stored)) => {
                 let restored = inline::restore(live, stored.as_ref());
-                let mut pair = LivePair { live, twin, stored, restored, desired }.toward(intent);
+                let ownership = Ownership::of(cluster, live);
+                let mut pair =
+                    LivePair { live, twin, stored, restored, ownership, desired }.toward(intent);
                 if live.entries.is_empty() && pair.status.state == Protected {
                     pair.status = Observed.because(NO_ENTRIES);
                 }
@@ -88,10 +89,13 @@ impl DesiredPair {
 impl LivePair<'_> {
     fn toward(&self, intent: &Intent) -> DesiredPair {
         let key = self.live.key.clone();
-        let fitted =
-            if let Intent::Protect(spec) = intent { Some(self.fitted(spec)) } else { None };
+        let fitted = match intent {
+            Intent::Protect(spec) => Some(self.fitted(spec)),
+            Intent::Finish(spec) if self.stored.is_none() => Some(self.fitted(spec)),
+            _ => None,
+        };
         let (spec, not_inline) = fitted.as_ref().map(|(spec, why)| (spec, *why)).unzip();
-        let is_rescue = spec.is_some_and(|spec| spec.made_by != Maker::Guard);
+        let is_rescue = intent.spec().is_some_and(|spec| spec.made_by != Maker::Guard);
         let is_skipped =
             self.live.annotations.contains_key(SKIP) || self.desired.skipped.contains(&key);
         if let Some(signed) = self.signed_after_restore() {
@@ -114,28 +118,22 @@ impl LivePair<'_> {
                 );
                 return self.release(Skip::Leave, intent.spec(), &why);
             }
-            Intent::StandBy(spec) => return self.stand_by(Some(spec)),
-            Intent::Keep | Intent::Cover(_) if self.is_stepping_back() => {
-                return self.stand_by(None);
-            }
             Intent::Cover(spec) if let Some(fallback) = self.fallback(spec) => {
                 let status = Pending.because("its twin was missing");
                 return self.shaped(Some(fallback), Conditions::Leave, status);
             }
-            Intent::Protect(_) | Intent::Keep | Intent::Cover(_) => {}
+            Intent::Protect(_) | Intent::Finish(_) | Intent::Keep | Intent::Cover(_) => {}
         }
-        let mut record =
-            match (self.record(spec), spec.and_then(|_| twin::name_obstacle(&key.name))) {
-                (Err(why), _) | (_, Some(why)) => {
-                    return DesiredPair::frozen(key, Refused.because(why));
-                }
-                (Ok(None), None) => {
-                    return DesiredPair::frozen(key, Pending.because("no twin exists yet"));
-                }
-                (Ok(Some(record)), None) => record,
-            };
-        if let Some(spec) = spec.filter(|_| !is_rescue || self.is_stepping_back()) {
-            record.standby = spec.standby.clone();
+        let record = match self.record(spec) {
+            Err(why) => return DesiredPair::frozen(key, Refused.because(why)),
+            Ok(None) => return DesiredPair::frozen(key, Pending.because("no twin exists yet")),
+            Ok(Some(record)) => record,
+        };
+        if record.is_stepping_back() {
+            return self.step_back(record, spec);
+        }
+        if let Some(why) = spec.and_then(|_| twin::name_obstacle(&key.name)) {
+            return DesiredPair::frozen(key, Refused.because(why));
         }
         if let Some(why) = self.live.entries.iter().find_map(twin::obstacle) {
             // Half of a mutating configuration in the twin would run out of order.
@@ -143,30 +141,54 @@ impl LivePair<'_> {
             let conditions = if keeps_the_rest { Conditions::Add } else { Conditions::Remove };
             return self.shaped(Some(record), conditions, Refused.because(why));
         }
-        let is_abandoned = self.is_inline_abandoned(Some(&record));
-        let why = match (record.settings.address.is_some(), record.settings.mode, is_abandoned) {
-            (false, ..) => "critical requests skip the webhook: no guard serves the twin",
-            (true, Mode::Inline, false) => "inline: every request goes through the guard",
-            (true, Mode::Inline, true) => {
-                "split, since someone else changed the clientConfig that inline had written"
+        let status = self.status(&record, not_inline.flatten());
+        let pair = self.shaped(Some(record), Conditions::Add, status);
+        DesiredPair { original: pair.original.map(unmarked), ..pair }
+    }
+
+    /// What holds once the twin has this record, and the original its conditions.
+    fn status(&self, record: &Record, not_inline: Option<&str>) -> Status {
+        let name = shell_word(&self.live.key.name);
+        let is_inline = record.settings.mode == Mode::Inline;
+        let why: String = match record.position.stage {
+            Stage::Resting => "standby, with a lifeline for a cold start".into(),
+            Stage::Overriding => {
+                "standby: critical requests go to the twin, since an override may apply".into()
             }
-            (true, ..) => "split: critical requests go through the guard",
-        };
-        let why = match &record.standby {
-            Some(Engagement::Engaged { why, .. }) => format!("standby, engaged: {why}"),
-            _ if let Some(why) = not_inline.flatten() => {
+            Stage::Engaged => {
+                let why = record.position.fault().map(|mark| mark.why.as_str());
+                format!(
+                    "standby, engaged: {}",
+                    why.unwrap_or("it steps back once no fault has shown for a while")
+                )
+            }
+            Stage::Rescued => "standby, engaged: someone ran `rescue`".into(),
+            Stage::Skipped => {
+                return Partial.because(format!(
+                    "critical requests skip the webhook even when it answers; end that with `webhook-guard rescue {name} --undo`"
+                ));
+            }
+            Stage::Split if record.settings.address.is_none() => {
+                "critical requests skip the webhook: no guard serves the twin".into()
+            }
+            Stage::Split if let Some(why) = not_inline => {
                 format!("split, and not inline, since {why}")
             }
-            _ => why.to_owned(),
+            Stage::Split if is_inline && self.is_inline_abandoned(Some(record)) => {
+                "split, since someone else changed the clientConfig that inline had written".into()
+            }
+            Stage::Split if is_inline => "inline: every request goes through the guard".into(),
+            Stage::Split => "split: critical requests go through the guard".into(),
         };
-        let pair = self.shaped(Some(record), Conditions::Add, Protected.because(why));
-        DesiredPair { original: pair.original.map(unmarked), ..pair }
+        Protected.because(why)
     }
 
     /// The spec as this original can have it, with the reason where that rules out `inline`.
     fn fitted(&self, spec: &TwinSpec) -> (TwinSpec, Option<&'static str>) {
         let mut spec = spec.clone();
-        let (Mode::Inline, Some(address)) = (spec.settings.mode, &spec.settings.address) else {
+        let (Mode::Inline, Stage::Split, Some(address)) =
+            (spec.settings.mode, spec.position.stage, &spec.settings.address)
+        else {
             return (spec, None);
         };
         // While the rules change, the record holds the old ones too.
@@ -212,7 +234,12 @@ impl LivePair<'_> {
     /// Marks the twin before the condition goes. Otherwise a replica with an older config would take
     /// the removal for a revert, and put the condition back after the twin is deleted.
     fn announce_withdrawal(&self, stamp: i64) -> DesiredPair {
-        self.annotate_twin(Released.because(UNLISTED), |it| Record { withdrawn: true, stamp, ..it })
+        self.annotate_twin(Released.because(UNLISTED), |it| Record {
+            format: FORMAT,
+            withdrawn: true,
+            stamp,
+            ..it
+        })
     }
 
     fn annotate_twin(&self, status: Status, change: impl FnOnce(Record) -> Record) -> DesiredPair {
@@ -227,35 +254,29 @@ impl LivePair<'_> {
     /// The record for a new twin where a condition has lost its own, and this replica is on hold.
     fn fallback(&self, spec: &TwinSpec) -> Option<Record> {
         let has_condition = self.live.entries.iter().any(has_condition);
-        // Stamp 0 lets any other spec replace it. `split` leaves the original's clientConfig alone.
-        let settings = Settings { mode: Mode::Split, ..spec.settings.clone() };
-        (self.stored.is_none() && has_condition)
-            .then(|| self.first_record(&TwinSpec { stamp: 0, settings, ..spec.clone() }))
+        // Stamp 0 lets any other spec replace it.
+        let mut spec = TwinSpec { stamp: 0, ..spec.clone() };
+        if spec.settings.mode == Mode::Inline {
+            spec.settings.mode = Mode::Split;
+        }
+        (self.stored.is_none() && has_condition).then(|| self.first_record(&spec))
     }
 
-    fn is_stepping_back(&self) -> bool {
-        self.stored.as_ref().is_some_and(|it| it.standby == Some(Engagement::SteppingBack))
-    }
-
-    fn stand_by(&self, spec: Option<&TwinSpec>) -> DesiredPair {
-        let key = &self.live.key;
-        let record = match (spec, self.record(spec)) {
-            (_, Err(why)) => return DesiredPair::frozen(key.clone(), Refused.because(why)),
-            (Some(spec), _) if self.stored.is_none() => self.fallback(spec),
-            (_, Ok(record)) => record,
-        };
+    /// Takes away the guard's own conditions, and the twin unless the owner ships one.
+    fn step_back(&self, record: Record, spec: Option<&TwinSpec>) -> DesiredPair {
         // Said now, and not first in an outage.
         let obstacle = self.live.entries.iter().find_map(twin::obstacle);
-        let status = match obstacle.or(twin::name_obstacle(&key.name)) {
+        let status = match obstacle.or(twin::name_obstacle(&self.live.key.name)) {
             Some(why) => Refused.because(why),
             None => Protected.because("standby: nothing changes while the webhook works"),
         };
-        let marked = |record| Record { standby: Some(Engagement::SteppingBack), ..record };
-        let is_markable = self.stored.as_ref().is_some_and(|it| it.made_by != Maker::Render);
-        if is_markable && !self.is_stepping_back() {
-            self.annotate_twin(status, marked)
-        } else {
-            self.shaped(record.map(marked), Conditions::Remove, status)
+        match &self.stored {
+            None => {
+                self.shaped(spec.and_then(|spec| self.fallback(spec)), Conditions::Remove, status)
+            }
+            // Stored before the conditions go, so that no replica takes that for the owner's revert.
+            Some(stored) if !stored.is_stepping_back() => self.annotate_twin(status, |_| record),
+            Some(_) => self.shaped(Some(record), Conditions::Remove, status),
         }
     }
 
@@ -282,52 +303,13 @@ impl LivePair<'_> {
         pair
     }
 
-    /// The record that the twin should have: the stored one, or one from `spec` where that takes
-    /// precedence. The error says why this spec may not change the twin.
+    /// The record that the twin should have. The error says why this spec may not change the twin.
     fn record(&self, spec: Option<&TwinSpec>) -> Result<Option<Record>, String> {
-        let (Some(spec), stored) = (spec, self.stored.clone()) else {
-            return Ok(self.stored.clone());
-        };
-        let Some(stored) = stored else { return Ok(Some(self.first_record(spec))) };
-        let takes_over = match (spec.made_by, stored.made_by) {
-            _ if stored.withdrawn => !self.is_withdrawn(Some(spec)),
-            (Maker::Guard, Maker::Guard) if stored.guard != spec.guard => {
-                return Err(format!(
-                    "another guard, {}, holds its twin; remove it from that guard's list, or run `webhook-guard release`",
-                    stored.guard.unwrap_or_default()
-                ));
-            }
-            (Maker::Guard, Maker::Guard) | (Maker::Rescue, Maker::Rescue) => {
-                spec.stamp >= stored.stamp && spec.settings != stored.settings
-            }
-            (Maker::Guard, Maker::Rescue) => true,
-            // Git owns a rendered twin's rules; the guard only fills in where it is.
-            (Maker::Guard, Maker::Render) => {
-                let mut next = stored;
-                next.settings.address = spec.settings.address.clone();
-                let mut rendered = self.live.entries.iter().filter_map(|it| it.condition(RENDERED));
-                if rendered.any(|it| Installation::named_in(it).is_some()) {
-                    next.settings.scope.installation = spec.settings.scope.installation.clone();
-                }
-                return Ok(Some(next));
-            }
-            // A guard keeps its twin, and takes on the namespaces that were named to `rescue`.
-            (Maker::Rescue, Maker::Guard) => {
-                let mut next = stored.clone();
-                next.settings.scope.rescued.extend(spec.settings.scope.rescued.clone());
-                let is_wider = next.settings != stored.settings;
-                next.retiring.extend(is_wider.then_some(stored.settings.scope));
-                return Ok(Some(next));
-            }
-            _ => false,
-        };
-        if !takes_over {
-            return Ok(Some(stored));
+        match (spec, &self.stored) {
+            (Some(spec), Some(stored)) => precedence::merged(spec, stored, self.live).map(Some),
+            (Some(spec), None) => Ok(Some(self.first_record(spec))),
+            (None, stored) => Ok(stored.clone()),
         }
-        let Record { token, mut retiring, inlined, inline_abandoned, .. } = stored;
-        retiring.push(stored.settings.scope);
-        retiring.retain(|scope| *scope != spec.settings.scope);
-        Ok(Some(Record { retiring, inlined, inline_abandoned, ..spec.record(token) }))
     }
 
     fn first_record(&self, spec: &TwinSpec) -> Record {

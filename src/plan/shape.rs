@@ -1,10 +1,14 @@
 //! Given a twin's record: the conditions that the original gets, and the twin that covers them.
 
 use super::{Desired, twin};
-use crate::model::annotations::{self, AKS_OPT_OUT, GARDENER_OPT_OUT, Maker, Mode, RECORD, Record};
+use crate::model::annotations::{self, AKS_OPT_OUT, CA_INJECTION, GARDENER_OPT_OUT, RECORD};
 use crate::model::conditions::{self, RENDERED};
 use crate::model::inline::{self, Restored};
 use crate::model::installation::Installation;
+use crate::model::ownership::Ownership;
+use crate::model::record::{FORMAT, Maker, Mode, Record, Scope};
+use crate::model::stage::{Path, Stage};
+use crate::model::twin_entry::original_name;
 use crate::model::{Configuration, Entry};
 
 pub struct LivePair<'a> {
@@ -12,6 +16,7 @@ pub struct LivePair<'a> {
     pub twin: Option<&'a Configuration>,
     pub stored: Option<Record>,
     pub restored: Restored,
+    pub ownership: Ownership<'a>,
     pub desired: &'a Desired,
 }
 
@@ -49,17 +54,6 @@ impl LivePair<'_> {
         self.restored.is_tampered || record.is_some_and(|it| it.inline_abandoned)
     }
 
-    /// Whether the owner's source holds the condition that has our name, so that it is not ours to change.
-    fn is_shipped(&self, entry: &Entry, is_adding: bool) -> bool {
-        let Some(text) = conditions::unsigned_condition(entry) else { return false };
-        // A twin with an owner reference shows that the condition was ours, so strange text is an edit.
-        let is_edit = is_adding
-            && self.twin.is_some_and(|twin| twin.owner.is_some())
-            && !conditions::is_whole_form(text);
-        let is_rendered = self.stored.as_ref().is_some_and(|it| it.made_by == Maker::Render);
-        is_rendered || conditions::is_foreign(self.live, entry) && !is_edit
-    }
-
     pub fn shape(&self, record: Option<Record>, conditions: Conditions) -> Shape {
         let mut original = self.restored.original.clone();
         let adding = record.as_ref().filter(|_| conditions == Conditions::Add);
@@ -76,14 +70,16 @@ impl LivePair<'_> {
             _ if adding.is_none() && covered.iter().all(Vec::is_empty) => {}
             None => twin = self.twin.cloned(),
             Some(mut record) => {
+                record.format = FORMAT;
                 // Narrow the twin only after the original has the new rules. That write changed its
                 // resourceVersion, so no planner with the old rules can still write their condition.
                 if is_settled {
                     record.retiring.clear();
                 }
                 cover_retiring(&mut covered, &original, &record);
-                let is_inline =
-                    conditions == Conditions::Add && record.settings.mode == Mode::Inline;
+                let is_inline = conditions == Conditions::Add
+                    && record.settings.mode == Mode::Inline
+                    && record.position.stage == Stage::Split;
                 record.inline_abandoned =
                     record.settings.mode == Mode::Inline && self.is_inline_abandoned(Some(&record));
                 record.inlined =
@@ -109,23 +105,24 @@ impl LivePair<'_> {
         adding: Option<&Record>,
     ) -> (Vec<Vec<String>>, bool) {
         let (mut covered, mut is_any_shipped) = (Vec::new(), false);
+        let scope = adding.map(Record::in_force);
         for entry in &mut original.entries {
             let rendered = entry.condition(RENDERED);
             // One that asks about another installation may have lapsed, so ours goes beside it.
-            let needs_ours = |record: &&Record| {
-                let ours = record.settings.scope.installation.as_ref();
+            let needs_ours = |scope: &&Scope| {
+                let ours = scope.installation.as_ref();
                 rendered
                     .is_none_or(|it| Installation::named_in(it).is_some_and(|it| Some(&it) != ours))
             };
-            let desired = adding
-                .filter(|_| twin::obstacle(entry).is_none())
+            let desired = scope
+                .as_ref()
+                .filter(|scope| scope.is_for(entry) && twin::obstacle(entry).is_none())
                 .filter(needs_ours)
-                .map(|record| record.settings.scope.cel_for(entry));
+                .map(|scope| scope.cel_for(entry));
             let mut expressions =
                 Vec::from_iter(conditions::guard_conditions(entry).map(conditions::excluded_by));
-            let is_shipped = self.is_shipped(entry, desired.is_some());
-            is_any_shipped |= is_shipped || rendered.is_some();
-            if !is_shipped && conditions != Conditions::Leave {
+            is_any_shipped |= self.ownership.ships(entry);
+            if !self.ownership.holds_our_name(entry) && conditions != Conditions::Leave {
                 let ours =
                     desired.as_deref().map(|it| conditions::signed(&conditions::excluding(it)));
                 conditions::set_condition(entry, ours);
@@ -163,13 +160,28 @@ impl LivePair<'_> {
         if self.stored.as_ref().is_none_or(is_due) {
             annotations::write(&mut next, RECORD, record);
         }
+        // An injector sets every entry's bundle, so it must keep away from one that calls the guard.
+        let is_direct = |entry: &Entry| record.path(original_name(&entry.name)) == Path::Direct;
+        let is_all_direct = next.entries.iter().all(is_direct);
+        for name in CA_INJECTION {
+            match self.live.annotations.get(name) {
+                Some(value) if is_all_direct => next.annotations.insert(name.into(), value.clone()),
+                _ => next.annotations.remove(name),
+            };
+        }
         next.annotations.insert(AKS_OPT_OUT.into(), "true".into());
         next.labels.insert(GARDENER_OPT_OUT.into(), "true".into());
         next
     }
 
     fn ca_bundle(&self) -> Option<&str> {
-        self.desired.ca_bundle.as_deref().or_else(|| self.twin?.ca_bundle())
+        let stored = || {
+            let record = self.stored.as_ref()?;
+            let calls_guard =
+                |entry: &&Entry| record.path(original_name(&entry.name)) == Path::Guard;
+            self.twin?.entries.iter().find(calls_guard)?.client_config.ca_bundle.as_deref()
+        };
+        self.desired.ca_bundle.as_deref().or_else(stored)
     }
 }
 
@@ -177,7 +189,8 @@ impl LivePair<'_> {
 fn cover_retiring(covered: &mut [Vec<String>], original: &Configuration, record: &Record) {
     let entries = original.entries.iter().zip(covered);
     for (entry, expressions) in entries.filter(|(_, expressions)| !expressions.is_empty()) {
-        expressions.extend(record.retiring.iter().map(|scope| scope.cel_for(entry)));
+        let retiring = record.retiring.iter().filter(|scope| scope.is_for(entry));
+        expressions.extend(retiring.map(|scope| scope.cel_for(entry)));
         expressions.sort();
         expressions.dedup();
     }

@@ -25,6 +25,7 @@ pub fn critical(rules: &Rules) -> String {
     if !rules.except.is_empty() {
         expression = format!("({expression}) &&\n!({})", any_rule(rules.except.iter().cloned()));
     }
+    let expression = confined(rules, expression);
     // CEL has no `let`: `[value].exists(name, …)` stands in for it.
     format!("{}\n[{USER}].exists(user,\n{expression})))", opening())
 }
@@ -76,9 +77,24 @@ pub fn critical_among(rules: &Rules, meets: impl Fn(Option<&str>, Operation) -> 
     // Exceptions are never narrowed, which would call more requests critical.
     match (parts.join(" ||\n"), any_rule_inline(rules.except.iter().cloned())) {
         (none, _) if none.is_empty() => "false".into(),
-        (any, Some(except)) => format!("({any}) &&\n!({except})"),
-        (any, None) => any,
+        (any, Some(except)) => confined(rules, format!("({any}) &&\n!({except})")),
+        (any, None) => confined(rules, any),
     }
+}
+
+const CONFINED: &str = "(has(request.namespace) ? ";
+
+/// The test comes first, so that a tenant's request gets no further. For a Namespace object,
+/// the apiserver gives its name as the request's namespace.
+fn confined(rules: &Rules, expression: String) -> String {
+    let Some(within) = &rules.within else { return expression };
+    let is_inside = any_pattern("request.namespace", within);
+    format!("{CONFINED}{is_inside} : !({})) &&\n({expression})", is_core("namespaces"))
+}
+
+/// Whether this text comes from rules with a `within`, as only the lifeline's have.
+pub fn is_confined(expression: &str) -> bool {
+    expression.contains(CONFINED)
 }
 
 /// A CEL string literal.
@@ -174,7 +190,7 @@ fn absorb(kept: &mut Rule, rule: &mut Rule) -> bool {
     }
 }
 
-fn clause(rule: &Rule) -> String {
+pub(super) fn clause(rule: &Rule) -> String {
     let has_groups = "has(request.userInfo.groups) && request.userInfo.groups";
     let groups = |list| format!("{has_groups}.exists(g, {})", any_pattern("g", list));
     let tests = [

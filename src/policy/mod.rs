@@ -2,6 +2,7 @@
 
 pub mod cel;
 pub mod decision;
+pub mod lifeline;
 mod overrides;
 mod pattern;
 pub mod platforms;

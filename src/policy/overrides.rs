@@ -55,6 +55,10 @@ impl Override {
         })
     }
 
+    pub fn is_for_route(&self, route: &str) -> bool {
+        self.routes.is_empty() || self.routes.iter().any(|name| name == route)
+    }
+
     pub fn applies(
         &self,
         route: &str,
@@ -63,7 +67,7 @@ impl Override {
         now: Timestamp,
     ) -> bool {
         !self.is_expired(now)
-            && (self.routes.is_empty() || self.routes.iter().any(|name| name == route))
+            && self.is_for_route(route)
             && denial.contains(&self.denial)
             && self.rule.matches(request)
     }

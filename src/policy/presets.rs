@@ -89,7 +89,7 @@ impl Critical {
 
     /// With `installed`, `cni` loses the rules that a tenant could step into by making a namespace,
     /// and `platforms` stands for those that were found.
-    pub fn rules(&self, installed: Option<&Installed>) -> Rules {
+    pub(super) fn preset_rules(&self, installed: Option<&Installed>) -> Vec<Rule> {
         let of = |preset: &str, rule: &Rule| Rule {
             name: format!("{preset}/{}", rule.name),
             ..rule.clone()
@@ -113,14 +113,14 @@ impl Critical {
                 list.extend(rules.filter_map(|rule| found.narrowed(&rule)));
             }
         }
-        let machines = (!self.people).then(|| machines(&list)).flatten();
+        list
+    }
+
+    pub fn rules(&self, installed: Option<&Installed>) -> Rules {
+        let mut list = self.preset_rules(installed);
+        let machines = if self.people { None } else { machines(&list) };
         list.extend(named("rules", &self.rules));
-        Rules {
-            list,
-            except: named("except", &self.except).collect(),
-            machines,
-            open_to_tenants: None,
-        }
+        Rules { list, except: named("except", &self.except).collect(), machines, within: None }
     }
 
     fn names(&self, preset: &str) -> bool {
@@ -151,7 +151,7 @@ fn named<'a>(key: &'a str, rules: &'a [Rule]) -> impl Iterator<Item = Rule> {
 }
 
 /// Kubernetes' own users, and those of the presets in force.
-fn machines(presets: &[Rule]) -> Option<Patterns> {
+pub(super) fn machines(presets: &[Rule]) -> Option<Patterns> {
     let mut all = Vec::from_iter(MACHINES.iter().flat_map(|it| Pattern::try_from(it.to_string())));
     for user in presets.iter().flat_map(|rule| &rule.users).flat_map(Patterns::iter) {
         if !all.iter().any(|known| known.matches(user.as_str())) {

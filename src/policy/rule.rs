@@ -34,9 +34,9 @@ pub struct Rules {
     /// Where given, the only users for whom a rule that names no user or group holds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machines: Option<Patterns>,
-    /// The name of a rule whose namespaces are critical although tenants may write in them.
-    #[serde(skip)]
-    pub open_to_tenants: Option<&'static str>,
+    /// Where given, nothing in any other namespace is critical, nor is any other Namespace object.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub within: Option<Patterns>,
 }
 
 /// Why a request is critical.
@@ -61,17 +61,33 @@ impl Rules {
     pub fn classify(&self, request: &Envelope) -> Option<Criticality> {
         let is_machine = self.machines.as_ref().is_none_or(|it| it.matches(&request.user));
         let holds = |rule: &Rule| (is_machine || rule.names_someone()) && rule.matches(request);
-        let rule =
-            self.list.iter().position(holds).filter(|_| self.exception(request).is_none())?;
+        let rule = self.list.iter().position(holds)?;
+        if !self.is_within(request) || self.exception(request).is_some() {
+            return None;
+        }
         let owns_namespace = |rule: &Rule| {
-            rule.namespaces.is_some()
-                && !rule.names_someone()
-                && self.open_to_tenants != Some(&rule.name)
-                && rule.matches(request)
+            rule.namespaces.is_some() && !rule.names_someone() && rule.matches(request)
         };
         let beyond_tenants =
             request.namespace.is_empty() || self.list[rule..].iter().any(owns_namespace);
         Some(Criticality { rule, beyond_tenants, is_heartbeat: request.is_heartbeat() })
+    }
+
+    fn is_within(&self, request: &Envelope) -> bool {
+        let Some(within) = &self.within else { return true };
+        if request.resource.split('/').next() == Some("namespaces") {
+            within.matches(&request.name)
+        } else {
+            request.namespace.is_empty() || within.matches(&request.namespace)
+        }
+    }
+
+    /// Adds a rule that holds in its own namespaces, whatever `within` was.
+    pub fn add(&mut self, rule: Rule) {
+        if let (Some(within), Some(namespaces)) = (&mut self.within, &rule.namespaces) {
+            within.add(namespaces);
+        }
+        self.list.push(rule);
     }
 
     /// An exception need not name a guarded kind of request in order to cover it.
@@ -87,10 +103,12 @@ impl Rules {
     pub fn widened(mut self, other: Self) -> Self {
         self.list.extend(other.list);
         self.except.retain(|rule| other.except.contains(rule));
-        self.machines = self.machines.zip(other.machines).map(|(mut ours, theirs)| {
+        let union = |(mut ours, theirs): (Patterns, Patterns)| {
             ours.add(&theirs);
             ours
-        });
+        };
+        self.machines = self.machines.zip(other.machines).map(union);
+        self.within = self.within.zip(other.within).map(union);
         self
     }
 
@@ -119,7 +137,7 @@ impl Rule {
         Some(Self { name: name.to_owned(), namespaces: Some(namespaces), ..Self::default() })
     }
 
-    fn names_someone(&self) -> bool {
+    pub(super) fn names_someone(&self) -> bool {
         self.users.is_some() || self.groups.is_some()
     }
 

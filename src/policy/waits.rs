@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::Rules;
 use crate::admission::Envelope;
 
 /// The apiserver's `?timeout=`, which is what it has left, rounded *up* to whole seconds.
@@ -9,11 +10,24 @@ use crate::admission::Envelope;
 pub struct Timeout(Duration);
 
 /// What bounds the waits on one route, beside each request's own timeout.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Waits {
     pub max_wait: Option<Duration>,
     /// The entry's `timeoutSeconds`, which a static route does not know.
     pub entry_timeout: Option<Duration>,
+    /// `None` on a static route.
+    pub twin: Option<TwinWaits>,
+}
+
+/// How long the twin's entries let each kind of request wait.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TwinWaits {
+    pub lifeline: Rules,
+    pub for_lifeline: Duration,
+    /// These three are for requests outside the lifeline.
+    pub for_leases: Duration,
+    pub for_nodes: Duration,
+    pub for_others: Duration,
 }
 
 /// 1s, since the apiserver rounds `?timeout=` up, and 250ms for the answer to reach it.
@@ -58,20 +72,44 @@ impl Timeout {
     }
 }
 
+impl TwinWaits {
+    /// `None` for a heartbeat from the lifeline, whose caller must get an answer in time.
+    fn for_request(&self, request: &Envelope) -> Option<Duration> {
+        match (self.lifeline.classify(request).is_some(), request.is_heartbeat()) {
+            (true, true) => None,
+            (true, false) => Some(self.for_lifeline),
+            (false, true) if request.resource.starts_with("nodes") => Some(self.for_nodes),
+            (false, true) => Some(self.for_leases),
+            (false, false) => Some(self.for_others),
+        }
+    }
+}
+
 impl Waits {
-    pub fn for_critical(self, timeout: Timeout, request: &Envelope) -> Duration {
+    /// Behind a twin, a caller's own short timeout is no ground for a bypass: the guard waits until
+    /// the caller gives up. The exceptions are a webhook that `is_down`, and the lifeline's heartbeats.
+    pub fn for_critical(
+        &self,
+        timeout: Timeout,
+        request: &Envelope,
+        is_down: impl FnOnce() -> bool,
+    ) -> Duration {
         let is_short = request.is_heartbeat() && self.entry_timeout.is_none();
         let bound = self.max_wait.unwrap_or(if is_short { HEARTBEAT_WAIT } else { MAX_TIMEOUT });
-        timeout.less_margin().min(bound)
+        let in_time = timeout.less_margin();
+        match self.twin.as_ref().and_then(|twin| twin.for_request(request)) {
+            Some(wait) if !is_down() => wait.min(bound),
+            _ => in_time.min(bound),
+        }
     }
 
     /// How long the apiserver would have waited without the guard.
-    pub fn own(self, timeout: Timeout) -> Duration {
+    pub fn own(&self, timeout: Timeout) -> Duration {
         self.entry_timeout.unwrap_or(timeout.0)
     }
 
     /// For a call that nobody waits for. It is long, so that a webhook with a backlog gets to it.
-    pub fn for_trial(self, timeout: Timeout) -> Duration {
+    pub fn for_trial(&self, timeout: Timeout) -> Duration {
         self.own(timeout).max(DEFAULT)
     }
 }
@@ -87,16 +125,39 @@ mod tests {
 
     fn critical(waits: Waits, timeout: Timeout, resource: &str) -> u128 {
         let request = Envelope::sample("u", Operation::Update, resource, "");
-        waits.for_critical(timeout, &request).as_millis()
+        waits.for_critical(timeout, &request, || false).as_millis()
+    }
+
+    #[test]
+    fn behind_a_twin_a_callers_timeout_hurries_only_the_lifelines_heartbeats_and_a_webhook_that_is_down()
+     {
+        let [for_lifeline, for_leases, for_nodes, for_others] =
+            [3, 4, 5, 6].map(Duration::from_secs);
+        let lifeline = crate::policy::Policy::default().lifeline(None);
+        let twin = Some(TwinWaits { lifeline, for_lifeline, for_leases, for_nodes, for_others });
+        let waits = Waits { max_wait: None, entry_timeout: seconds(10), twin };
+        let leases = "leases.coordination.k8s.io";
+        for (user, resource, is_down, millis) in [
+            ("ann", "pods", false, 6000),
+            ("ann", "nodes/status", false, 5000),
+            ("ann", leases, false, 4000),
+            ("system:kube-scheduler", "pods/binding", false, 3000),
+            ("system:kube-scheduler", leases, false, 750),
+            ("ann", "pods", true, 750),
+        ] {
+            let request = Envelope::sample(user, Operation::Update, resource, "kube-system");
+            let wait = waits.for_critical(Timeout::of_seconds(2), &request, || is_down);
+            assert_eq!(wait.as_millis(), millis, "{user} {resource} {is_down}");
+        }
     }
 
     #[test]
     fn only_max_wait_and_a_static_routes_heartbeats_wait_less_than_the_timeout_allows() {
         let waits = |max_wait, entry_timeout| {
-            let waits = Waits { max_wait, entry_timeout };
+            let waits = Waits { max_wait, entry_timeout, twin: None };
             let timeout = Timeout::of_seconds(30);
             ["pods", "nodes/status", "leases.coordination.k8s.io"]
-                .map(|it| critical(waits, timeout, it))
+                .map(|it| critical(waits.clone(), timeout, it))
         };
         assert_eq!(waits(None, None), [28_750, 3000, 3000]);
         assert_eq!(waits(None, seconds(10)), [28_750; 3]);
@@ -116,7 +177,8 @@ mod tests {
     #[test]
     fn a_trial_has_the_webhooks_own_timeout_and_at_least_ten_seconds() {
         let trial = |entry_timeout, timeout| {
-            Waits { max_wait: seconds(1), entry_timeout }.for_trial(Timeout::of_seconds(timeout))
+            Waits { max_wait: seconds(1), entry_timeout, twin: None }
+                .for_trial(Timeout::of_seconds(timeout))
         };
         let all = [trial(None, 1), trial(None, 20), trial(seconds(30), 4)];
         assert_eq!(all.map(|it| it.as_secs()), [10, 20, 30]);
@@ -127,7 +189,7 @@ mod tests {
         let waits = |query| {
             let timeout = Timeout::from_query(query);
             (
-                critical(Waits { max_wait: seconds(3), entry_timeout: None }, timeout, "pods"),
+                critical(Waits { max_wait: seconds(3), ..Waits::default() }, timeout, "pods"),
                 timeout.for_ordinary().as_millis(),
             )
         };

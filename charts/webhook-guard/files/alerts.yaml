@@ -98,8 +98,8 @@ groups:
         for: 15m
         labels: {severity: info}
         annotations:
-          summary: "{{ $labels.configuration }} cannot be split for good: {{ $labels.reason }}."
-          description: It is on standby, so it is covered only while a guard runs. `webhook-guard status` has the way back.
+          summary: "The protection of {{ $labels.configuration }} is limited: {{ $labels.reason }}."
+          description: It is on standby, whatever its mode. `webhook-guard status` says what is limited, and how to lift that.
 
       - alert: WebhookGuardCycle
         expr: max by (cluster, namespace, job, configuration) (webhook_guard_cycle) == 1
@@ -107,7 +107,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.configuration }} and another webhook gate each other's pods."
-          description: "If they go down together, the guard will not bring them back. Add {name: {{ $labels.configuration }}, mode: standby} to `protect`."
+          description: "If they go down together, the guard will not bring them back. `webhook-guard status` prints the values to add."
 
       - alert: WebhookGuardEndpointDown
         expr: >-
@@ -198,7 +198,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: An apiserver cannot call the guard.
-          description: Critical requests skip protected webhooks, even healthy ones. Check the path to the guard's port.
+          description: Bypasses are not recorded, and under split critical requests skip even healthy webhooks. Check the path to the guard's port.
 
       # The apiserver makes this series at the first failure, and increase() would miss that one.
       - alert: WebhookGuardFailingOpen
@@ -220,7 +220,7 @@ groups:
       - alert: WebhookGuardProtectionMissing
         expr: >-
           max by (cluster, namespace, job, configuration)
-          (webhook_guard_protected{state!~"protected|observed|contested"}) == 1
+          (webhook_guard_protected{state!~"protected|partial|observed|contested"}) == 1
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -234,7 +234,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The owner of {{ $labels.configuration }} keeps removing its protection.
-          description: It is on standby. For a split, have the owner ship what `webhook-guard render {{ $labels.configuration }}` prints.
+          description: It is on standby, and its lifeline may be missing. Have the owner ship what `webhook-guard render {{ $labels.configuration }}` prints.
 
       - alert: WebhookGuardConfigInvalid
         expr: min by (cluster, namespace, job) (webhook_guard_config_valid) == 0

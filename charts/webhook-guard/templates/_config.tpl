@@ -93,6 +93,9 @@ to, and what it reads only `atStart`. One pass makes all, so that every path in 
   {{- with $scope.discovers -}}
     {{- $_ := set $cluster "discover" (dict "mode" . "exclude" (dig "exclude" list ($values.discover | default dict))) -}}
   {{- end -}}
+  {{- if not (include "webhook-guard.isOn" $values.lifeline) -}}
+    {{- $_ := set $cluster "lifeline" false -}}
+  {{- end -}}
   {{- range $key := list "disengageAfter" "wakeWorkloads" "record" -}}
     {{- with get $values $key -}}
       {{- $_ := set $cluster $key . -}}

@@ -64,7 +64,7 @@ A twin outlives its place in `protect` until the guard has released it, so live 
 {{- $isBroad := has $discovers (list "standby" "split") -}}
 {{- $witnesses := not (empty $discovers) -}}
 {{- range .Values.protect -}}
-  {{- $mode := .mode | default "split" -}}
+  {{- $mode := .mode | default "standby" -}}
   {{- $witnesses = or $witnesses (eq $mode "standby") (hasSuffix "*" .name) -}}
   {{- if eq $mode "observe" -}}
   {{- else if hasSuffix "*" .name -}}

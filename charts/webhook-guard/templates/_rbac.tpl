@@ -72,7 +72,7 @@ subjects:
   verbs: [list]
 - apiGroups: [""]
   resources: [namespaces]
-  verbs: [get]
+  verbs: [get, list, watch]
 {{ include "webhook-guard.eventRules" . }}
 {{- end }}
 {{- if and $scope.witnesses $scope.writes }}
@@ -106,10 +106,16 @@ subjects:
 - nonResourceURLs: [/metrics]
   verbs: [get]
 {{- end }}
-{{- if $scope.discovers }}
-- apiGroups: [""]
-  resources: [namespaces]
+{{- if and $scope.discovers $scope.writes }}
+{{- /* Read only where webhooks gate each other, to see whether an administrator vouches for their accounts. */}}
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [clusterrolebindings]
   verbs: [list, watch]
+- apiGroups: [apps]
+  resources: [daemonsets, deployments, statefulsets]
+  verbs: [list, watch]
+{{- end }}
+{{- if $scope.discovers }}
 - apiGroups: [apiregistration.k8s.io]
   resources: [apiservices]
   verbs: [list, watch]

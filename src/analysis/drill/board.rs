@@ -7,7 +7,11 @@ use super::units::{Role, Unit};
 use crate::analysis::Context;
 use crate::analysis::hook::{self, Hook};
 use crate::analysis::start::Write;
-use crate::model::timeouts;
+use crate::model::record::Record;
+use crate::model::stage::{Path, Stage};
+use crate::model::timeouts::{self, SET_APART};
+use crate::model::twin_entry::Part;
+use crate::policy::Rules;
 
 /// Units and gates are known by their places in these lists.
 pub struct Board<'a> {
@@ -18,6 +22,8 @@ pub struct Board<'a> {
     needs: Vec<Vec<usize>>,
 }
 
+/// An entry may have two: one for all that it blocks, and one for what it blocks only until the guard is up.
+#[derive(Clone)]
 pub struct Gate<'a> {
     pub hook: &'a Hook,
     pub starts_dead: bool,
@@ -39,52 +45,63 @@ impl<'a> Board<'a> {
     pub fn new(
         context: &'a Context<'_>,
         units: &'a [Unit],
-        guard: &Guard<'_>,
+        guard: &Guard,
         starts_dead: impl Fn(&Hook) -> bool,
         mut is_called: impl FnMut(&Hook, &Unit, &Write) -> bool,
     ) -> Self {
-        let gate = |hook: &'a Hook| {
-            let serves = |at: &usize| units[*at].is_server_of(hook);
-            if hook.is_twin || guard.cuts_off(hook) {
-                Gate { hook, starts_dead: guard.is_down, servers: Vec::new() }
-            } else {
-                Gate {
-                    hook,
-                    starts_dead: starts_dead(hook),
-                    servers: (0..units.len()).filter(serves).collect(),
-                }
-            }
-        };
-        let gates = Vec::from_iter(context.hooks.iter().map(gate));
+        let snapshot = context.snapshot;
+        // With no unit of its own, a guard that is not down runs all along.
+        let guard_unit =
+            units.iter().position(|unit| unit.role == Role::Guard).filter(|_| !guard.is_down);
+        let mut gates = Vec::new();
         let mut calls =
             Vec::from_iter(units.iter().map(|unit| vec![Vec::new(); unit.writes.len()]));
-        for (at, Gate { hook, starts_dead, .. }) in
-            gates.iter().enumerate().filter(|(_, it)| !it.hook.is_twin)
-        {
-            let (planned, twins) = (guard.rules(hook), twins(&gates, hook));
+        for hook in context.hooks.iter().filter(|hook| !hook.is_twin) {
+            let own = if guard.cuts_off(snapshot, hook) {
+                Gate { hook, starts_dead: true, servers: Vec::new() }
+            } else {
+                let servers = (0..units.len()).filter(|at| units[*at].is_server_of(hook)).collect();
+                Gate { hook, starts_dead: starts_dead(hook), servers }
+            };
+            let until_guard = Gate {
+                starts_dead: own.starts_dead && (guard.is_down || guard_unit.is_some()),
+                servers: own.servers.iter().copied().chain(guard_unit).collect(),
+                hook,
+            };
+            let record = snapshot.record(&hook.key());
+            let twins = twin_gates(context, record.as_ref(), &until_guard, (guard, guard_unit));
+            let (own_at, until_guard_at, twins_at) =
+                (gates.len(), gates.len() + 1, gates.len() + 2);
+            gates.extend([own, until_guard].into_iter().chain(twins));
+            if gates[own_at..].iter().all(|gate| !gate.starts_dead) {
+                continue;
+            }
+            let (at_rest, in_an_outage) = (guard.at_rest(hook), guard.in_an_outage(hook));
             for (unit, calls) in units.iter().zip(&mut calls) {
                 for (write, calls) in unit.writes.iter().zip(calls) {
-                    if !*starts_dead && twins.is_empty() || !hook.meets(context.snapshot, write) {
+                    if !hook.meets(snapshot, write) {
                         continue;
                     }
-                    let (group, resource, _) = write.request.parts();
-                    let is_planned =
-                        planned.as_ref().map(|it| it.classify(&write.request.envelope).is_some());
-                    // Which gate that may be dead gets this write: the entry's own, its twin's, or none.
-                    let called = match is_planned {
-                        // A running guard admits what its rules call critical.
-                        Some(true) if !guard.is_down => None,
-                        // The rules in `--config` replace any condition that is there now.
-                        Some(false) if guard.is_given => starts_dead.then_some(at),
-                        // A live condition leaves it to the twin, which hangs where the guard is down.
-                        _ if hook.excludes(&write.request) => twins.iter().copied().find(|it| {
-                            timeouts::is_entry_for(&gates[*it].hook.entry, (group, resource))
-                        }),
-                        // A split that is only planned has no twin here to hang.
-                        Some(true) => None,
-                        _ => starts_dead.then_some(at),
+                    let covers = |rules: &Option<Rules>| {
+                        rules
+                            .as_ref()
+                            .is_some_and(|it| it.classify(&write.request.envelope).is_some())
                     };
-                    calls.extend(called.filter(|_| is_called(hook, unit, write)));
+                    let called = match &record {
+                        // A twin that is only planned is not here to hang, and the plan would fit its timeouts.
+                        _ if covers(&at_rest) => None,
+                        // The rules in `--config` replace any condition that is there now.
+                        record if at_rest.is_none() && hook.excludes(&write.request) => {
+                            record.as_ref().and_then(|it| {
+                                Some(twins_at + twin_part(&gates[twins_at..], it, write)?)
+                            })
+                        }
+                        _ if covers(&in_an_outage) => Some(until_guard_at),
+                        _ => Some(own_at),
+                    };
+                    calls.extend(
+                        called.filter(|at| gates[*at].starts_dead && is_called(hook, unit, write)),
+                    );
                 }
             }
         }
@@ -180,13 +197,40 @@ pub fn stuck(state: &State) -> impl Iterator<Item = usize> {
     (0..state.len()).filter(|at| !state[*at])
 }
 
-/// The entries of its twin, where a guard that is down would leave them hanging.
-fn twins(gates: &[Gate<'_>], original: &Hook) -> Vec<usize> {
-    let is_copy = |Gate { hook, starts_dead, .. }: &Gate<'_>| {
-        let copied = hook.entry.name.split_once('.').map(|it| it.1);
-        hook.is_twin && *starts_dead && copied == Some(&original.entry.name) && hook.original() == original.object
-            // One that no guard serves is refused at once.
-            && hook.entry.client_config.ca_bundle.is_some()
+/// The entries of its twin, each of which hangs while what it calls is down.
+fn twin_gates<'a>(
+    context: &'a Context<'_>,
+    record: Option<&Record>,
+    original: &Gate<'a>,
+    (guard, guard_unit): (&Guard, Option<usize>),
+) -> Vec<Gate<'a>> {
+    let name = &original.hook.entry.name;
+    let is_part = |hook: &&Hook| {
+        hook.is_twin
+            && Part::of(&hook.entry.name).is_some_and(|(_, of)| of == name)
+            && hook.original() == original.hook.object
     };
-    (0..gates.len()).filter(|at| is_copy(&gates[*at])).collect()
+    let gate = |hook| match record?.path(name) {
+        Path::Direct => Some(Gate { hook, ..original.clone() }),
+        Path::Guard => {
+            let starts_dead = guard.is_down || guard_unit.is_some();
+            Some(Gate { hook, starts_dead, servers: Vec::from_iter(guard_unit) })
+        }
+        // It is refused at once.
+        Path::Nowhere => None,
+    };
+    context.hooks.iter().filter(is_part).filter_map(gate).collect()
+}
+
+/// Which of one entry's parts takes this write.
+fn twin_part(parts: &[Gate<'_>], record: &Record, write: &Write) -> Option<usize> {
+    let (group, resource, _) = write.request.parts();
+    let is_set_apart = record.position.stage == Stage::Split
+        || record.settings.lifeline.rules.classify(&write.request.envelope).is_some();
+    let apart = SET_APART.iter().find(|(apart, _)| *apart == (group, resource));
+    let own = is_set_apart.then(|| apart.map_or(Part::Lifeline, |(_, part)| *part));
+    let find = |part| {
+        parts.iter().position(|gate| Part::of(&gate.hook.entry.name).is_some_and(|it| it.0 == part))
+    };
+    own.and_then(find).or_else(|| find(Part::Main))
 }

@@ -8,12 +8,11 @@ use serde::Serialize;
 use super::board::{Board, State, stuck};
 use super::guard::Guard;
 use super::units::Role;
-use crate::analysis::Context;
 use crate::analysis::hook::Hook;
 use crate::analysis::start::Write;
+use crate::analysis::values::Addition;
+use crate::analysis::{Context, cycles};
 use crate::model::Key;
-use crate::model::annotations::Mode;
-use crate::model::coverage::{Coverage, Named};
 use crate::model::standby::is_released;
 
 #[derive(Debug, Default, Serialize)]
@@ -25,6 +24,8 @@ pub struct Change {
     pub protect: BTreeSet<String>,
     /// And the namespaces that need a rule under `critical`.
     pub namespaces: BTreeSet<String>,
+    /// All of that as values for the chart, where the guard's settings need a change.
+    pub values: Option<String>,
     /// What those would still leave blocked, so that only the webhook's owner can exempt it.
     pub beyond_the_guard: BTreeSet<String>,
     /// What else it takes before that config has any effect.
@@ -34,12 +35,7 @@ pub struct Change {
 }
 
 /// `state` is as far as the cluster gets by itself.
-pub fn smallest(
-    context: &Context<'_>,
-    board: &Board<'_>,
-    guard: &Guard<'_>,
-    state: &State,
-) -> Change {
+pub fn smallest(context: &Context<'_>, board: &Board<'_>, guard: &Guard, state: &State) -> Change {
     let mut exempt = Vec::new();
     let (mut freed, mut state) = (to_free(board, state), state.clone());
     // Each is freed only once nothing else moves, when the fewest gates are still dead.
@@ -99,81 +95,98 @@ fn to_free(board: &Board<'_>, from: &State) -> Vec<usize> {
 fn describe(
     context: &Context<'_>,
     board: &Board<'_>,
-    guard: &Guard<'_>,
+    guard: &Guard,
     exempt: &[(&Hook, usize, &Write)],
 ) -> Change {
     let mut change = Change::default();
     for (hook, _, write) in exempt {
         change.exempt.entry(hook.original().name).or_default().insert(write.request.shown());
     }
-    // Naming a webhook makes its namespace critical for the others.
-    let freed = Vec::from_iter(exempt.iter().map(|(_, unit, _)| *unit).unique());
-    let is_served = |servers: &[usize]| {
-        servers.iter().any(|it| freed.contains(it) && board.units[*it].role == Role::Webhook)
-    };
-    let served = board.gates.iter().filter(|gate| is_served(&gate.servers));
-    change.protect = change
-        .exempt
-        .keys()
-        .cloned()
-        .chain(served.map(|gate| gate.hook.object.name.clone()))
-        .collect();
-
-    let mut coverage: Coverage = guard.coverage.clone();
-    for name in &change.protect {
-        let fresh = Named {
-            name: name.clone(),
-            mode: Mode::Split,
-            own_namespace: coverage.own_namespace,
-            critical: None,
-        };
-        let named = coverage.named(name).map_or(fresh, |it| Named {
-            name: name.clone(),
-            mode: Mode::Split,
-            ..it.clone()
-        });
-        coverage.named.push(named);
-    }
-    let after = Guard::new(context.snapshot, Some(&coverage), false);
+    let mut addition = addition(context, board, guard, exempt);
+    let after = Guard::new(context.snapshot, Some(&addition.applied_to(&guard.coverage)));
     for same in
         exempt.iter().into_group_map_by(|(hook, ..)| (&hook.object, &hook.entry.name)).into_values()
     {
         let hook = same[0].0;
-        let live = context.snapshot.configurations.get(&hook.key()).filter(|_| !hook.is_twin);
-        let rules = live.map(|live| after.rules_if_protected(live, hook)).unwrap_or_default();
-        for (.., Write { request, .. }) in
-            same.into_iter().filter(|it| rules.classify(&it.2.request.envelope).is_none())
-        {
-            let namespace = &request.envelope.namespace;
-            if ["", "default"].contains(&&**namespace)
-                || hook.is_twin
-                || rules.exception(&request.envelope).is_some()
-            {
-                change.beyond_the_guard.insert(format!(
-                    "{}, at {}",
-                    request.shown(),
-                    hook.object.name
-                ))
-            } else {
-                change.namespaces.insert(namespace.clone())
-            };
+        let rules = after.in_an_outage(hook);
+        let is_released = is_any_released(context, &hook.object.name);
+        for (.., Write { request, .. }) in same.into_iter().filter(|_| !is_released) {
+            let (envelope, namespace) = (&request.envelope, &request.envelope.namespace);
+            match &rules {
+                Some(rules) if rules.classify(envelope).is_some() => {}
+                Some(rules)
+                    if !["", "default"].contains(&&**namespace)
+                        && rules.exception(envelope).is_none() =>
+                {
+                    addition.namespaces.insert(namespace.clone());
+                }
+                _ => {
+                    change.beyond_the_guard.insert(format!(
+                        "{}, at {}",
+                        request.shown(),
+                        hook.object.name
+                    ));
+                }
+            }
         }
     }
+    change.values = addition.values(&guard.coverage);
+    (change.protect, change.namespaces) = (addition.names, addition.namespaces);
+    let blocks = |key: &Key| change.exempt.contains_key(&key.name);
+    let shortfalls = guard.shortfalls.iter().filter(|(key, _)| blocks(key));
+    change.notes =
+        shortfalls.map(|(key, why)| format!("The guard cannot free {key}: {why}.")).collect();
     for name in &change.protect {
         if !change.namespaces.is_empty()
             && guard.coverage.named(name).is_some_and(|it| it.critical.is_some())
         {
             change.notes.push(format!("{name} has a `critical` of its own under cluster.protect, so the rule has to go there."));
         }
-        let mut lives =
-            Key::both(name).into_iter().filter_map(|key| context.snapshot.configurations.get(&key));
-        if lives.any(|it| is_released(&context.snapshot.configurations, it)) {
+        if is_any_released(context, name) {
             change.notes.push(format!(
                 "Guards leave {name} alone until `release --undo` takes back its release."
             ));
         }
     }
-    change.rescue =
-        context.commands.rescue(change.protect.iter().map(String::as_str), &change.namespaces);
+    let names = change.protect.iter().chain(change.exempt.keys()).map(String::as_str);
+    change.rescue = context.commands.rescue(names, &change.namespaces);
     change
+}
+
+/// All that the guard's settings lack, but for critical namespaces.
+fn addition(
+    context: &Context<'_>,
+    board: &Board<'_>,
+    guard: &Guard,
+    exempt: &[(&Hook, usize, &Write)],
+) -> Addition {
+    let mut addition = Addition { is_split: guard.is_down, ..Addition::default() };
+    for (hook, unit, write) in exempt {
+        let name = hook.original().name;
+        let rules = guard.in_an_outage(hook).filter(|_| !guard.is_down);
+        if rules.is_some_and(|rules| rules.classify(&write.request.envelope).is_some()) {
+            addition.lifelines.insert(name);
+            continue;
+        }
+        addition.names.insert(name);
+        // Naming a webhook makes its namespace critical for the others.
+        let unit = &board.units[*unit];
+        let served = context
+            .hooks
+            .iter()
+            .filter(|it| !it.is_twin && unit.role == Role::Webhook && unit.is_server_of(it));
+        addition.names.extend(served.map(|hook| hook.object.name.clone()));
+    }
+    // So that a ring gets the same cure here as from `status` and `doctor`.
+    let webhooks = cycles::webhooks(context);
+    let members = cycles::cure(&cycles::find(context, &webhooks, guard)).names;
+    if !members.is_disjoint(&addition.names) {
+        addition.names.extend(members);
+    }
+    addition
+}
+
+fn is_any_released(context: &Context<'_>, name: &str) -> bool {
+    let cluster = &context.snapshot.configurations;
+    Key::both(name).iter().filter_map(|key| cluster.get(key)).any(|live| is_released(cluster, live))
 }

@@ -1,47 +1,117 @@
-//! What a guard would let past each entry, beyond the conditions that are in the cluster now.
+//! What a guard would let past each entry, at rest and in an outage. `plan` decides both.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
+use crate::analysis::Survey;
 use crate::analysis::hook::Hook;
-use crate::analysis::risk::{Risk, risks};
-use crate::model::annotations::{Canary, INLINED, Mode};
-use crate::model::coverage::{self, Coverage, Homes};
-use crate::model::standby::is_released;
+use crate::model::annotations::{Canary, INLINED};
+use crate::model::coverage::{self, Coverage};
+use crate::model::ownership::Ownership;
+use crate::model::record::{Maker, Mode, Record, Scope, Settings};
+use crate::model::standby::{FallbackReason, Shared, is_released};
 use crate::model::{Configuration, Key, Snapshot};
+use crate::plan::{self, Access, Current, EntryFacts, Facts, Health, TwinSpec};
 use crate::policy::{Installed, Rules};
 
-pub struct Guard<'a> {
-    snapshot: &'a Snapshot,
+pub struct Guard {
     pub coverage: Coverage,
     /// From a config, which is taken to be in force; not from the cluster.
     pub is_given: bool,
+    /// It does not come back.
     pub is_down: bool,
-    installed: Installed,
-    homes: Homes,
-    risks: BTreeMap<Key, Risk>,
+    protected: BTreeMap<Key, Protected>,
+    /// Those that it covers and cannot protect, or not wholly, each with the reason.
+    pub shortfalls: BTreeMap<Key, String>,
 }
 
-impl<'a> Guard<'a> {
-    pub fn new(snapshot: &'a Snapshot, given: Option<&Coverage>, is_down: bool) -> Self {
-        let stored = Coverage::stored(&snapshot.configurations).filter(|_| given.is_none());
-        let mut installed = snapshot.installed();
-        if let Some((_, canary)) = &stored {
-            installed =
-                Installed { cnis: canary.cnis.clone(), platforms: canary.platforms.clone() };
+struct Protected {
+    at_rest: Scope,
+    in_an_outage: Scope,
+    is_inline: bool,
+}
+
+impl Guard {
+    pub fn new(snapshot: &Snapshot, given: Option<&Coverage>) -> Self {
+        let stored = Coverage::stored(&snapshot.configurations).map(|(coverage, _)| coverage);
+        let survey =
+            given.or(stored.as_ref()).map(|it| Survey::of(snapshot, it)).unwrap_or_default();
+        Self::surveyed(snapshot, given, &survey, &survey.rings.bound_in(snapshot))
+    }
+
+    pub fn surveyed(
+        snapshot: &Snapshot,
+        given: Option<&Coverage>,
+        survey: &Survey,
+        bound: &BTreeSet<String>,
+    ) -> Self {
+        let cluster = &snapshot.configurations;
+        let (stored, canary) = Coverage::stored(cluster).filter(|_| given.is_none()).unzip();
+        let installed = canary.clone().map_or_else(
+            || snapshot.installed(),
+            |it| Installed { cnis: it.cnis, platforms: it.platforms },
+        );
+        let coverage = given.cloned().or(stored).unwrap_or_default();
+        let originals = Vec::from_iter(snapshot.originals());
+        let homes = coverage.homes(&originals, |original| coverage::is_rescued(cluster, original));
+        let fallbacks = Vec::from_iter(Shared::all(cluster).flat_map(|shared| shared.fallbacks));
+
+        let (mut protected, mut shortfalls) = (BTreeMap::new(), BTreeMap::new());
+        for original in originals.iter().filter(|original| !is_released(cluster, original)) {
+            let key = &original.key;
+            let is_chosen = |mode: &Mode| {
+                *mode != Mode::Observe
+                    && (coverage.named(&key.name).is_some() || survey.risky.contains(key))
+            };
+            let Some(mode) = coverage.mode(&key.name).filter(is_chosen) else { continue };
+            let has = |reason| fallbacks.iter().any(|it| it.is_for(key) && it.reason == reason);
+            let mut peers = homes.gated_by(original);
+            peers.retain(|namespace| snapshot.may_have_namespace(namespace));
+            let starting = survey.rings.starting(original, &coverage, bound, |_| true);
+            let scope = Scope { starting, ..coverage.scope(&key.name, &installed, &peers) };
+            let mut lifeline = survey.lifeline(&coverage, key, &installed);
+            lifeline.is_copied = has(FallbackReason::ConditionCopied);
+            let spec = TwinSpec {
+                made_by: Maker::Guard,
+                guard: canary
+                    .as_ref()
+                    .map(|it| it.guard.clone())
+                    .or_else(|| Record::of(cluster, key)?.guard),
+                stamp: i64::MAX,
+                settings: Settings { mode, max_wait_ms: u64::MAX, address: None, scope, lifeline },
+                position: Default::default(),
+            };
+            let facts = Facts {
+                is_shipped: Ownership::of(cluster, original).ships_the_split(),
+                is_contested: has(FallbackReason::Contested),
+                is_copied: spec.settings.lifeline.is_copied,
+                ..Facts::new(mode, BTreeMap::new())
+            };
+            let mut at_rest = stepped(&spec, &facts, original, Health::Working);
+            // With no guard running, nothing lets a webhook's own pods past it.
+            at_rest.settings.scope.starting.clear();
+            let in_an_outage = stepped(&spec, &facts, original, Health::Failing(String::new()));
+            let scope_of = |spec: &TwinSpec| spec.record(String::new()).in_force();
+            let scopes = Protected {
+                at_rest: scope_of(&at_rest),
+                in_an_outage: scope_of(&in_an_outage),
+                is_inline: mode == Mode::Inline && facts.is_permanent(),
+            };
+            if let Some(why) = plan::refusal(cluster, key, in_an_outage) {
+                shortfalls.insert(key.clone(), why);
+                continue;
+            }
+            if facts.is_copied
+                && let Some(why) = survey.lifelines.get(key).and_then(|need| need.without_pods())
+            {
+                shortfalls.insert(key.clone(), why);
+            }
+            protected.insert(key.clone(), scopes);
         }
-        let coverage = given.cloned().or(stored.map(|it| it.0)).unwrap_or_default();
-        let is_rescued = |it: &Configuration| coverage::is_rescued(&snapshot.configurations, it);
-        let homes = coverage.homes(&Vec::from_iter(snapshot.originals()), is_rescued);
-        let risks = coverage
-            .discover
-            .as_ref()
-            .map(|_| risks(snapshot, &coverage.policy))
-            .unwrap_or_default();
-        let is_down = is_down
-            || given.is_none()
-                && (Self::has_no_pod(snapshot)
-                    || snapshot.installations.values().any(|holds| !holds));
-        Self { snapshot, coverage, is_given: given.is_some(), is_down, installed, homes, risks }
+        let is_gone =
+            Self::has_no_pod(snapshot) || snapshot.installations.values().any(|holds| !holds);
+        let is_given = given.is_some();
+        Self { coverage, is_given, is_down: is_gone && !is_given, protected, shortfalls }
     }
 
     /// Whether there is a guard behind a Service, and that has no ready endpoint.
@@ -51,41 +121,43 @@ impl<'a> Guard<'a> {
         services.any(|it| snapshot.has_no_endpoint(&it))
     }
 
-    /// What would skip the entry in an outage. `None` where this guard adds nothing.
-    pub fn rules(&self, hook: &Hook) -> Option<Rules> {
-        let live = self.snapshot.configurations.get(&hook.key())?;
-        let holds = match self.mode(hook)? {
-            Mode::Observe => false,
-            Mode::Standby => !self.is_down,
-            // A guard that is down has written all that it ever will.
-            Mode::Split | Mode::Inline => !self.is_down || self.is_given,
-        };
-        (holds && !is_released(&self.snapshot.configurations, live))
-            .then(|| self.rules_if_protected(live, hook))
+    pub fn protects_any(&self) -> bool {
+        !self.protected.is_empty()
     }
 
-    pub fn rules_if_protected(&self, live: &Configuration, hook: &Hook) -> Rules {
-        let mut peers = self.homes.gated_by(live);
-        peers.retain(|namespace| self.snapshot.may_have_namespace(namespace));
-        self.coverage
-            .scope(&live.key.name, &self.installed, &peers)
-            .rules_for(&hook.entry.client_config)
+    /// What would skip the entry once the guard runs. `None` where the guard adds nothing.
+    pub fn in_an_outage(&self, hook: &Hook) -> Option<Rules> {
+        Some(rules(&self.protected.get(&hook.key())?.in_an_outage, hook))
+    }
+
+    /// What a given config would keep in place. `None` where the conditions in the cluster count.
+    pub fn at_rest(&self, hook: &Hook) -> Option<Rules> {
+        let protected = self.protected.get(&hook.key()).filter(|_| self.is_given)?;
+        Some(rules(&protected.at_rest, hook))
     }
 
     /// Under `inline`, nothing reaches the webhook but through the guard.
-    pub fn cuts_off(&self, hook: &Hook) -> bool {
-        let live = self.snapshot.configurations.get(&hook.key());
+    pub fn cuts_off(&self, snapshot: &Snapshot, hook: &Hook) -> bool {
+        let live = snapshot.configurations.get(&hook.key());
         let is_inline = live.is_some_and(|it| it.annotations.contains_key(INLINED))
-            || self.is_given && self.mode(hook) == Some(Mode::Inline);
+            || self.is_given && self.protected.get(&hook.key()).is_some_and(|it| it.is_inline);
         self.is_down && is_inline
     }
+}
 
-    fn mode(&self, hook: &Hook) -> Option<Mode> {
-        let (name, risk) = (&hook.object.name, self.risks.get(&hook.key()));
-        match (self.coverage.mode(name).filter(|_| !hook.is_twin)?, risk) {
-            (mode, _) if self.coverage.named(name).is_some() => Some(mode),
-            (Mode::Standby, Some(Risk::Elections)) => Some(Mode::Split),
-            (mode, risk) => risk.map(|_| mode),
-        }
+/// Where a guard takes a resting configuration whose entries all have this health.
+fn stepped(spec: &TwinSpec, facts: &Facts, original: &Configuration, health: Health) -> TwinSpec {
+    let entry = EntryFacts { health, access: Access::Connects, has_override: false };
+    let entries = original.entries.iter().map(|it| (it.name.clone(), entry.clone())).collect();
+    let now = Instant::now();
+    let next = plan::step(&Current::new(None, now), &Facts { entries, ..facts.clone() }, now);
+    TwinSpec { position: next.position, ..spec.clone() }
+}
+
+fn rules(scope: &Scope, hook: &Hook) -> Rules {
+    if scope.is_for(&hook.entry) {
+        scope.rules_for(&hook.entry.client_config)
+    } else {
+        Rules::default()
     }
 }

@@ -1,6 +1,6 @@
 //! `drill`: if these webhooks die, does the cluster recover?
 //!
-//! Every node and every system pod starts anew, against dead webhooks that hang, until nothing more
+//! Every node, every system pod and the guard start anew, against dead webhooks that hang, until nothing more
 //! comes up.
 
 pub(super) mod board;
@@ -25,6 +25,7 @@ use self::units::{Role, Unit};
 use super::hook::Hook;
 use super::start::Write;
 use super::{Context, Criteria};
+use crate::model::annotations::Canary;
 use crate::model::{Gap, Snapshot, Unchecked};
 use crate::text::first_few;
 
@@ -79,8 +80,18 @@ pub fn drill(
     is_guard_down: bool,
 ) -> Drill {
     let context = Context::new(snapshot, criteria);
-    let units = units::all(&context);
-    let guard = Guard::new(snapshot, criteria.coverage.as_ref(), is_guard_down);
+    let mut units = units::all(&context);
+    let mut guard = Guard::new(snapshot, criteria.coverage.as_ref());
+    guard.is_down |= is_guard_down;
+    if guard.protects_any() && !guard.is_down {
+        let namespace = guard.coverage.policy.guard_namespace.as_deref();
+        let home = Canary::all(&snapshot.configurations).map(|(canary, _)| canary.namespace).next();
+        units::add_guard(
+            &mut units,
+            snapshot,
+            namespace.or(home.as_deref()).unwrap_or("kube-system"),
+        );
+    }
     // Entries that share a Service share its pods, and so die together.
     let named = Vec::from_iter(context.hooks.iter().filter(|it| names.contains(&it.object.name)));
     let starts_dead = |hook: &Hook| {
@@ -205,7 +216,7 @@ pub(super) fn cycle_links(board: &Board<'_>, state: &State, cycle: &[usize]) -> 
 fn assumptions(
     snapshot: &Snapshot,
     board: &Board<'_>,
-    guard: &Guard<'_>,
+    guard: &Guard,
     state: &State,
 ) -> Vec<String> {
     let mut lines = Vec::new();
@@ -229,13 +240,12 @@ fn assumptions(
     let is_held = |at: &usize| board.blocks(*at, &dead).iter().any(|it| it.write.is_guess);
     let unseen = stuck(state).filter(is_held).flat_map(|at| board.units[at].unseen.clone());
     say("these have to be made first, since nothing shows that they exist", unseen.collect());
-    let is_covering = !guard.coverage.named.is_empty() || guard.coverage.discover.is_some();
     match (guard.is_down, Guard::has_no_pod(snapshot) && !guard.is_given) {
         (true, true) => lines.push("the guard stays down, since it has no ready pod now".into()),
         (true, false) => lines.push("the guard stays down, and hangs".into()),
-        (false, _) => lines.extend(
-            is_covering.then(|| "the guard keeps running; --guard-down takes it away".into()),
-        ),
+        (false, _) => lines.extend(guard.protects_any().then(|| {
+            "the guard starts dead too, and works once its pods are up; --guard-down keeps it dead".into()
+        })),
     }
     lines
 }

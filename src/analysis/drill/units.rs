@@ -27,6 +27,7 @@ pub enum Role {
     Cni,
     /// kube-proxy or Konnectivity, through which the apiserver reaches a Service.
     Routing,
+    Guard,
     Dns,
     Webhook,
     Other,
@@ -79,6 +80,29 @@ pub fn all(context: &Context<'_>) -> Vec<Unit> {
     }
     units.sort_by(|a, b| (a.role, &a.subject).cmp(&(b.role, &b.subject)));
     units
+}
+
+/// Gives the guard's workload its role, or adds a stand-in that is like the chart's.
+pub fn add_guard(units: &mut Vec<Unit>, snapshot: &Snapshot, namespace: &str) {
+    let is_guard = |unit: &Unit| {
+        let labels = unit.workload.map(|at| &snapshot.workloads[at].spec.template.metadata.labels);
+        let name = labels.and_then(|labels| labels.get("app.kubernetes.io/name"));
+        unit.subject.namespace == namespace && name.is_some_and(|name| name == "webhook-guard")
+    };
+    let mut unit = match units.iter().position(is_guard) {
+        Some(at) => units.remove(at),
+        None => {
+            let mut pod = Pod::default();
+            pod.spec.host_network = true;
+            pod.spec.tolerations.push(Taint { operator: "Exists".into(), ..Taint::default() });
+            let subject = Subject::new("Deployment", namespace, "webhook-guard");
+            Unit::of_pod(snapshot, subject, Role::Guard, &pod)
+        }
+    };
+    unit.role = Role::Guard;
+    // It reaches the apiserver through a Service.
+    unit.needs.push(Role::Routing);
+    units.insert(units.partition_point(|other| other.role < Role::Guard), unit);
 }
 
 fn of_workload(context: &Context<'_>, at: usize, services: &[&ServiceRef]) -> Option<Unit> {

@@ -6,8 +6,10 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::*;
-use crate::model::annotations::{Address, Maker, Mode, Scope, Settings};
+use crate::model::annotations::Address;
 use crate::model::conditions;
+use crate::model::record::{Maker, Mode, Scope, Settings};
+use crate::model::stage::Stage;
 use crate::model::{ClientConfig, Configuration, DialResult};
 use crate::plan::{self, Desired, Intent, TwinSpec};
 use crate::trust::mint::Authority;
@@ -91,13 +93,19 @@ impl Fixture {
             rules: self.snapshot.rules(&self.criteria.policy),
             ..Scope::default()
         };
-        let settings = Settings { mode: Mode::Split, max_wait_ms: 30_000, address, scope };
+        let settings = Settings {
+            mode: Mode::Split,
+            max_wait_ms: 30_000,
+            address,
+            scope,
+            lifeline: Default::default(),
+        };
         let intent = Intent::Protect(Arc::new(TwinSpec {
             made_by,
             guard: None,
             stamp: 1,
             settings,
-            standby: None,
+            position: if made_by == Maker::Rescue { Stage::Rescued } else { Stage::Split }.into(),
         }));
         let cluster = &mut self.snapshot.configurations;
         let intents = cluster.keys().map(|key| (key.clone(), intent.clone())).collect();
@@ -112,7 +120,7 @@ impl Fixture {
     }
 
     fn report(&self) -> Report {
-        check(&self.snapshot, &plan::repaired_twins(&self.snapshot.configurations), &self.criteria)
+        check(&self.snapshot, &self.criteria)
     }
 
     /// The findings must be exactly these, in this order, and say each of `parts`.

@@ -13,7 +13,6 @@ use crate::config::File;
 use crate::k8s::snapshot::{self, Progress, Purpose};
 use crate::k8s::{Access, ApiError};
 use crate::model::Snapshot;
-use crate::plan;
 
 /// How to look at a cluster.
 #[derive(Clone, Copy)]
@@ -38,7 +37,7 @@ pub fn criteria(config: Option<&File>, expiry_window: Duration, access: &Access)
 }
 
 pub fn check(snapshot: &Snapshot, criteria: &Criteria) -> Report {
-    analysis::check(snapshot, &plan::repaired_twins(&snapshot.configurations), criteria)
+    analysis::check(snapshot, criteria)
 }
 
 /// Fails only where nothing at all can be read.

@@ -21,7 +21,7 @@ use crate::model::{Gap, Snapshot};
 
 /// If these webhooks die, does the cluster recover? (exit 0 it does, 1 it does not or that is not known)
 ///
-/// It only reads. It plays a cold start of nodes, the CNI, DNS and the dead webhooks' pods, and prints
+/// It only reads. It plays a cold start of nodes, the CNI, DNS, the guard and the dead webhooks' pods, and prints
 /// the order of recovery, or the cycle and the smallest change that breaks it.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -29,7 +29,7 @@ pub struct Args {
     /// The webhook configurations that die [default: all]
     #[arg(value_name = "NAME")]
     names: Vec<String>,
-    /// Take the guard away too
+    /// Keep the guard dead. Without this it starts dead like all else, and has to come back
     #[arg(long)]
     guard_down: bool,
     /// Drill manifests instead of a cluster: a file, a folder, or - for standard input. May be repeated

@@ -1,9 +1,9 @@
 //! A drill for a terminal.
 
 use itertools::Itertools;
-use serde_json::json;
 
 use crate::analysis::drill::{Change, Drill, Link};
+use crate::analysis::values::HOW_TO_APPLY;
 use crate::cli::doctor::text::could_not_check;
 use crate::cli::output::{labelled, wrap};
 use crate::text::{first_few, printable};
@@ -69,14 +69,20 @@ fn change(change: &Change) -> String {
         )
     };
     let mut lines = Vec::from_iter(tree("The smallest change:", change.exempt.iter().map(exempt)));
-    lines.push("Exempt them by selectors, or merge this into the guard's config:".into());
-    let protect =
-        Vec::from_iter(change.protect.iter().map(|it| json!({"name": it, "mode": "split"})));
-    lines.push(format!("  cluster: {}", json!({"protect": protect})));
-    if !change.namespaces.is_empty() {
-        lines
-            .push(format!("  critical: {}", json!({"rules": [{"namespaces": change.namespaces}]})));
-        lines.push("Add that rule only for namespaces in which no tenant writes.".into());
+    match &change.values {
+        Some(values) => {
+            lines.push(line(
+                "",
+                &format!(
+                    "Exempt them by selectors, or change the guard's settings. {HOW_TO_APPLY}"
+                ),
+            ));
+            lines.push(format!("  {}", printable(values)));
+        }
+        None => lines.push("Exempt them by selectors.".into()),
+    }
+    if !change.protect.is_empty() || !change.namespaces.is_empty() {
+        lines.push(line("", "That makes the namespaces of these webhooks, and any in `critical`, critical. Do it only if no tenant writes there."));
     }
     lines.extend(change.notes.iter().map(|note| line("", note)));
     if !change.beyond_the_guard.is_empty() {

@@ -10,8 +10,9 @@ use serde_json::Value;
 use crate::admission::{Envelope, Operation};
 use crate::audit::report::{Gap, GapKind, Made};
 use crate::k8s::raw;
-use crate::model::annotations::{self, Mode};
+use crate::model::annotations;
 use crate::model::coverage::Coverage;
+use crate::model::record::{Mode, Record};
 use crate::model::{Configurations, Entry};
 use crate::policy::{Installed, Rules};
 
@@ -87,7 +88,7 @@ fn collections(
     let mut entries = Vec::<(Option<&Entry>, Rules)>::new();
     for live in annotations::originals(cluster) {
         let name = &live.key.name;
-        let twin = annotations::record(cluster, &live.key);
+        let twin = Record::of(cluster, &live.key);
         let is_covered = coverage
             .as_ref()
             .is_none_or(|it| it.mode(name).is_some_and(|mode| mode != Mode::Observe));

@@ -14,8 +14,11 @@ use crate::audit::live_recheck::{self, STILL_FAILING};
 use crate::audit::record::{Record, is_silent};
 use crate::audit::{Entry, Recheck, Subject};
 use crate::cli::output::{complain, show_progress};
-use crate::model::annotations;
+use crate::k8s::policies;
 use crate::model::conditions::has_condition;
+use crate::model::objects::AdmissionPolicy;
+use crate::model::stage::Path;
+use crate::model::standby::FallbackReason;
 use crate::model::{self, Configurations, Key};
 
 /// A webhook that is just back has a backlog of real work.
@@ -38,6 +41,18 @@ pub async fn run(
     let guards = Vec::from_iter(running.filter_map(|(_, it)| Status::deserialize(&it.status).ok()));
     let entries = record.runs.iter().flat_map(|run| &run.bypasses).filter(|it| is_due(it, since));
     let entries = Vec::from_iter(entries.sorted_by_key(|it| it.class).unique_by(|it| &it.subject));
+    let is_copied = model::standby::Shared::all(cluster).any(|shared| {
+        shared.fallbacks.iter().any(|it| it.reason == FallbackReason::ConditionCopied)
+    });
+    let copy_doubt = match policies::list(client).await {
+        Ok(all) if all.iter().any(AdmissionPolicy::has_copy_for_people) => Some(
+            "an admission policy has a copy of the guard's condition, so it did not judge the dry run",
+        ),
+        Err(_) if is_copied => {
+            Some("an admission policy copies the guard's condition, and you may not list those")
+        }
+        _ => None,
+    };
     let mut rechecked = HashMap::new();
     let mut failing = BTreeSet::new();
     let mut unraised = None;
@@ -45,9 +60,10 @@ pub async fn run(
         show_progress(&format!("rechecking {} of {}", at * AT_ONCE + 1, entries.len()));
         // Each further dry run would only be one more bypass.
         let batch = Vec::from_iter(batch.iter().filter(|it| !failing.contains(&it.subject.route)));
-        let asking = batch
-            .iter()
-            .map(|it| live_recheck::ask(client, it, webhook(&it.subject, cluster, &guards)));
+        let asking = batch.iter().map(|it| {
+            let webhook = webhook(&it.subject, cluster, &guards);
+            live_recheck::ask(client, it, copy_doubt.map_or(webhook, Err))
+        });
         for (entry, (recheck, flag)) in batch.iter().zip(join_all(asking).await) {
             if let Some(flag) = flag {
                 unraised = unraised.or(flag.raise(client).await.err());
@@ -84,16 +100,23 @@ fn webhook<'a>(
     let sees_it_up =
         |guard: &Status| guard.routes.iter().any(|it| it.name == subject.route && it.healthy);
     let is_reached = |guard: &Status| guard.cluster.iter().all(|it| it.reachable == Some(true));
-    let is_served =
-        annotations::record(cluster, &key).is_some_and(|it| it.settings.address.is_some());
+    let twin = model::record::Record::of(cluster, &key);
+    // A person's dry run is never in the lifeline, so it goes to the original.
+    let is_twinned =
+        has_condition(entry) && twin.as_ref().is_none_or(|it| it.in_force().rules.within.is_none());
+    let path = twin.map_or(Path::Nowhere, |twin| twin.path(&entry.name));
+    let fails_open = if is_twinned {
+        path == Path::Direct
+    } else {
+        entry.failure_policy.as_deref() == Some("Ignore")
+    };
     if !entry.matcher().meets(Some(&subject.resource), subject.operation) {
         Err("its webhook no longer covers such requests")
-    } else if has_condition(entry) && !(is_served && guards.iter().any(is_reached)) {
-        Err("critical requests skip its webhook now, since no guard serves the twin")
-    } else if entry.failure_policy.as_deref() == Some("Ignore")
-        && !has_condition(entry)
-        && !guards.iter().any(sees_it_up)
+    } else if is_twinned
+        && (path == Path::Nowhere || path == Path::Guard && !guards.iter().any(is_reached))
     {
+        Err("critical requests skip its webhook now, since no guard serves the twin")
+    } else if fails_open && !guards.iter().any(sees_it_up) {
         Err("its webhook fails open, and no guard sees it up")
     } else {
         Ok(entry)

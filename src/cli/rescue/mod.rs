@@ -1,9 +1,9 @@
-//! `rescue`: lets critical requests skip a webhook, with no guard installed.
+//! `rescue`: lets critical requests past a webhook that gives no verdict, with no guard installed.
 
 mod recovery;
 mod verify;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,28 +11,30 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use self::verify::Verdict;
-use super::Outcome;
 use super::home::note_rescues;
 use super::output::{labelled, read_config, say, say_warnings, say_write, show_progress};
-use crate::analysis::Criteria;
+use super::{Outcome, release};
+use crate::analysis::{Criteria, Survey};
 use crate::app::doctor::{self, Options, Via};
 use crate::config::{Doctor, File};
-use crate::controller::session::{self, Session};
-use crate::k8s::snapshot::Purpose;
-use crate::k8s::{Access, detect, workloads};
-use crate::model::Key;
-use crate::model::annotations::{Maker, Scope};
+use crate::controller::session::{self, Request, Session, Wish};
+use crate::k8s::snapshot::{self, Purpose};
+use crate::k8s::{Access, ApiError, detect, workloads};
+use crate::model::coverage::Coverage;
 use crate::model::objects::Workload;
-use crate::plan::State;
+use crate::model::record::{Scope, Starting};
+use crate::model::{Configuration, Key};
+use crate::plan::{Intent, State};
 use crate::policy::platforms;
 use crate::shell::program;
 use crate::text::{first_few, printable};
 
-/// Free a stuck cluster now: let critical requests skip a webhook, while tenants stay blocked
+/// Free a stuck cluster now: let critical requests past a failing webhook, while tenants stay blocked
 ///
 /// It needs no guard in the cluster. It makes a twin of each configuration, adds one match condition
 /// to the original, and wakes the critical DaemonSets and ReplicaSets that are backing off. Then
 /// it tries the blocked requests as dry runs, and exits 1 if a webhook that it was given still blocks one.
+/// The twin calls the webhook itself, so its verdicts stand again as soon as it answers.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -45,7 +47,13 @@ pub struct Args {
     /// Make this namespace critical too, such as a CNI's that the presets do not know
     #[arg(long, value_name = "NAMESPACE")]
     also: Vec<String>,
-    /// Stay, and release each webhook once it has recovered
+    /// Skip the webhook even when it answers, for one that denies what the cluster needs
+    #[arg(long, conflicts_with = "broken")]
+    despite_denials: bool,
+    /// Take back the rescue of these names. Any guard goes on protecting them
+    #[arg(long, conflicts_with_all = ["broken", "also", "despite_denials", "until_healthy", "config"])]
+    undo: bool,
+    /// Stay, and undo each rescue once its webhook gives verdicts again
     #[arg(long, conflicts_with = "dry_run")]
     until_healthy: bool,
     /// Say what would change, and change nothing
@@ -63,7 +71,7 @@ Examples:
   webhook-guard rescue windows-gmsa-webhook --dry-run
   webhook-guard rescue windows-gmsa-webhook
   webhook-guard rescue --broken --until-healthy
-  webhook-guard release windows-gmsa-webhook      (undoes it)";
+  webhook-guard rescue windows-gmsa-webhook --undo";
 
 /// One run of the command.
 struct Rescue {
@@ -76,6 +84,9 @@ struct Rescue {
 }
 
 pub async fn run(args: Args) -> Outcome {
+    if args.undo {
+        return release::undo_rescue(args.names, args.dry_run, args.access).await;
+    }
     let file = read_config(args.config.as_deref())?;
     let criteria = doctor::criteria(file.as_ref(), Duration::ZERO, &args.access);
     let session = Session::open(args.access.connect().await?, args.dry_run).await?;
@@ -108,8 +119,10 @@ pub async fn run(args: Args) -> Outcome {
     };
     note_rescues(&rescue.session, rescue.started).await;
     let keys = rescue.keys()?;
-    let undo =
-        rescue.criteria.commands.guard("release", &Vec::from_iter(keys.iter().map(Into::into)));
+    let undo = rescue
+        .criteria
+        .commands
+        .guard("rescue --undo", &Vec::from_iter(keys.iter().map(Into::into)));
     say(&format!("To undo: {undo}"));
     let is_free = rescue.args.dry_run || verdict.tell(&rescue);
     if rescue.args.until_healthy {
@@ -176,11 +189,40 @@ impl Rescue {
         Ok((names, tried.has_failure()))
     }
 
+    /// By discovery's rules, the webhooks whose pods may start past each of these.
+    async fn starting(&self, keys: &[Key]) -> Result<BTreeMap<Key, Starting>, ApiError> {
+        let snapshot =
+            snapshot::load(&self.session.client, &self.criteria.policy, Purpose::Drill, &|_| {})
+                .await?;
+        let stored = Coverage::stored(&snapshot.configurations).map(|(coverage, _)| coverage);
+        let coverage = self.criteria.coverage.clone().or(stored).unwrap_or_default();
+        let rings = Survey::of(&snapshot, &coverage).rings;
+        let bound = rings.bound_in(&snapshot);
+        let starting = |original: Configuration| {
+            let starting =
+                rings.starting(&original, &coverage, &bound, |it| snapshot.has_no_endpoint(it));
+            (original.key, starting)
+        };
+        Ok(snapshot
+            .originals()
+            .filter(|original| keys.contains(&original.key))
+            .map(starting)
+            .collect())
+    }
+
     async fn apply(&mut self) -> Result<Verdict, Box<dyn Error>> {
         let keys = self.keys()?;
         let also = self.args.also.iter().cloned().collect();
-        let (desired, unread) =
-            self.session.protection(&keys, Maker::Rescue, self.file.as_ref(), &also).await?;
+        let starting = if self.args.broken { Some(self.starting(&keys).await?) } else { None };
+        let wish = Wish::Rescue {
+            also: &also,
+            despite_denials: self.args.despite_denials,
+            starting: starting.as_ref(),
+        };
+        let (desired, unread) = self
+            .session
+            .protection(&Request { keys: &keys, file: self.file.as_ref(), wish })
+            .await?;
         if let Some(error) = &unread {
             say(&labelled(
                 "warning: ",
@@ -194,14 +236,14 @@ impl Rescue {
         };
         self.session.preflight(&desired).await?;
         self.session.note_released(&keys, false).await?.iter().for_each(&mut tell);
-        self.session.drop_installations(&keys).await?;
         let steps = self.session.converge(&desired, tell).await?;
         say_warnings(&steps);
         for step in steps.iter().filter(|step| step.status.state == State::Observed) {
             say(&labelled("warning: ", &format!("{}: {}", step.key, step.status.why)));
         }
+        let changed = desired.intents.into_iter().filter(|(_, intent)| *intent != Intent::Keep);
         let woken =
-            wake_workloads(&self.session, &Vec::from_iter(desired.intents.into_keys())).await;
+            wake_workloads(&self.session, &Vec::from_iter(changed.map(|(key, _)| key))).await;
         if changes + woken.len() == 0 {
             say("Nothing to change: this is in place already.");
         }
@@ -210,19 +252,17 @@ impl Rescue {
 
     fn effect(&self, keys: &[Key]) -> String {
         let (args, session) = (&self.args, &self.session);
-        let is_served = keys
-            .iter()
-            .all(|key| session.record(key).is_some_and(|record| record.settings.address.is_some()));
-        let effect = match (args.dry_run, is_served) {
-            (true, _) => {
-                "This was a dry run. Without --dry-run, critical requests (kube-system, CNI, nodes) would skip this webhook until a guard takes over or `release` is run."
-            }
-            (false, true) => {
-                "Critical requests (kube-system, CNI, nodes) go to the guard, and skip this webhook while it or the guard is down, until `release` is run."
-            }
-            (false, false) => {
-                "Critical requests (kube-system, CNI, nodes) now skip this webhook, even once it is healthy, until a guard takes over or `release` is run."
-            }
+        let verb = if args.dry_run {
+            "This was a dry run. Without --dry-run, critical requests (kube-system, CNI, nodes) would"
+        } else {
+            "Critical requests (kube-system, CNI, nodes) now"
+        };
+        let effect = if args.despite_denials {
+            format!("{verb} skip this webhook, even when it answers, until the rescue is undone.")
+        } else {
+            format!(
+                "{verb} pass whenever this webhook gives no verdict. Once it answers again, its verdicts stand."
+            )
         };
         let records = keys.iter().filter_map(|key| session.record(key));
         let (mut more, mut of_platforms) = (BTreeSet::new(), BTreeSet::new());
@@ -242,7 +282,7 @@ impl Rescue {
         let more = sentence("Requests in", more.iter().map(String::as_str).collect())
             + &sentence("For this platform, requests in", of_platforms.into_iter().collect());
         format!(
-            "{effect}{more} All other requests still need it. If its owner reverts the change, pause the owner or install the guard. A guard relays denials, so it does not help against a webhook that denies."
+            "{effect}{more} All other requests still need it. If its owner reverts the change, pause the owner or install the guard."
         )
     }
 }

@@ -1,7 +1,6 @@
-//! `--until-healthy`: releases each webhook once the apiserver gets verdicts from it again.
+//! `--until-healthy`: undoes each rescue once the apiserver gets verdicts from it again.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::error::Error;
 use std::time::Duration;
 
 use super::Rescue;
@@ -15,9 +14,10 @@ use crate::cli::serve::stop_signal;
 use crate::controller::session;
 use crate::controller::temporary::{COPY, Temporary};
 use crate::k8s::{ApiError, list_configurations};
-use crate::model::annotations::{Maker, WITNESS};
+use crate::model::annotations::WITNESS;
+use crate::model::stage::Stage;
+use crate::model::twin_entry::original_name;
 use crate::model::{Configuration, Key};
-use crate::plan::Skip;
 
 const PAUSE: Duration = Duration::from_secs(2);
 /// So that one good replica among bad ones is not taken for a recovery.
@@ -31,6 +31,8 @@ struct Waiting {
     trials: Vec<Trial>,
     good_rounds: BTreeMap<Key, u32>,
     told: BTreeSet<Key>,
+    /// Those that no dry run can ask, and that stay rescued.
+    untestable: BTreeSet<Key>,
 }
 
 impl Rescue {
@@ -39,7 +41,7 @@ impl Rescue {
         let mut witnesses = Temporary::new(&self.session.client)?;
         say("\nWaiting for recovery. Ctrl-C stops that, and leaves the rescue in place.");
         let outcome = tokio::select! {
-            released = self.wait(&keys, &mut witnesses) => released.map(|()| true),
+            has_recovered = self.wait(&keys, &mut witnesses) => has_recovered,
             () = stop => Ok(true),
         };
         witnesses.remove().await.map_err(|error| {
@@ -48,15 +50,11 @@ impl Rescue {
         outcome
     }
 
-    async fn wait(
-        &mut self,
-        keys: &[Key],
-        witnesses: &mut Temporary,
-    ) -> Result<(), Box<dyn Error>> {
+    async fn wait(&mut self, keys: &[Key], witnesses: &mut Temporary) -> Outcome {
         let mut waiting = Waiting::default();
         loop {
             match self.round(keys, witnesses, &mut waiting).await {
-                Ok(true) => return Ok(()),
+                Ok(true) => return Ok(waiting.untestable.is_empty()),
                 Ok(false) => {}
                 Err(session::Error::Cluster(
                     error @ (ApiError::Away(_) | ApiError::Unavailable(..)),
@@ -78,22 +76,39 @@ impl Rescue {
         waiting: &mut Waiting,
     ) -> Result<bool, session::Error> {
         self.session.cluster = list_configurations(&self.session.client).await?;
-        let is_ours =
-            |key: &&Key| self.session.record(key).is_some_and(|it| it.made_by == Maker::Rescue);
+        let is_ours = |key: &&Key| {
+            let stage = self.session.record(key).map(|record| record.position.stage);
+            matches!(stage, Some(Stage::Rescued | Stage::Skipped))
+                && !waiting.untestable.contains(key)
+        };
         let lives = keys.iter().filter(is_ours).filter_map(|key| self.session.cluster.get(key));
         let originals = Vec::from_iter(lives.map(|it| Configuration {
             entries: it.entries.clone(),
             ..Configuration::new(it.key.clone())
         }));
         if originals.is_empty() {
-            say("Nothing is left to release. Where a guard holds the twin, the guard decides.");
+            say("Nothing is left to wait for. Where a guard has taken over, the guard decides.");
             return Ok(true);
         }
         // A new caBundle may be the very cure.
         if originals != waiting.originals {
             witnesses.remove().await?;
             witnesses.install(&originals).await?;
-            (waiting.originals, waiting.trials) = (originals, self.trials(keys).await.0);
+            let (mut trials, unread) = self.trials(keys).await;
+            // A tenant could otherwise keep the rescue in place, with a pod on which the webhook fails.
+            trials.retain(|trial| trial.is_critical || trial.workload.is_none());
+            (waiting.originals, waiting.trials) = (originals, trials);
+            for Configuration { key, .. } in &waiting.originals {
+                if unread.is_empty() && !waiting.trials.iter().any(|trial| trial.asks(key)) {
+                    say(&labelled(
+                        "",
+                        &format!(
+                            "No dry run is sure to reach {key}, so nothing can show that it has recovered. Its rescue stays until you undo it."
+                        ),
+                    ));
+                    waiting.untestable.insert(key.clone());
+                }
+            }
         }
         let failures = self.failures(witnesses, waiting).await;
         let mut recovered = Vec::new();
@@ -108,7 +123,7 @@ impl Rescue {
         recovered.iter().for_each(|key| say(&format!("{key} has recovered")));
         let is_any = !recovered.is_empty();
         let is_last = recovered.len() == waiting.originals.len();
-        let release = self.session.release(recovered, Skip::Leave);
+        let release = self.session.undo_rescue(recovered);
         self.session.preflight(&release).await?;
         self.session.converge(&release, |write| say_write(write, false)).await?;
         if is_any {
@@ -120,29 +135,103 @@ impl Rescue {
     /// A witness shows that the apiserver reaches a webhook, and a copy of its entry that it answers.
     async fn failures(&self, witnesses: &Temporary, waiting: &Waiting) -> BTreeMap<Key, String> {
         let mut failures = witnesses.failures().await;
-        // A tenant could otherwise keep the rescue in place, with a pod that the webhook rightly denies.
-        let trials = Vec::from_iter(
-            waiting.trials.iter().filter(|it| it.is_critical || it.workload.is_none()),
-        );
-        for Configuration { key, .. } in &waiting.originals {
-            if failures.contains_key(key) {
-                continue;
-            }
-            let refusals =
-                refusals(&self.session.client, &trials, Some((WITNESS, &witnesses.label(key))))
-                    .await;
-            let mut refused = trials
-                .iter()
-                .zip(refusals)
-                .filter_map(|(trial, it)| Some((trial, it?.to_string())));
-            // A working webhook may well deny a made-up object.
-            let first = refused.find(|(trial, why)| {
-                why.contains(COPY) && (trial.workload.is_some() || message::is_failed_call(why))
-            });
-            failures.extend(first.map(|(trial, why)| {
-                (key.clone(), format!("it still refuses {}: {why}", trial.what))
-            }));
+        for original in waiting
+            .originals
+            .iter()
+            .filter(|it| !failures.contains_key(&it.key))
+            .collect::<Vec<_>>()
+        {
+            let trials =
+                Vec::from_iter(waiting.trials.iter().filter(|trial| trial.asks(&original.key)));
+            let label = witnesses.label(&original.key);
+            let refusals = refusals(&self.session.client, &trials, Some((WITNESS, &label))).await;
+            let heard = |(trial, refusal): (&&Trial, Option<ApiError>)| {
+                // It was skipped for its denials, so one of a real pod is no recovery.
+                let denial_counts = !self.args.despite_denials || trial.workload.is_none();
+                let refusal = refusal.map(|error| format!("{}: {error}", trial.what));
+                Heard::of(refusal, original, denial_counts)
+            };
+            let doubt = doubt(trials.iter().zip(refusals).map(heard).collect());
+            failures.extend(doubt.map(|why| (original.key.clone(), why)));
         }
         failures
+    }
+}
+
+/// What one dry run says of one webhook.
+#[derive(Debug, PartialEq)]
+enum Heard {
+    Verdict,
+    Refusal(String),
+    /// It ended elsewhere.
+    Nothing(String),
+}
+
+impl Heard {
+    /// Each entry has a fail-closed copy, so a dry run that is admitted has had a verdict.
+    fn of(refusal: Option<String>, original: &Configuration, denial_counts: bool) -> Self {
+        let Some(why) = refusal else { return Self::Verdict };
+        let is_own = |name: &str| {
+            name.ends_with(COPY)
+                || original.entries.iter().any(|entry| entry.name == original_name(name))
+        };
+        match (message::failed_entry(&why), message::denial(&why)) {
+            (Some(entry), _) if is_own(entry) => Self::Refusal(why),
+            (None, Some((entry, _))) if is_own(entry) && denial_counts => Self::Verdict,
+            (None, Some((entry, _))) if is_own(entry) => Self::Refusal(why),
+            _ => Self::Nothing(why),
+        }
+    }
+}
+
+/// Only a verdict is recovery, and only where no other dry run contradicts it.
+fn doubt(heard: Vec<Heard>) -> Option<String> {
+    let mut doubt =
+        (!heard.contains(&Heard::Verdict)).then(|| "no dry run could be sent to it".to_owned());
+    for one in heard {
+        match one {
+            Heard::Refusal(why) => return Some(format!("it still refuses {why}")),
+            Heard::Nothing(why) if doubt.is_some() => {
+                doubt = Some(format!("it has given no verdict on {why}"))
+            }
+            Heard::Nothing(_) | Heard::Verdict => {}
+        }
+    }
+    doubt
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Entry;
+
+    #[test]
+    fn only_a_verdict_is_recovery() {
+        let entries = vec![Entry { name: "a.b.c".into(), ..Entry::default() }];
+        let original = Configuration { entries, ..Configuration::new(Key::both("a")[0].clone()) };
+        let has_recovered = |refusals: &[Option<&str>], denial_counts| {
+            let heard = |refusal: &Option<&str>| {
+                Heard::of(refusal.map(Into::into), &original, denial_counts)
+            };
+            doubt(refusals.iter().map(heard).collect()).is_none()
+        };
+        let denial = Some("admission webhook \"webhook-guard.a.b.c\" denied the request: no");
+        assert!(
+            has_recovered(&[None], true)
+                && has_recovered(&[denial, Some("too many requests")], true)
+        );
+        assert!(!has_recovered(&[], true) && !has_recovered(&[None, denial], false));
+        for refusal in [
+            "cannot impersonate",
+            "Timeout: request did not complete within 34s",
+            "failed calling webhook \"other\": EOF",
+            "admission webhook \"other\" denied the request",
+        ] {
+            assert!(!has_recovered(&[Some(refusal)], true), "{refusal}");
+        }
+        assert!(!has_recovered(
+            &[None, Some("failed calling webhook \"1.copy.webhook-guard\": EOF")],
+            true
+        ));
     }
 }

@@ -45,7 +45,7 @@ impl Rescue {
         match snapshot::load(&self.session.client, &criteria.policy, Purpose::Drill, &|_| {}).await
         {
             Ok(it) => (
-                trials(&it, &criteria, keys),
+                trials(&it, &criteria, keys, !self.args.broken),
                 it.unchecked.iter().map(|gap| format!("{}: {}", gap.what, gap.why)).collect(),
             ),
             Err(error) => (Vec::new(), vec![error.to_string()]),
@@ -164,7 +164,7 @@ impl Verdict {
         let mut names = rescue.names.clone();
         let mut also = BTreeSet::from_iter(rescue.args.also.iter().cloned());
         let before = (names.clone(), also.clone());
-        let mut steps = BTreeSet::new();
+        let (mut steps, mut needs_names) = (BTreeSet::new(), false);
         let flags = rescue.args.access.flags();
         for (trial, outcome) in &self.tried {
             let namespace = &trial.request.namespace;
@@ -180,11 +180,16 @@ impl Verdict {
                 Outcome::Blocked { by, why: Why::Fails | Why::Denies | Why::Lags } => {
                     format!("The condition on {by} is not in force. If its owner removed it, pause the owner. Then run this again.")
                 }
-                Outcome::Blocked { by, why: Why::Relayed } => format!("Give the guard an override for {by}, or mend what it denies."),
+                Outcome::Blocked { by, why: Why::Relayed } => format!(
+                    "{by} answers, and its denials stand. Mend what it denies, or skip it even when it answers:\n  {}",
+                    rescue.criteria.commands.rescue_despite_denials(by, &before.1)
+                ),
                 _ if ["", "default"].contains(&&**namespace) || before.1.contains(namespace) => {
                     "No flag makes that critical. Exempt it in the webhook's selectors, or give a --config whose rules cover it.".into()
                 }
-                _ if !trial.serves.is_subset(&rescue.names) => {
+                // Only a name opens a webhook's own namespace.
+                _ if !trial.serves.is_subset(&rescue.names) || rescue.args.broken && !trial.serves.is_empty() => {
+                    needs_names = true;
                     names.extend(trial.serves.iter().cloned());
                     continue;
                 }
@@ -196,7 +201,8 @@ impl Verdict {
             steps.insert(step);
         }
         let command = rescue.criteria.commands.rescue(names.iter().map(String::as_str), &also);
-        let command = (before != (names, also)).then(|| format!("To free the rest:\n  {command}"));
+        let command = (needs_names || before != (names, also))
+            .then(|| format!("To free the rest:\n  {command}"));
         command.into_iter().chain(steps).collect()
     }
 }
@@ -213,8 +219,7 @@ fn describe(outcome: &Outcome) -> (&'static str, String) {
         Outcome::Blocked { by, why } => {
             let why = match why {
                 Why::Fails | Why::Lags => "which fails",
-                Why::Denies => "which denies them",
-                Why::Relayed => "whose denial the guard relays",
+                Why::Denies | Why::Relayed => "which denies them",
                 Why::NotCritical => "since no rule makes them critical",
                 Why::StillCovers => {
                     "whose rules cover a step of their start that no rule makes critical"

@@ -17,6 +17,9 @@ use crate::trust::{Explanation, TrustStatus};
 
 const RECENT_BYPASSES: usize = 15;
 
+const DISCOVERY_OFF: &str =
+    "Discovery is off, so a webhook that is not listed here is not protected.";
+
 pub fn render(status: &Status, ledger: &Listing, problems: &[String]) -> String {
     let reach = match status.cluster.as_ref().and_then(|cluster| cluster.reachable) {
         Some(true) => ", reached by the apiserver",
@@ -66,6 +69,11 @@ pub fn render(status: &Status, ledger: &Listing, problems: &[String]) -> String 
         heading,
         titled(["ROUTE", "WEBHOOK", "SINCE", "CERTIFICATE"], status.routes.iter().map(route)),
         titled(["CONFIGURATION", "KIND", "STATE", ""], protections.map(protection)),
+        if status.cluster.iter().any(|cluster| cluster.discovery_off) {
+            DISCOVERY_OFF.into()
+        } else {
+            String::new()
+        },
         titled(["OVERRIDE", "EXPIRES"], overrides),
         bypasses(ledger),
         if unseen.is_empty() { unseen } else { format!("The guard cannot see:\n{unseen}") },

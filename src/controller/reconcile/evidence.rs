@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::backend::{Sight, TurnedAway};
 use crate::controller::witness::{Heard, Outcome};
+use crate::plan::{Access, Health};
 use crate::telemetry::Reason;
 
 pub struct Sources<'a> {
@@ -12,46 +13,51 @@ pub struct Sources<'a> {
     pub witness: Option<WitnessState<'a>>,
     /// When a counter or an Event last told of a failed call.
     pub suspected_at: Option<Instant>,
+    /// How long a suspicion lasts where no verdict ends it.
+    pub calm: Duration,
+    /// A permanent split takes the guard's word for a failure, where there can be no witness.
+    pub is_split: bool,
     pub now: Instant,
 }
 
 #[derive(Clone, Copy)]
 pub struct WitnessState<'a> {
-    /// Of its epoch in the cluster, once it is there.
+    /// The label on the stored witness, once that has been written.
     pub label: Option<&'a str>,
     pub can_refresh: bool,
     pub heard: Option<&'a Heard>,
     /// Why the last try told nothing.
     pub obscured: Option<&'a str>,
-    /// The last try ended at one of the configuration's own entries, and began then.
-    pub own_failure: Option<Instant>,
+    /// The last try ended at one of the configuration's own entries.
+    pub has_own_failure: bool,
 }
 
-/// About one entry, or about all of a configuration's.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Evidence {
-    pub guard_can_call: bool,
-    /// That is known from a verdict, and not from probes alone.
-    pub has_had_verdict: bool,
-    /// Only real requests show that the guard is turned away.
-    pub is_hidden_from_probes: bool,
-    /// The guard fails, and the apiserver does not.
-    pub only_apiserver_can: Option<String>,
-    /// The guard's own call through the apiserver failed. With it comes when that began.
-    pub failure: Option<(String, Instant)>,
-    /// When the last such call began, where it succeeded and counts.
-    pub success: Option<Instant>,
-    /// Grounds to engage where that does no harm.
-    pub suspicion: Option<String>,
-    /// Why nothing can be said yet.
-    pub unknown: Option<String>,
+    pub health: Health,
+    /// Never `OnlyApiserver`, which all replicas have to agree on.
+    pub access: Access,
+    pub lockout: Option<Lockout>,
+    /// The witness has succeeded, and nothing since casts doubt on that.
+    pub is_witnessed: bool,
+    /// When the first of the guard's probes that still fail began.
+    pub probes_fail_since: Option<Instant>,
     /// The witness should shake hands anew.
     pub wants_refresh: bool,
+}
+
+/// The apiserver can call the webhook, and this replica cannot.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lockout {
+    pub why: String,
+    /// Only real requests show it.
+    pub is_hidden_from_probes: bool,
 }
 
 /// A run of the guard's own failures.
 pub struct Failing {
     since: Instant,
+    first_probe: Instant,
     reason: Reason,
     /// The witness's label at that time, whose connections may be older than the fault.
     stale_label: Option<String>,
@@ -61,17 +67,107 @@ pub struct Failing {
 
 /// How long a webhook that the guard has lost may wait for a witness.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// A suspicion is a moment. It must outlast the pass that acts on it.
-const SUSPICION_LIFE: Duration = Duration::from_secs(2);
+/// A suspicion must outlast the pass that acts on it.
+const MIN_SUSPICION: Duration = Duration::from_secs(2);
 /// However often tenants cause a suspicion, it costs one write in this time.
-const REFRESH_GAP: Duration = Duration::from_secs(10);
+const SUSPICION_GAP: Duration = Duration::from_secs(10);
 
 pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
-    let &Sources { sight, witness, suspected_at, now } = sources;
-    let heard = witness.and_then(|it| it.heard);
-    let (failure, success) = match heard {
-        _ if let Some(started) = witness.and_then(|it| it.own_failure) => {
-            (Some(("it failed the guard's own dry run".into(), started)), None)
+    let &Sources { sight, witness, suspected_at, now, .. } = sources;
+    failing.take_if(|run| match sight {
+        Sight::Fails { reason, .. } => {
+            run.reason != *reason || suspected_at.is_some_and(|at| at > run.since + SUSPICION_GAP)
+        }
+        Sight::Unprobed => false,
+        _ => true,
+    });
+    let (failure, success) = testimony(sources);
+    let mut evidence = Evidence {
+        health: Health::Working,
+        access: Access::Fails,
+        lockout: None,
+        is_witnessed: success.is_some(),
+        probes_fail_since: None,
+        wants_refresh: false,
+    };
+    match (sight, witness) {
+        (Sight::Unprobed, _) => {
+            evidence.health = Health::Unknown("the guard has not probed it yet".into());
+            (evidence.access, evidence.is_witnessed) = (Access::Untried, false);
+        }
+        (Sight::TurnedAway(refusal), Some(_))
+            if success.is_some_and(|it| fares_better(&it.outcome, *refusal)) =>
+        {
+            let why = format!("it gets HTTP {}", refusal.status);
+            evidence.lockout = Some(Lockout { why, is_hidden_from_probes: refusal.is_real });
+        }
+        (Sight::TurnedAway(refusal), Some(witness)) if witness.heard.is_none() => {
+            evidence.health = undecided(witness, &format!("it gets HTTP {}", refusal.status));
+        }
+        // The apiserver fares no better at the unused path, so that says nothing.
+        (Sight::TurnedAway(_), _) => evidence.access = Access::Connects,
+        (Sight::Reaches { trouble, is_down, verdict_at }, _) => {
+            evidence.access = verdict_at.map_or(Access::Connects, Access::GetsVerdicts);
+            evidence.health = match trouble.clone() {
+                Some(why) if *is_down => Health::Failing(why),
+                Some(why) => Health::Suspected(why, now),
+                None => Health::Working,
+            };
+        }
+        (Sight::Fails { why, since, has_ever_reached, .. }, None) => {
+            evidence.probes_fail_since = Some(*since);
+            evidence.health = if *has_ever_reached || sources.is_split {
+                Health::Failing(why.clone())
+            } else {
+                Health::Suspected(why.clone(), now)
+            };
+        }
+        (Sight::Fails { why, reason, since, has_ever_reached }, Some(witness)) => {
+            let run = failing.get_or_insert(Failing {
+                since: now,
+                first_probe: *since,
+                reason: *reason,
+                stale_label: witness.label.map(str::to_owned),
+                witnessed: None,
+            });
+            let started =
+                success.filter(|heard| run.is_fresh(heard, witness)).map(|heard| heard.started);
+            run.witnessed = started.map(|started| run.witnessed.unwrap_or(started));
+            evidence.is_witnessed = started.is_some();
+            evidence.probes_fail_since = Some(run.first_probe);
+            evidence.wants_refresh = witness.can_refresh
+                && failure.is_none()
+                && witness.label.is_some_and(|label| run.stale_label.as_deref() == Some(label));
+            match run.witnessed {
+                // The guard failed before and after, so the webhook has not just come back.
+                Some(witnessed) if *since > witnessed => {
+                    evidence.lockout =
+                        Some(Lockout { why: why.clone(), is_hidden_from_probes: false })
+                }
+                None if *has_ever_reached && now >= run.since + PATIENCE => {
+                    evidence.health = Health::Suspected(why.clone(), now)
+                }
+                _ => evidence.health = undecided(witness, why),
+            }
+        }
+    }
+    if let Some(why) = failure {
+        evidence.health = Health::Failing(why);
+    } else if let Some(at) = suspicion(sources, evidence.access)
+        && !evidence.health.is_faulty()
+    {
+        evidence.health = Health::Suspected("the apiserver reports failed calls".into(), at);
+    }
+    evidence
+}
+
+/// Why the guard's own call through the apiserver failed, or else its success.
+fn testimony<'a>(
+    &Sources { sight, witness, .. }: &Sources<'a>,
+) -> (Option<String>, Option<&'a Heard>) {
+    match witness.and_then(|witness| witness.heard) {
+        _ if witness.is_some_and(|witness| witness.has_own_failure) => {
+            (Some("it failed the guard's own dry run".into()), None)
         }
         // A healthy server may hang up on a path that it does not serve.
         Some(Heard { outcome: Outcome::Failed(why), .. })
@@ -80,136 +176,45 @@ pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
         {
             (None, None)
         }
-        Some(Heard { outcome: Outcome::Failed(why), started, .. }) => {
-            (Some((format!("the apiserver cannot call it: {why}"), *started)), None)
+        Some(Heard { outcome: Outcome::Failed(why), .. }) => {
+            (Some(format!("the apiserver cannot call it: {why}")), None)
         }
-        other => (None, other),
-    };
-    let is_suspected = suspected_at.is_some_and(|at| now < at + SUSPICION_LIFE);
-    let mut evidence = Evidence {
-        guard_can_call: false,
-        failure,
-        success: success.map(|it| it.started).or(witness.is_none().then_some(now)),
-        suspicion: is_suspected.then(|| "the apiserver reports failed calls".into()),
-        ..Evidence::none(now)
-    };
-    let undecided = |why: &str| {
-        let cause =
-            witness.and_then(|it| it.obscured).unwrap_or("the witness has not answered yet");
-        Some(format!(
-            "the guard cannot call it ({why}), and does not know whether the apiserver can: {cause}"
-        ))
-    };
-    failing.take_if(|it| match sight {
-        Sight::Fails { reason, .. } => {
-            it.reason != *reason || suspected_at.is_some_and(|at| at > it.since + REFRESH_GAP)
-        }
-        Sight::Unprobed => false,
-        _ => true,
-    });
-    match (sight, witness) {
-        (Sight::Unprobed, _) => {
-            (evidence.unknown, evidence.success) =
-                (Some("the guard has not probed it yet".into()), None)
-        }
-        (Sight::TurnedAway(refusal), Some(_))
-            if success.is_some_and(|it| fares_better(&it.outcome, *refusal)) =>
-        {
-            evidence.only_apiserver_can = Some(format!("it gets HTTP {}", refusal.status));
-            evidence.is_hidden_from_probes = refusal.is_real;
-        }
-        (Sight::TurnedAway(refusal), Some(_)) if heard.is_none() => {
-            evidence.unknown = undecided(&format!("it gets HTTP {}", refusal.status))
-        }
-        // The apiserver fares no better at the unused path, so that says nothing.
-        (Sight::TurnedAway(_), _) => evidence.guard_can_call = true,
-        (Sight::Reaches { trouble, has_had_verdict }, _) => {
-            (evidence.guard_can_call, evidence.has_had_verdict) = (true, *has_had_verdict);
-            evidence.suspicion = trouble.clone().or(evidence.suspicion);
-        }
-        (Sight::Fails { why, .. }, None) => {
-            (evidence.failure, evidence.success) = (Some((why.clone(), now)), None)
-        }
-        (Sight::Fails { why, reason, since, has_ever_reached }, Some(witness)) => {
-            let stale_label = witness.label.map(str::to_owned);
-            let run = failing.get_or_insert(Failing {
-                since: now,
-                reason: *reason,
-                stale_label,
-                witnessed: None,
-            });
-            let is_fresh = |heard: &&Heard| {
-                if witness.can_refresh {
-                    run.stale_label.as_ref() != Some(&heard.label)
-                } else {
-                    *reason != Reason::Certificate
-                }
-            };
-            evidence.success =
-                success.filter(is_fresh).map(|it| it.started).filter(|it| *it >= run.since);
-            evidence.wants_refresh = witness.can_refresh
-                && evidence.failure.is_none()
-                && witness.label.is_some_and(|label| run.stale_label.as_deref() == Some(label));
-            run.witnessed = evidence.success.map(|started| run.witnessed.unwrap_or(started));
-            // Without the guard's own path, a tenant's doing must not count.
-            evidence.suspicion = None;
-            match run.witnessed {
-                // The guard failed before and after, so the webhook has not just come back.
-                Some(witnessed) if *since > witnessed => {
-                    evidence.only_apiserver_can = Some(why.clone())
-                }
-                None if evidence.failure.is_some() => {}
-                None if *has_ever_reached && now >= run.since + PATIENCE => {
-                    evidence.suspicion = Some(why.clone())
-                }
-                _ => evidence.unknown = undecided(why),
-            }
-        }
+        success => (None, success),
     }
-    evidence
+}
+
+/// It lasts until a later verdict or, with no traffic, for the calm period.
+fn suspicion(
+    &Sources { suspected_at, calm, now, .. }: &Sources<'_>,
+    access: Access,
+) -> Option<Instant> {
+    let at = suspected_at?;
+    let is_refuted = matches!(access, Access::GetsVerdicts(verdict) if verdict > at)
+        && now >= at + SUSPICION_GAP;
+    (now < at + calm.max(MIN_SUSPICION) && !is_refuted).then_some(at)
+}
+
+fn undecided(witness: WitnessState<'_>, why: &str) -> Health {
+    let cause = witness.obscured.unwrap_or("the witness has not answered yet");
+    Health::Unknown(format!(
+        "the guard cannot call it ({why}), and does not know whether the apiserver can: {cause}"
+    ))
+}
+
+impl Failing {
+    /// Whether this success came over a connection that is newer than the fault.
+    fn is_fresh(&self, heard: &Heard, witness: WitnessState<'_>) -> bool {
+        let is_new_client = if witness.can_refresh {
+            self.stale_label.as_ref() != Some(&heard.label)
+        } else {
+            self.reason != Reason::Certificate
+        };
+        is_new_client && heard.started >= self.since
+    }
 }
 
 /// The apiserver's error does not tell a 403 from an answer with some other text.
 fn fares_better(witness: &Outcome, guard: TurnedAway) -> bool {
     *witness == Outcome::Routed
         || *witness == Outcome::Answered && (guard.is_real || guard.status == 401)
-}
-
-impl Evidence {
-    /// Of a configuration with no entries.
-    pub fn none(now: Instant) -> Self {
-        Self {
-            guard_can_call: true,
-            has_had_verdict: false,
-            is_hidden_from_probes: false,
-            only_apiserver_can: None,
-            failure: None,
-            success: Some(now),
-            suspicion: None,
-            unknown: None,
-            wants_refresh: false,
-        }
-    }
-
-    pub fn is_faulty(&self) -> bool {
-        self.failure.is_some() || self.suspicion.is_some()
-    }
-
-    pub fn is_well(&self) -> bool {
-        self.guard_can_call && !self.is_faulty()
-    }
-
-    pub fn and(self, other: Self) -> Self {
-        Self {
-            guard_can_call: self.guard_can_call && other.guard_can_call,
-            has_had_verdict: self.has_had_verdict || other.has_had_verdict,
-            is_hidden_from_probes: self.is_hidden_from_probes || other.is_hidden_from_probes,
-            only_apiserver_can: self.only_apiserver_can.or(other.only_apiserver_can),
-            failure: self.failure.into_iter().chain(other.failure).max_by_key(|(_, at)| *at),
-            success: self.success.min(other.success),
-            suspicion: self.suspicion.or(other.suspicion),
-            unknown: self.unknown.or(other.unknown),
-            wants_refresh: self.wants_refresh || other.wants_refresh,
-        }
-    }
 }

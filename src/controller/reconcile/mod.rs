@@ -1,18 +1,19 @@
 //! Everything that the controller decides, as one function. No I/O, and no clock but the inputs'.
 
 mod canary;
-mod engagement;
+mod desired;
 mod evidence;
-mod fallbacks;
-mod intents;
-mod protection;
+mod findings;
+mod gaps;
+mod hand_over;
 mod report;
 mod reverts;
 mod revision;
 mod routes;
-mod scopes;
 mod selection;
+mod shared;
 mod signer;
+mod specs;
 #[cfg(test)]
 mod tests;
 mod witnesses;
@@ -22,26 +23,28 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
+use self::desired::{Decided, DesiredMemory};
 use self::evidence::Evidence;
-use self::protection::{Decided, ProtectionMemory};
+use self::gaps::Gaps;
+use self::hand_over::HandOver;
 use self::revision::Revision;
 use self::routes::Lingering;
-use self::selection::Risks;
+use self::selection::Surveyed;
+use self::shared::{SharedMemory, Stored};
 use self::signer::Signer;
 pub use self::signer::Signing;
-use self::witnesses::{Urgency, WitnessMemory};
+use self::witnesses::WitnessMemory;
 use super::tasks::{Published, Requests};
 use super::waker::Wake;
 use super::writer::WriteResults;
 use super::{ClusterStatus, ControllerConfig};
 use crate::backend::Sight;
 use crate::k8s::{ApiError, Services, Watched};
-use crate::model::annotations::Record;
-use crate::model::conditions;
-use crate::model::standby::{FallbackReason, Shared};
-use crate::model::{Configurations, Key, Route};
-use crate::plan::{self, Action, Desired, State, Step, Write};
-use crate::policy::Installed;
+use crate::model::annotations::Canary;
+use crate::model::record::Record;
+use crate::model::stage::Stage;
+use crate::model::{Configurations, Key, Route, conditions};
+use crate::plan::{self, Action, Desired, Health, Planned, State, Write};
 use crate::trust::Expectation;
 
 pub struct Inputs<'a> {
@@ -58,7 +61,9 @@ pub struct Inputs<'a> {
     pub sights: BTreeMap<String, Sight>,
     pub published: Published,
     pub writes: WriteResults,
-    /// Random, for new tokens.
+    /// This replica is about to exit.
+    pub is_stopping: bool,
+    /// Random, for new tokens and as this replica's ID.
     pub seed: &'a str,
     pub now: Instant,
     pub wall_clock: Timestamp,
@@ -68,14 +73,14 @@ pub struct Inputs<'a> {
 #[derive(Default)]
 pub struct Memory {
     revision: Revision,
-    /// So that a canary that was deleted comes back with them.
-    installed: Installed,
-    shared: Option<Shared>,
+    shared: SharedMemory,
     signer: Signer,
-    risks: Risks,
+    surveyed: Surveyed,
     lingering: Lingering,
     witnesses: WitnessMemory,
-    protection: ProtectionMemory,
+    desired: DesiredMemory,
+    gaps: Gaps,
+    hand_over: HandOver,
 }
 
 #[derive(Default)]
@@ -91,6 +96,10 @@ pub struct Outputs {
     /// What the serving certificate should be made from, where the guard keeps its own CA.
     pub signing: Option<Signing>,
     pub service_namespaces: BTreeSet<String>,
+    /// Those of the webhooks in rings for which only a ClusterRoleBinding can vouch.
+    pub unvouched_namespaces: BTreeSet<String>,
+    /// It is stopping, and no twin on standby leads to it any more.
+    pub may_exit: bool,
     pub requests: Requests,
     /// Those whose condition someone else has just removed.
     pub reverted: Vec<Key>,
@@ -98,6 +107,8 @@ pub struct Outputs {
 
 /// The twins that this guard answers for, by their originals' keys.
 type Records = BTreeMap<Key, Record>;
+
+const SUPERSEDED: &str = "another replica has loaded a newer config, which is in force; restart this one if that is wrong";
 
 pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let Inputs { config, configurations: cluster, .. } = inputs;
@@ -113,100 +124,149 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     }));
     outputs.status.reachable = address.as_ref().map(|_| false);
     if !inputs.is_synced {
-        return (outputs, memory);
+        return (Outputs { may_exit: inputs.is_stopping, ..outputs }, memory);
     }
 
+    // What to protect, and by whose config.
+    let stored = Stored::read(inputs, &mut memory.shared);
+    let installed = &memory.shared.installed;
     let originals = selection::originals(cluster);
-    let choices = selection::choose(inputs, &originals, &mut memory.risks);
-    let records = intents::own_records(config, cluster, &choices);
+    memory.surveyed.update(inputs, &originals, &installed.platforms);
+    let surveyed = &memory.surveyed;
+    let choices = selection::choose(inputs, &originals, surveyed);
+    let records = selection::own_records(inputs, &choices);
     let last_stamp = memory.revision.stamp;
-    let canary = canary::plan(inputs, &records, &mut memory);
+    memory.revision.advance(inputs, stored.claim.as_ref(), &records);
     if memory.revision.stamp != last_stamp {
         // A new config is a new try at a contested split.
-        memory.protection.reverts.clear();
+        memory.desired.reverts.clear();
     }
     let is_released = memory.revision.is_released();
-    let seed = canary.shared.seed.clone();
-    let scopes = scopes::of(inputs, &originals, (&choices, &records), &memory.installed);
-    let specs = intents::specs(config, scopes.all, canary.stamp_in_force);
+    let agreement = stored.agree(inputs, address.as_ref(), &memory.revision, installed);
+    let stamp = agreement.stamp_in_force;
+    let canary = canary::plan(
+        inputs,
+        (&stored, agreement.claim.as_ref()),
+        &records,
+        is_released,
+        &mut memory.signer,
+    );
+    let specs = specs::of(inputs, &originals, (&choices, &records), (installed, surveyed), stamp);
+    let seed = &stored.shared.seed;
     let sources = routes::Sources {
         originals: &originals,
         choices: &choices,
         records: &records,
-        specs: &specs,
-        seed: &seed,
+        specs: &specs.all,
+        seed,
     };
     let routing = routes::build(inputs, &sources, &mut memory.lingering);
 
+    // The facts, and each configuration's step.
     let chosen: Vec<_> = choices.keys().filter_map(|key| Some(&**originals.get(key)?)).collect();
-    let urgency = |key: &Key| {
-        let mut own = canary.shared.fallbacks.iter().filter(|it| it.is_for(key));
-        match records.contains_key(key) && own.any(|it| it.reason != FallbackReason::Contested) {
-            true => Urgency::Always,
-            false if specs.contains_key(key) => Urgency::OnFault,
-            false => Urgency::Never,
-        }
-    };
-    let hearing =
-        witnesses::hear(inputs, &chosen, canary.is_reachable, urgency, &mut memory.witnesses);
-    outputs.reverted = reverts::observe(&mut memory.protection.reverts, inputs, specs.keys());
-    let sources = protection::Sources {
+    let hearing = witnesses::hear(inputs, &chosen, &choices, &mut memory.witnesses);
+    let healths = || hearing.evidence.values().flat_map(BTreeMap::values).map(|it| &it.health);
+    memory.revision.is_needed = healths().any(Health::is_faulty);
+    outputs.reverted = reverts::observe(&mut memory.desired.reverts, inputs, specs.all.keys());
+    let write_error = inputs.writes.errors.get(&Canary::key(&config.cluster.name));
+    let is_unsettled = stamp.is_none() || agreement.hold.is_some();
+    let refusal = write_error.filter(|_| is_unsettled).map(|why| State::Refused.because(why));
+    let sources = desired::Sources {
         choices: &choices,
         records: &records,
-        specs,
+        surveyed,
         evidence: &hearing.evidence,
-        canary: &canary,
-        route_holds: &routing.holds,
+        shared: &stored.shared,
+        stamp,
         fingerprint: &memory.revision.fingerprint,
+        hold: refusal.as_ref().or(canary.refusal.as_ref()).or(agreement.hold.as_ref()),
+        route_holds: &routing.holds,
     };
-    let Decided { desired, to_store, in_force } =
-        protection::decide(inputs, sources, &mut memory.protection);
-    let ca_bundle = canary.ca_bundle.clone();
-    let write_errors = inputs.writes.errors.clone();
-    let desired = Desired { ca_bundle, seed, write_errors, is_released, ..desired };
-    let mut steps = plan::plan(cluster, &desired);
+    let mut decided = desired::decide(inputs, &sources, specs.all, &mut memory.desired);
+    let may_exit = memory.hand_over.plan(inputs, &records, &mut decided.desired.intents)
+        || is_released && inputs.is_stopping;
 
-    let is_any_engaged = steps.iter().any(|step| desired.is_engaged(&step.key));
-    outputs.is_under_way = is_any_engaged
-        || steps.iter().any(|step| step.write.is_some())
+    // The writes.
+    let desired = Desired {
+        ca_bundle: canary.ca_bundle,
+        seed: seed.clone(),
+        write_errors: inputs.writes.errors.clone(),
+        is_released,
+        ..std::mem::take(&mut decided.desired)
+    };
+    let mut planned = plan::plan(cluster, &desired);
+    let gaps = memory.gaps.observe(inputs, &records, &hearing.evidence, &routing.routes);
+    let is_any_engaged = decided.stages.values().any(|stage| stage.is_engaged());
+    let is_under_way = is_any_engaged
+        || inputs.is_stopping
+        || planned.iter().any(|it| it.write.is_some())
         || routing.is_lingering
-        || to_store.iter().any(|it| it.doubted)
-        || hearing.evidence.values().any(|it| it.unknown.is_some());
-    let may_write_witnesses = canary.stamp_in_force.is_some() && !is_released;
-    let witnesses = hearing.writes.into_iter().filter(|_| may_write_witnesses);
-    let own = canary.write_with(inputs, to_store).into_iter().chain(witnesses);
-    let mut writes = in_order(own, &mut steps, cluster);
-    writes.retain(|(key, write)| is_due(inputs, &desired, &memory.protection, key, write));
+        || memory.revision.has_rival()
+        || !gaps.failed_open.is_empty()
+        || decided.to_store.iter().any(|it| it.doubted)
+        || healths().any(|health| matches!(health, Health::Unknown(_)));
+    let canary_write = canary.object.and_then(|mut object| {
+        stored.write_into(&mut object, inputs, &agreement, decided.to_store.clone());
+        plan::canary::write(object, stored.live)
+    });
+    let write_error = write_error.filter(|_| canary_write.is_some());
+    let witnesses = hearing.writes.into_iter().filter(|_| stamp.is_some() && !is_released);
+    let mut writes = in_order(canary_write.into_iter().chain(witnesses), &mut planned, cluster);
+    writes.retain(|(key, write)| is_due(inputs, &decided, &memory.desired, key, write));
 
-    let wake = wake(inputs, &steps, &desired, &hearing.evidence, &records);
-    outputs.status.protection = report::protection(inputs, steps, &originals, &choices, &in_force);
-    outputs.status.unseen = report::unseen(inputs, hearing.unavailable);
-    outputs.status.apiserver = [hearing.views, routing.views].concat();
-    outputs.status.cycles = memory.risks.cycles.clone();
-    outputs.status.released = is_released;
-    let cycles = memory.risks.cycles.iter().map(ToString::to_string);
-    outputs.status.problems.extend(canary.problems.into_iter().chain(cycles));
-    outputs.status.reachable = address.map(|_| canary.is_reachable);
+    let wake = wake(inputs, &planned, &decided, &hearing.evidence, &records);
+    let status = &mut outputs.status;
+    status.protection =
+        report::protection(inputs, planned, &originals, &choices, (&decided, &surveyed.survey));
+    status.unseen = report::unseen(inputs, hearing.unavailable);
+    status.apiserver = [hearing.views, routing.views].concat();
+    status.cycles = surveyed.cycles.clone();
+    status.released = is_released;
+    status.gaps = gaps;
+    status.discovery_off = config.cluster.discover.is_none();
+    status.problems.extend(canary.problems);
+    status.problems.extend(agreement.is_superseded.then(|| SUPERSEDED.into()));
+    status
+        .problems
+        .extend(write_error.map(|error| format!("the canary cannot be written: {error}")));
+    status.problems.extend(surveyed.cycles.iter().map(ToString::to_string));
+    status.reachable = address.as_ref().map(|_| canary.is_reachable);
     let is_looking_up = routing.holds.values().any(|hold| hold.state == State::Pending);
+    // A name is all the evidence that a webhook needs.
+    let unvouched = surveyed.survey.rings.unvouched().filter(|_| config.cluster.discover.is_some());
+    let keeps_ca = address.is_some() && config.ca_bundle.is_none() && !is_released;
     let outputs = Outputs {
         routes: routing.routes,
-        service_namespaces: &routing.service_namespaces | &scopes.homes,
+        service_namespaces: &routing.service_namespaces | &specs.homes,
+        unvouched_namespaces: unvouched.map(|service| service.namespace.clone()).collect(),
         is_ready: canary.has_certificate && !is_looking_up,
-        is_under_way: outputs.is_under_way || !writes.is_empty(),
+        is_under_way: is_under_way || !writes.is_empty(),
+        may_exit,
         writes,
         callers: canary.callers,
         signing: canary.signing,
         requests: Requests {
+            ca_validity: keeps_ca.then_some(config.cluster.ca_validity.0),
+            canary_address: canary.address,
+            wants_cnis: agreement.wants_cnis,
+            wants_platforms: agreement.wants_platforms,
+            wants_installation: address.is_some(),
             summons: if is_released { BTreeMap::new() } else { hearing.summons },
             entry_names: chosen
                 .iter()
                 .flat_map(|it| &it.entries)
                 .map(|it| it.name.clone())
                 .collect(),
-            doubtful_namespaces: scopes.doubtful,
+            event_namespaces: surveyed
+                .survey
+                .critical_namespaces
+                .iter()
+                .cloned()
+                .chain(["kube-system".into()])
+                .collect(),
+            doubtful_namespaces: specs.doubtful,
             is_any_engaged,
             wake,
-            ..canary.requests
         },
         ..outputs
     };
@@ -215,40 +275,46 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
 
 fn is_due(
     inputs: &Inputs<'_>,
-    desired: &Desired,
-    memory: &ProtectionMemory,
+    decided: &Decided,
+    memory: &DesiredMemory,
     key: &Key,
     write: &Write,
 ) -> bool {
-    let reverts =
-        memory.reverts.get(key).filter(|_| desired.is_engaged(key) && write.object.key == *key);
+    let is_too_soon = match (decided.stages.get(key), memory.reverts.get(key)) {
+        (Some(Stage::Split) | None, _) | (_, None) => false,
+        (Some(stage), Some(reverts)) => {
+            write.object.key == *key && reverts.is_too_soon(stage.is_engaged(), inputs.now)
+        }
+    };
     // Without a watch, a condition that has just come back may be unseen, and it needs its twin.
     !inputs.is_stale
         && (write.action != Action::Delete || inputs.cache_error.is_none())
-        && !reverts.is_some_and(|it| it.is_too_soon(inputs.now))
+        && !is_too_soon
 }
 
 /// For the webhooks that are failing behind their twins.
 fn wake(
     inputs: &Inputs<'_>,
-    steps: &[Step],
-    desired: &Desired,
-    evidence: &BTreeMap<Key, Evidence>,
+    planned: &[Planned],
+    decided: &Decided,
+    evidence: &BTreeMap<Key, BTreeMap<String, Evidence>>,
     records: &Records,
 ) -> Option<Wake> {
-    let is_outage = |Step { key, status, .. }: &&Step| {
-        matches!(status.state, State::Protected | State::Contested)
+    let is_outage = |Planned { key, status, .. }: &&Planned| {
+        let mut entries = evidence.get(key).into_iter().flat_map(BTreeMap::values);
+        matches!(status.state, State::Protected | State::Partial | State::Contested)
             && records.contains_key(key)
-            && (desired.is_engaged(key) || evidence.get(key).is_some_and(Evidence::is_faulty))
+            && (decided.stages.get(key).is_some_and(|stage| stage.is_engaged())
+                || entries.any(|it| it.health.is_faulty()))
     };
-    let outages = steps.iter().filter(is_outage).map(|step| step.key.clone());
+    let outages = planned.iter().filter(is_outage).map(|it| it.key.clone());
     Wake::of(&inputs.configurations, outages.filter(|_| inputs.config.cluster.wake_workloads))
 }
 
 /// The canary and the witnesses, then repairs, then new protection.
 fn in_order(
     own: impl Iterator<Item = Write>,
-    steps: &mut [Step],
+    steps: &mut [Planned],
     cluster: &Configurations,
 ) -> Vec<(Key, Write)> {
     let taken = steps.iter_mut().filter_map(|step| Some((step.key.clone(), step.write.take()?)));

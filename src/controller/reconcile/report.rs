@@ -1,39 +1,44 @@
 //! The plan's states, with what discovery and standby add to them.
 
-use std::collections::BTreeMap;
+use itertools::Itertools;
 
 use super::Inputs;
+use super::desired::Decided;
 use super::selection::{self, Choices};
+use crate::analysis::Survey;
 use crate::controller::Protection;
 use crate::k8s::detect;
 use crate::k8s::installation::OwnInstallation;
-use crate::model::annotations::{self, Mode};
 use crate::model::conditions;
 use crate::model::installation::{GROUP, RESOURCE};
-use crate::model::standby::{Engagement, Fallback, FallbackReason};
-use crate::model::{Configurations, Key};
-use crate::plan::{State, Step};
+use crate::model::ownership::Ownership;
+use crate::model::record::{Mode, Record};
+use crate::model::stage::Stage;
+use crate::model::standby::{Fallback, FallbackReason};
+use crate::model::{Configuration, Configurations};
+use crate::plan::{Planned, State};
 use crate::shell::shell_word;
 
 pub fn protection(
     inputs: &Inputs<'_>,
-    mut steps: Vec<Step>,
+    mut steps: Vec<Planned>,
     originals: &Configurations,
     choices: &Choices,
-    fallbacks: &BTreeMap<Key, Vec<Fallback>>,
+    (decided, survey): (&Decided, &Survey),
 ) -> Vec<Protection> {
     let cluster = &inputs.configurations;
     let observed = choices.keys().filter(|key| steps.iter().all(|step| step.key != **key));
-    steps.extend(Vec::from_iter(observed.map(|key| Step::observed(key.clone(), cluster))));
-    let reported = |step: Step| {
+    steps.extend(Vec::from_iter(observed.map(|key| Planned::observed(key.clone(), cluster))));
+    let reported = |step: Planned| {
         let (key, choice) = (step.key.clone(), choices.get(&step.key));
         let mut it = Protection::of(step, cluster)?;
-        let own = fallbacks.get(&key).into_iter().flatten();
-        let is_shipped = cluster.get(&key).is_some_and(|live| conditions::is_shipped_whole(live));
+        let own = decided.in_force.get(&key).into_iter().flatten().unique_by(|it| it.reason as u8);
+        let is_shipped =
+            cluster.get(&key).is_some_and(|live| Ownership::of(cluster, live).ships_the_split());
         let is_conditioned = cluster
             .get(&key)
             .is_some_and(|live| live.entries.iter().any(conditions::has_condition));
-        let record = annotations::record(cluster, &key);
+        let record = Record::of(cluster, &key);
         let rescued = record.iter().flat_map(|it| &it.settings.scope.rescued);
         let warning =
             |it| format!("`rescue` made the namespace {it} critical, until the webhook recovers");
@@ -44,11 +49,20 @@ pub fn protection(
                 shell_word(&key.name)
             ));
         }
-        let mark = record.and_then(|record| record.standby);
+        it.stage = record
+            .as_ref()
+            .map(|record| record.position.stage)
+            .or(decided.stages.get(&key).copied());
+        it.lifeline =
+            cluster.get(&key).and_then(|live| has_lifeline(inputs, live, record.as_ref(), survey));
         it.mode = choice.map(|choice| choice.mode);
-        it.engaged = is_conditioned && matches!(mark, Some(Engagement::Engaged { .. }));
+        it.engaged =
+            is_conditioned && record.is_some_and(|record| record.position.stage.is_engaged());
         it.fallbacks = own.clone().map(|fallback| fallback.reason).collect();
-        if matches!(it.state, State::Protected | State::Observed | State::Contested) {
+        if matches!(
+            it.state,
+            State::Protected | State::Partial | State::Observed | State::Contested
+        ) {
             it.why.extend(choice.and_then(|choice| choice.note).map(|note| format!("; {note}")));
         }
         for fallback in own {
@@ -77,6 +91,28 @@ pub fn protection(
     steps.into_iter().filter_map(reported).chain(unmatched).collect()
 }
 
+/// Whether a cold start would get past it. `None` where it is not in the way of one.
+fn has_lifeline(
+    inputs: &Inputs<'_>,
+    live: &Configuration,
+    record: Option<&Record>,
+    survey: &Survey,
+) -> Option<bool> {
+    let need = survey.lifelines.get(&live.key)?;
+    let mut needed = live.entries.iter().filter(|entry| need.entries.contains(&entry.name));
+    let lacks_pods = |record: &Record| {
+        record.settings.lifeline.is_copied
+            && record.position.stage != Stage::Split
+            && need.without_pods().is_some()
+    };
+    let is_revoked = matches!(inputs.published.installation, Some(OwnInstallation::Revoked(_)));
+    Some(
+        record.is_some_and(|record| !lacks_pods(record))
+            && !is_revoked
+            && needed.all(conditions::has_condition),
+    )
+}
+
 /// A line for each thing that the guard would look at, and cannot.
 pub fn unseen(inputs: &Inputs<'_>, no_witness: Option<String>) -> Vec<String> {
     let refused = inputs.watched.unseen.iter().chain(&inputs.published.suspicions.unseen);
@@ -99,14 +135,14 @@ pub fn unseen(inputs: &Inputs<'_>, no_witness: Option<String>) -> Vec<String> {
 fn explanation(Fallback { reason, detail, configuration, .. }: &Fallback) -> String {
     match reason {
         FallbackReason::Contested => format!(
-            "its owner keeps removing the condition; for a split, have the owner ship what `webhook-guard render {}` prints",
+            "for a split that holds, have the owner ship what `webhook-guard render {}` prints",
             shell_word(configuration)
         ),
         FallbackReason::CannotCall => format!(
-            "the apiserver can call the webhook and the guard cannot ({detail}), so a split would bypass it; give the guard that path or credential, or set its mode to standby"
+            "the apiserver can call the webhook and the guard cannot ({detail}), so its twin calls it directly, and bypasses are not listed one by one; give the guard that path or credential"
         ),
         FallbackReason::ConditionCopied => format!(
-            "{detail} took a copy of the condition, which switches it off for critical requests; stop that copying and change the guard's config, or set the mode to standby"
+            "{detail} copies the condition, which switches it off for the same requests. So the guard engages only on proof, and only for the lifeline"
         ),
     }
 }

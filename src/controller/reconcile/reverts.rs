@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Inputs;
 use crate::model::annotations::{self, SKIP};
 use crate::model::conditions::{CONDITION, RENDERED};
-use crate::model::standby::Engagement;
+use crate::model::record::Record;
 use crate::model::{Configuration, Entry, Key};
 
 #[derive(Default)]
@@ -16,6 +16,8 @@ pub struct Reverts {
     times: VecDeque<Instant>,
     /// When the condition was last seen to come.
     added_at: Option<Instant>,
+    /// How many times in a row it was removed soon after it came.
+    streak: u32,
     /// Our last write, until the watch shows something later.
     unseen_write: Option<Configuration>,
 }
@@ -24,6 +26,10 @@ const LIMIT: usize = 5;
 const WINDOW: Duration = Duration::from_secs(60);
 /// Between tries against an owner that reverts while standby is engaged.
 const RETRY_GAP: Duration = Duration::from_secs(2);
+
+/// A removal this soon answers the guard's write. A later one is the owner's own routine.
+const SOON: Duration = Duration::from_secs(10);
+const MAX_GAP: Duration = Duration::from_secs(60);
 
 /// Brings each of `keys` up to date, and returns those that were just reverted.
 pub fn observe<'a>(
@@ -37,8 +43,14 @@ pub fn observe<'a>(
     });
     let mut is_reverted = |live: &Configuration| {
         let reverts = all.entry(live.key.clone()).or_default();
-        let record = annotations::record(cluster, &live.key);
-        if record.is_some_and(|it| it.withdrawn || it.standby == Some(Engagement::SteppingBack)) {
+        let record = Record::of(cluster, &live.key);
+        if let Some(scope) = record.as_ref().map(Record::in_force) {
+            // The twin says beforehand which conditions a guard is about to remove.
+            reverts
+                .conditions
+                .retain(|name, _| scope.entries.iter().all(|kept| kept.contains(name)));
+        }
+        if record.is_some_and(|it| it.withdrawn || it.is_stepping_back()) {
             (reverts.conditions, reverts.unseen_write) = Default::default();
             return false;
         }
@@ -73,6 +85,8 @@ impl Reverts {
         }
         self.conditions = current;
         if is_revert {
+            let is_soon = self.added_at.is_some_and(|at| now < at + SOON);
+            self.streak = if is_soon { self.streak.saturating_add(1) } else { 0 };
             self.times.retain(|time| now < *time + WINDOW);
             self.times.push_back(now);
         }
@@ -83,9 +97,26 @@ impl Reverts {
         self.times.iter().filter(|time| now < **time + WINDOW).count() >= LIMIT
     }
 
-    /// Whether the guard must wait before it adds the condition again.
-    pub fn is_too_soon(&self, now: Instant) -> bool {
-        self.added_at.is_some_and(|at| now < at + RETRY_GAP && self.times.back() >= Some(&at))
+    /// Whether the owner undoes the condition as soon as it comes, and the last one has not lasted either.
+    pub fn is_fighting(&self, now: Instant) -> bool {
+        let has_lasted = !self.is_missing() && self.added_at.is_some_and(|at| now >= at + SOON);
+        self.streak as usize >= LIMIT && !has_lasted
+    }
+
+    /// Whether the guard must wait before it adds the condition again. At rest it backs off, and never stops trying.
+    pub fn is_too_soon(&self, is_engaged: bool, now: Instant) -> bool {
+        let gap = match self.streak.checked_sub(LIMIT as u32) {
+            _ if is_engaged => RETRY_GAP,
+            Some(doublings) => {
+                RETRY_GAP.saturating_mul(2_u32.saturating_pow(doublings)).min(MAX_GAP)
+            }
+            None => Duration::ZERO,
+        };
+        self.is_missing() && self.added_at.is_some_and(|at| now < at + gap)
+    }
+
+    fn is_missing(&self) -> bool {
+        self.added_at.is_some_and(|at| self.times.back() >= Some(&at))
     }
 }
 
@@ -113,6 +144,18 @@ mod tests {
     fn an_owner_that_syncs_every_30_seconds_is_never_contested() {
         let (reverts, end) = revert_every(Duration::from_secs(30), 1000);
         assert!(!reverts.is_contested(end));
+    }
+
+    #[test]
+    fn against_an_owner_that_reverts_at_once_it_backs_off_up_to_a_minute_unless_engaged() {
+        let wait = |times, is_engaged| {
+            let (reverts, end) = revert_every(Duration::from_secs(1), times);
+            (0..)
+                .find(|gap| !reverts.is_too_soon(is_engaged, end + Duration::from_secs(*gap)))
+                .unwrap()
+        };
+        assert_eq!([4, 5, 6, 7, 1000].map(|times| wait(times, false)), [0, 2, 4, 8, 60]);
+        assert_eq!([1, 1000].map(|times| wait(times, true)), [2, 2]);
     }
 
     #[test]

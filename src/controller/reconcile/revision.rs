@@ -1,7 +1,10 @@
-//! Orders this replica's config among the others', and notices `release --all`.
+//! Chooses the config in force: the newest that a running replica has loaded. It also notices `release --all`.
+
+use std::time::{Duration, Instant};
 
 use super::{Inputs, Records};
-use crate::model::annotations::Canary;
+use crate::model::annotations::{Address, Canary, FORMAT};
+use crate::policy::Installed;
 
 /// The config that this replica has loaded.
 #[derive(Default)]
@@ -9,6 +12,10 @@ pub struct Revision {
     pub fingerprint: String,
     pub stamp: i64,
     lifecycle: Lifecycle,
+    /// While another config is in force: whether its claim is challenged, and since when that has been so.
+    rival: Option<(bool, Instant)>,
+    /// This replica sees a fault, so it cannot wait long for one that may be gone.
+    pub is_needed: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -20,6 +27,10 @@ enum Lifecycle {
     Released,
 }
 
+/// For a replica with the config in force to show that it runs.
+const ANSWER_TIME: Duration = Duration::from_secs(4);
+const CHALLENGE_GAP: Duration = Duration::from_secs(60);
+
 impl Revision {
     pub fn advance(&mut self, inputs: &Inputs<'_>, canary: Option<&Canary>, records: &Records) {
         let fingerprint = inputs.config.fingerprint();
@@ -30,17 +41,75 @@ impl Revision {
             let stamp = stamps
                 .map(|it| it.saturating_add(1))
                 .fold(inputs.wall_clock.as_millisecond(), i64::max);
-            *self = Self { fingerprint, stamp, lifecycle: Lifecycle::Loaded };
+            *self = Self { fingerprint, stamp, ..Self::default() };
         }
         self.lifecycle = match (self.lifecycle, canary.map(|canary| canary.released)) {
             (Lifecycle::Loaded, Some(false)) => Lifecycle::InService,
             (Lifecycle::InService, Some(true)) => Lifecycle::Released,
             (lifecycle, _) => lifecycle,
         };
+        let rival = canary.filter(|canary| canary.fingerprint != self.fingerprint);
+        self.rival = rival.map(|canary| match self.rival {
+            Some(seen @ (was_challenged, _)) if was_challenged == canary.challenged => seen,
+            _ => (canary.challenged, inputs.now),
+        });
     }
 
     /// Whether `release --all` has told this guard to write nothing more.
     pub fn is_released(&self) -> bool {
         self.lifecycle == Lifecycle::Released
+    }
+
+    pub fn has_rival(&self) -> bool {
+        self.rival.is_some()
+    }
+
+    /// What the canary should say: the stored claim, unless this config is newer, or nobody answers for that one.
+    pub fn claim(
+        &self,
+        inputs: &Inputs<'_>,
+        address: &Address,
+        stored: Option<&Canary>,
+        installed: Installed,
+    ) -> Canary {
+        let Installed { cnis, platforms } = installed;
+        let has_lasted = |span| self.rival.is_some_and(|(_, since)| inputs.now >= since + span);
+        let mut next = match stored {
+            Some(stored) if stored.fingerprint == self.fingerprint => {
+                Canary { challenged: false, ..stored.clone() }
+            }
+            Some(stored)
+                if stored.loaded.unwrap_or(stored.stamp) > self.stamp
+                    && !(stored.challenged && has_lasted(ANSWER_TIME)) =>
+            {
+                let is_due = has_lasted(if self.is_needed { ANSWER_TIME } else { CHALLENGE_GAP });
+                Canary { challenged: stored.challenged || is_due, ..stored.clone() }
+            }
+            _ => {
+                let cluster = &inputs.config.cluster;
+                // Twins follow the greater stamp, so even an older config takes over with one.
+                let stamp = stored
+                    .map_or(self.stamp, |stored| self.stamp.max(stored.stamp.saturating_add(1)));
+                Canary {
+                    format: FORMAT,
+                    guard: cluster.name.clone(),
+                    namespace: cluster.namespace.clone(),
+                    address: address.clone(),
+                    stamp,
+                    loaded: (stamp != self.stamp).then_some(self.stamp),
+                    challenged: false,
+                    fingerprint: self.fingerprint.clone(),
+                    protects: cluster.protect.iter().map(|protect| protect.name.clone()).collect(),
+                    cnis: None,
+                    platforms: platforms.clone(),
+                    released: false,
+                }
+            }
+        };
+        if stored.is_some_and(|stored| stored.cnis != cnis || stored.platforms != platforms) {
+            // Detection changes the rules, and those must outrank the same config's earlier ones.
+            next.stamp = next.stamp.saturating_add(1);
+        }
+        Canary { cnis, platforms, released: false, ..next }
     }
 }

@@ -9,7 +9,9 @@ use itertools::Itertools;
 use super::selection::Choices;
 use super::{Inputs, Records};
 use crate::controller::status::{ApiserverView, View};
-use crate::model::annotations::{self, Mode, PathKind, Record};
+use crate::model::annotations::{self, PathKind};
+use crate::model::record::{Mode, Record};
+use crate::model::timeouts;
 use crate::model::{
     ClientConfig, Configuration, Configurations, Entry, Key, Mount, Probe, Route, SideEffects,
     Target, Webhook,
@@ -103,8 +105,8 @@ pub fn build(inputs: &Inputs<'_>, sources: &Sources<'_>, lingering: &mut Lingeri
     routing
 }
 
-pub fn route_name(key: &Key, entry: &Entry) -> String {
-    format!("{}/{}/{}", key.name, key.phase.as_str(), entry.name)
+pub fn route_name(key: &Key, entry: &str) -> String {
+    format!("{}/{}/{entry}", key.name, key.phase.as_str())
 }
 
 impl Routing {
@@ -165,8 +167,9 @@ fn routes(
     let protect = inputs.config.cluster.listed(&original.key.name);
     let configured = protect.and_then(|protect| Some(protect.max_wait?.0));
     let max_wait = record.map_or(configured, |record| record.settings.max_wait());
+    let twin = inputs.configurations.get(&annotations::twin_key(key)).map(Arc::as_ref);
     let route = |entry: &Entry| {
-        let mut route = probed(inputs, route_name(key, entry), &entry.client_config);
+        let mut route = probed(inputs, route_name(key, &entry.name), &entry.client_config);
         route.webhook.identity =
             protect.and_then(|it| inputs.config.identities.get(&it.name)).cloned();
         let probe = match protect {
@@ -174,13 +177,12 @@ fn routes(
             None => Probe { interval: discovered_interval, ..Probe::default() },
         };
         Route {
-            mounts: record
-                .map(|record| mounts(entry, record, protect.is_some()))
-                .unwrap_or_default(),
+            mounts: record.map(|record| mounts(entry, record)).unwrap_or_default(),
             phase: Some(key.phase),
             waits: Waits {
                 max_wait,
                 entry_timeout: Some(Duration::from_secs(entry.timeout().into())),
+                twin: record.map(|record| timeouts::twin_waits(entry, twin, record)),
             },
             side_effects: entry.side_effects(),
             probe: Probe { knocks: record.is_some(), ..probe },
@@ -220,15 +222,15 @@ fn probed(inputs: &Inputs<'_>, name: String, config: &ClientConfig) -> Route {
 }
 
 /// The inline path is served in every mode, since another replica may switch to `inline` first.
-fn mounts(entry: &Entry, record: &Record, is_named: bool) -> Vec<Mount> {
+fn mounts(entry: &Entry, record: &Record) -> Vec<Mount> {
     let scopes = [&record.settings.scope].into_iter().chain(&record.retiring);
     let critical = scopes.map(|it| it.rules_for(&entry.client_config)).reduce(Rules::widened);
-    let mut critical = critical.unwrap_or_default();
-    // A discovered webhook may be a tenant's, who must not draw on the capacity that core requests share.
-    critical.open_to_tenants = (!is_named).then_some(annotations::OWN_NAMESPACE);
     let mount = |kind, rules| Mount {
         prefix: annotations::path(kind, &record.token, &entry.name),
         rules: Arc::new(rules),
     };
-    vec![mount(PathKind::Twin, critical), mount(PathKind::Inline, Rules::default())]
+    vec![
+        mount(PathKind::Twin, critical.unwrap_or_default()),
+        mount(PathKind::Inline, Rules::default()),
+    ]
 }

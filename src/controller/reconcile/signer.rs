@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::{Inputs, Records};
 use crate::controller::authority::Authorities;
-use crate::model::annotations::{self, Address, Maker, PathKind};
+use crate::model::annotations::{self, Address, PathKind};
+use crate::model::record::Maker;
 use crate::model::{ClientConfig, Configuration, Configurations, Key};
 use crate::trust::mint::{Authority, MintError};
 use crate::trust::{Bundle, Certificate, Expectation, Identity};

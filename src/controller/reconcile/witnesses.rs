@@ -8,15 +8,17 @@ use itertools::Itertools;
 use super::Inputs;
 use super::evidence::{self, Evidence, Failing, Sources, WitnessState};
 use super::routes::route_name;
+use super::selection::Choices;
 use crate::admission::{Phase, message};
 use crate::backend::Sight;
 use crate::controller::status::{ApiserverView, View};
 use crate::controller::witness::Summons;
 use crate::model::annotations::{self, Unreadable, WITNESS};
+use crate::model::record::Mode;
 use crate::model::standby::Witnesses;
 use crate::model::{Configuration, Entry, Key};
-use crate::plan::Write;
 use crate::plan::witness::{self, Witness};
+use crate::plan::{Access, Health, Write};
 
 #[derive(Default)]
 pub struct WitnessMemory {
@@ -28,18 +30,10 @@ pub struct WitnessMemory {
     refreshed: BTreeMap<String, (u8, Instant)>,
 }
 
-/// When a configuration's witnesses are heard every second or two.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Urgency {
-    Never,
-    OnFault,
-    /// Only a witness can end its engagement.
-    Always,
-}
-
 #[derive(Default)]
 pub struct Hearing {
-    pub evidence: BTreeMap<Key, Evidence>,
+    /// By configuration and entry.
+    pub evidence: BTreeMap<Key, BTreeMap<String, Evidence>>,
     pub views: Vec<ApiserverView>,
     pub writes: Vec<Write>,
     /// By witness.
@@ -55,7 +49,7 @@ const FAILING_SHOWN: Duration = Duration::from_secs(60);
 /// What is the same for every entry.
 struct Context<'a> {
     inputs: &'a Inputs<'a>,
-    /// When each server was last suspected, where that may count.
+    /// When each server was last suspected.
     suspected: BTreeMap<String, Instant>,
 }
 
@@ -68,18 +62,13 @@ struct Panel {
 pub fn hear(
     inputs: &Inputs<'_>,
     chosen: &[&Configuration],
-    is_reachable: bool,
-    urgency: impl Fn(&Key) -> Urgency,
+    choices: &Choices,
     memory: &mut WitnessMemory,
 ) -> Hearing {
     let cluster = &inputs.config.cluster;
     let now = inputs.now;
     let mut hearing = Hearing::default();
-    // A twin whose guard is not reached fails open.
-    let context = Context {
-        inputs,
-        suspected: suspected_servers(inputs, if is_reachable { chosen } else { &[] }),
-    };
+    let context = Context { inputs, suspected: suspected_servers(inputs, chosen) };
     let mut was_failing = std::mem::take(&mut memory.failing);
     memory.refreshed.retain(|_, (_, at)| now < *at + REFRESH_GAP);
     for phase in Phase::BOTH {
@@ -90,9 +79,10 @@ pub fn hear(
         let stored_epochs = stored.and_then(Result::ok).map(|it| it.epochs).unwrap_or_default();
         let mut panel = Panel { stored_epochs, next: BTreeMap::new() };
         for original in chosen.iter().filter(|it| it.key.phase == phase) {
-            let mut all = Evidence::none(now);
+            let mode = choices.get(&original.key).map(|choice| choice.mode).unwrap_or_default();
+            let mut all = BTreeMap::new();
             for entry in &original.entries {
-                let route = route_name(&original.key, entry);
+                let route = route_name(&original.key, &entry.name);
                 let witness = Witness::of(phase, entry)
                     .inspect(|it| panel.add(it))
                     .filter(|_| obstacle.is_none());
@@ -100,7 +90,7 @@ pub fn hear(
                 let state =
                     witness.as_ref().map(|it| context.state(it, label.as_deref(), original));
                 let mut failing = was_failing.remove(&route);
-                let evidence = context.weigh(&route, entry, state, &mut failing);
+                let evidence = context.weigh(&route, entry, mode, state, &mut failing);
                 memory.failing.extend(failing.map(|it| (route.clone(), it)));
                 let suspected_at = inputs.published.suspicions.at(phase, &entry.name);
                 let is_failing = suspected_at.is_some_and(|at| now < at + FAILING_SHOWN);
@@ -112,9 +102,9 @@ pub fn hear(
                     }
                     let summons =
                         hearing.summons.entry(id).or_insert(Summons { label, is_urgent: false });
-                    summons.is_urgent |= urgency(&original.key).applies(&evidence);
+                    summons.is_urgent |= mode != Mode::Observe && is_in_doubt(&evidence);
                 }
-                all = all.and(evidence);
+                all.insert(entry.name.clone(), evidence);
             }
             hearing.evidence.insert(original.key.clone(), all);
         }
@@ -144,7 +134,7 @@ impl Context<'_> {
             can_refresh: witness.can_refresh(),
             heard: testimony.and_then(|it| it.heard.as_ref()),
             obscured: obscured.map(|(why, _)| why.as_str()),
-            own_failure: obscured.filter(|(why, _)| names_an_entry(why, original)).map(|it| it.1),
+            has_own_failure: obscured.is_some_and(|(why, _)| names_an_entry(why, original)),
         }
     }
 
@@ -152,12 +142,18 @@ impl Context<'_> {
         &self,
         route: &str,
         entry: &Entry,
+        mode: Mode,
         witness: Option<WitnessState<'_>>,
         failing: &mut Option<Failing>,
     ) -> Evidence {
         let sight = self.inputs.sights.get(route).unwrap_or(&Sight::Unprobed);
         let suspected_at = entry.server().and_then(|it| self.suspected.get(&it).copied());
-        evidence::weigh(&Sources { sight, witness, suspected_at, now: self.inputs.now }, failing)
+        let calm = self.inputs.config.cluster.disengage_after.0;
+        let is_split = mode != Mode::Standby;
+        evidence::weigh(
+            &Sources { sight, witness, suspected_at, calm, is_split, now: self.inputs.now },
+            failing,
+        )
     }
 }
 
@@ -183,10 +179,9 @@ impl Panel {
     }
 }
 
-impl Urgency {
-    fn applies(self, evidence: &Evidence) -> bool {
-        self == Self::Always || self == Self::OnFault && !evidence.is_well()
-    }
+/// Its witness is then heard every second or two.
+fn is_in_doubt(evidence: &Evidence) -> bool {
+    evidence.health.is_faulty() || matches!(evidence.access, Access::Untried | Access::Fails)
 }
 
 /// A request ends at the first entry that fails it, which hides the server's other entries.
@@ -236,8 +231,11 @@ fn view(
     is_failing: bool,
 ) -> ApiserverView {
     let (heard, obscured) = witness.map_or((None, None), |it| (it.heard, it.obscured));
-    let (state, cause) = match (heard, &evidence.only_apiserver_can) {
-        _ if let Some((why, _)) = evidence.failure.as_ref().filter(|_| witness.is_some()) => {
+    let (state, cause) = match (heard, &evidence.lockout) {
+        _ if let Health::Failing(why) = &evidence.health
+            && witness.is_some()
+            && !evidence.is_witnessed =>
+        {
             (View::Unreachable, Some(why.as_str()))
         }
         _ if is_failing => (
@@ -246,8 +244,8 @@ fn view(
                 "its counters or a controller's Event told of a failed call within the last minute",
             ),
         ),
-        (_, Some(why)) => (View::Alone, Some(why.as_str())),
-        (Some(_), _) if obscured.is_none() && evidence.success.is_some() => (View::Reaches, None),
+        (_, Some(lockout)) => (View::Alone, Some(lockout.why.as_str())),
+        (Some(_), _) if obscured.is_none() && evidence.is_witnessed => (View::Reaches, None),
         _ => (View::Unknown, obscured),
     };
     ApiserverView { route, state, cause: cause.map(str::to_owned) }

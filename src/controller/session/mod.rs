@@ -1,26 +1,23 @@
 //! `rescue`, `release` and `render`: the same plan, run to its end with no guard in the cluster.
 
 mod release;
+mod request;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use itertools::Itertools;
 use kube::Client;
 
+pub use self::request::{Request, Wish};
 use super::random_seed;
-use crate::config::File;
-use crate::k8s::detect::{self, Detection};
 use crate::k8s::write::{Effect, apply};
 use crate::k8s::{ApiError, list_configurations};
-use crate::model::annotations::{self, Canary, Maker, Mode, RECORD, Record, Scope, Settings};
-use crate::model::coverage::{Coverage, is_rescued};
-use crate::model::standby::Shared;
+use crate::model::annotations::{self, RECORD};
+use crate::model::record::Record;
 use crate::model::{Configuration, Configurations, Key, conditions, inline};
-use crate::plan::{self, Action, Desired, Intent, MAX_ROUNDS, State, Step, TwinSpec, Write};
-use crate::policy::Installed;
-use crate::policy::presets::Critical;
+use crate::plan::{self, Desired, Intent, MAX_ROUNDS, Planned, State, Write};
 use crate::text::{nearest, printable};
 
 pub struct Session {
@@ -70,98 +67,6 @@ impl Session {
         Ok(keys)
     }
 
-    /// `file` is `None` where the user gave no config: a twin that exists then keeps its rules.
-    /// `also` holds more namespaces to make critical. With the result comes what could not be read.
-    pub async fn protection(
-        &self,
-        keys: &[Key],
-        made_by: Maker,
-        file: Option<&File>,
-        also: &BTreeSet<String>,
-    ) -> Result<(Desired, Option<ApiError>), Error> {
-        let canary = Canary::all(&self.cluster).map(|(canary, _)| canary).next();
-        let placed = file.map(|file| file.placed_like(canary.as_ref()));
-        let file = placed.as_ref();
-        let cluster = file.and_then(|it| it.cluster.clone()).unwrap_or_default();
-        let stored = Coverage::stored(&self.cluster).map(|(coverage, _)| coverage);
-        let coverage = file.map(File::coverage).or(stored).unwrap_or_default();
-        let (installed, mut unread) = self.installed(&coverage, canary.as_ref()).await?;
-
-        let is_rescued = |it: &Configuration| {
-            made_by == Maker::Rescue && (keys.contains(&it.key) || is_rescued(&self.cluster, it))
-        };
-        let restored =
-            |it: &Configuration| inline::restore(it, self.record(&it.key).as_ref()).original;
-        let originals = Vec::from_iter(annotations::originals(&self.cluster).map(restored));
-        let homes = coverage.homes(&originals, is_rescued);
-        let existing =
-            detect::namespaces(&self.client, homes.namespaces().map(String::as_str).collect())
-                .await;
-        let existing = existing.map_err(|error| unread = Some(error)).unwrap_or_default();
-
-        let mut intents = BTreeMap::new();
-        // Those that were rescued earlier may gate the pods of these.
-        for key in keys
-            .iter()
-            .chain(originals.iter().filter(|it| is_rescued(it)).map(|it| &it.key))
-            .unique()
-        {
-            let live = self.cluster.get(key).ok_or_else(|| self.unknown(&key.name))?;
-            let is_given = keys.contains(key);
-            let peers = &homes.gated_by(live) & &existing;
-            let rendered = if made_by == Maker::Render { peers.clone() } else { BTreeSet::new() };
-            let scope =
-                Scope { per_entry: true, ..coverage.scope(&key.name, &installed, &rendered) };
-            let stored = self
-                .record(key)
-                .filter(|_| file.is_none() || !is_given)
-                .map(|record| record.settings);
-            let mut settings = Settings {
-                mode: Mode::Split,
-                ..stored.unwrap_or(cluster.settings(&key.name, scope))
-            };
-            let wanted = peers
-                .iter()
-                .chain(also.iter().filter(|_| is_given))
-                .filter(|_| made_by == Maker::Rescue);
-            let new = Vec::from_iter(wanted.filter(|it| !settings.scope.covers(it)).cloned());
-            if new.is_empty() && !is_given {
-                continue;
-            }
-            settings.scope.rescued.extend(new);
-            // What an owner ships must hold for whatever rules it gives the entry later.
-            settings.scope.per_entry &= made_by != Maker::Render;
-            let shared = Shared::all(&self.cluster).next().filter(|_| made_by == Maker::Render);
-            settings.scope.installation = shared.and_then(|it| it.installation);
-            let address = settings.address.or(canary.as_ref().map(|canary| canary.address.clone()));
-            settings.address = address.filter(|_| made_by == Maker::Render);
-            let spec = TwinSpec { made_by, guard: None, stamp: 0, settings, standby: None };
-            intents.insert(key.clone(), Intent::Protect(Arc::new(spec)));
-        }
-        Ok((Desired { intents, seed: self.seed.clone(), ..Desired::default() }, unread))
-    }
-
-    /// As a guard recorded it, or else as the cluster shows it now.
-    async fn installed(
-        &self,
-        coverage: &Coverage,
-        canary: Option<&Canary>,
-    ) -> Result<(Installed, Option<ApiError>), ApiError> {
-        let cnis = match canary.and_then(|canary| canary.cnis.clone()) {
-            None if coverage.any_critical(Critical::detects_cnis) => {
-                detect::cnis(&self.client).await?
-            }
-            recorded => recorded,
-        };
-        let mut platforms = canary.map(|it| it.platforms.clone()).unwrap_or_default();
-        let mut found = Detection::default();
-        if coverage.any_critical(Critical::detects_platforms) {
-            found = detect::platforms(&self.client).await;
-        }
-        platforms.add(&found.platforms);
-        Ok((Installed { cnis, platforms }, found.error))
-    }
-
     /// The twin and the original as a rendered change leaves them, whatever is in the cluster now.
     pub fn render(&self, desired: &Desired) -> Result<Vec<(Configuration, Configuration)>, Error> {
         let mut clean = self.cluster.clone();
@@ -191,7 +96,7 @@ impl Session {
         &mut self,
         desired: &Desired,
         mut done: impl FnMut(&Write),
-    ) -> Result<Vec<Step>, Error> {
+    ) -> Result<Vec<Planned>, Error> {
         let (writes, after, steps) = plan::rehearse(&self.cluster, desired);
         check(&steps)?;
         if self.is_dry_run {
@@ -200,6 +105,7 @@ impl Session {
             return Ok(steps);
         }
         let mut has_paused = writes.is_empty();
+        let desired = &mut desired.clone();
         for _ in 0..MAX_ROUNDS {
             let steps = plan::plan(&self.cluster, desired);
             let writes: Vec<_> = steps.iter().filter_map(|step| step.write.as_ref()).collect();
@@ -212,7 +118,10 @@ impl Session {
             }
             for write in writes {
                 match apply(&self.client, write, Effect::Real).await {
-                    Ok(()) => done(write),
+                    Ok(()) => {
+                        done(write);
+                        desired.note_written(&write.object);
+                    }
                     Err(ApiError::Conflict(_) | ApiError::NotFound(_)) => {}
                     Err(error) => return Err(error.into()),
                 }
@@ -240,21 +149,8 @@ impl Session {
         Ok(())
     }
 
-    /// Takes the check for an installed guard out of these twins' records, once. A running guard puts it back.
-    pub async fn drop_installations(&mut self, keys: &[Key]) -> Result<(), Error> {
-        let unchecked = |twin: &Configuration| {
-            annotations::original_key(twin).filter(|key| keys.contains(key))?;
-            let mut record = annotations::read::<Record>(twin, RECORD).ok()?;
-            record.settings.scope.installation.take()?;
-            let mut object = twin.clone();
-            annotations::write(&mut object, RECORD, &record);
-            Some(Write { action: Action::Update, object, summary: "the twin's record" })
-        };
-        self.change_each(unchecked).await.map(drop)
-    }
-
     pub fn record(&self, key: &Key) -> Option<Record> {
-        annotations::record(&self.cluster, key)
+        Record::of(&self.cluster, key)
     }
 
     /// Makes the write that `change` gives for each configuration, and tries again after a conflict.
@@ -310,7 +206,7 @@ impl Error {
     }
 }
 
-fn check(steps: &[Step]) -> Result<(), Error> {
+fn check(steps: &[Planned]) -> Result<(), Error> {
     let first = steps.iter().find(|step| step.status.state == State::Refused);
     first.map_or(Ok(()), |step| Err(refused(&step.key, &step.status.why)))
 }

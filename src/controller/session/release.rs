@@ -16,6 +16,7 @@ use crate::model::annotations::{
 use crate::model::conditions::has_condition;
 use crate::model::coverage::{Coverage, names};
 use crate::model::installation::Installation;
+use crate::model::record::Mode;
 use crate::model::standby::{Shared, Witnesses};
 use crate::model::{Configuration, Key};
 use crate::plan::{self, Action, Desired, Intent, Skip, Write};
@@ -50,7 +51,7 @@ impl Session {
         let canary = self.cluster.get(&Canary::key(guard));
         let listed = canary.and_then(|it| annotations::read::<Canary>(it, CANARY).ok());
         let coverage = canary.and_then(|it| annotations::read::<Coverage>(it, COVERAGE).ok());
-        let is_covered = |mode: Option<_>| mode.is_some_and(|it| it != annotations::Mode::Observe);
+        let is_covered = |mode: Option<_>| mode.is_some_and(|it| it != Mode::Observe);
         asked.any(|it| it.guard == guard)
             || listed.is_some_and(|it| it.protects.iter().any(|item| names(item, &key.name)))
             // A twin from `rescue` that discovery never adopted is not the guard's.
@@ -80,7 +81,12 @@ impl Session {
         let stand_down = |live: &Configuration| {
             let canary =
                 annotations::read::<Canary>(live, CANARY).ok().filter(|_| is_of(guard, live))?;
-            plan::canary::write(&Canary { released: true, ..canary }, Some(live), live.ca_bundle())
+            let object = plan::canary::object(
+                &Canary { released: true, ..canary },
+                Some(live),
+                live.ca_bundle(),
+            )?;
+            plan::canary::write(object, Some(live))
         };
         if !self.is_dry_run && !self.change_each(stand_down).await?.is_empty() {
             tokio::time::sleep(REACTION).await;

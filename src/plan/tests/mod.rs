@@ -3,14 +3,18 @@
 mod owners;
 mod precedence;
 mod restraint;
+mod standby;
 mod states;
+mod step;
 
 use serde_json::json;
 
 use super::*;
 use crate::admission::Phase;
-use crate::model::annotations::{Address, INLINED, Mode, RECORD, Record, Scope};
+use crate::model::annotations::{Address, INLINED, RECORD};
 use crate::model::conditions::{self, CONDITION, set_condition};
+use crate::model::record::{Mode, Scope};
+use crate::model::stage::Stage;
 use crate::model::{Configuration, Entry};
 use crate::policy::{Rule, Rules};
 
@@ -51,13 +55,14 @@ fn spec(namespace: &str, stamp: i64, mode: Mode) -> Intent {
         max_wait_ms: 30_000,
         address: Some(Address::Url("https://guard".into())),
         scope,
+        lifeline: Default::default(),
     };
     Intent::Protect(Arc::new(TwinSpec {
         made_by: Maker::Guard,
         guard: Some("g".into()),
         stamp,
         settings,
-        standby: None,
+        position: Stage::Split.into(),
     }))
 }
 
@@ -71,7 +76,7 @@ fn want(cluster: &Configurations, intent: &Intent) -> Desired {
     }
 }
 
-fn settle(cluster: &Configurations, intent: &Intent) -> (Vec<Write>, Configurations, Step) {
+fn settle(cluster: &Configurations, intent: &Intent) -> (Vec<Write>, Configurations, Planned) {
     let (writes, after, mut steps) = rehearse(cluster, &want(cluster, intent));
     assert!(steps.iter().all(|step| step.write.is_none()), "the plan never ends");
     (writes, after, steps.remove(0))
@@ -129,7 +134,7 @@ fn without(cluster: &Configurations, name: &str) -> Configurations {
 }
 
 fn record(cluster: &Configurations) -> Record {
-    annotations::read(&cluster[&key("h--guard")], RECORD).unwrap()
+    Record::read(&cluster[&key("h--guard")]).unwrap()
 }
 
 fn order(writes: &[Write]) -> Vec<String> {
@@ -369,7 +374,7 @@ fn a_shipped_condition_is_covered_as_it_is_and_outlives_a_release() {
 fn a_twin_from_a_newer_release_or_another_guard_is_left_alone() {
     let (_, protected, _) = settle(&cluster(&[(key("h"), "pods")]), &spec("n", 1, Mode::Split));
     for (from, to, why) in [
-        ("\"format\":1", "\"format\":2", "newer"),
+        ("\"format\":2", "\"format\":3", "newer"),
         ("\"guard\":\"g\"", "\"guard\":\"other\"", "another guard"),
     ] {
         let theirs = edit(&protected, "h--guard", |twin| {
@@ -388,8 +393,7 @@ fn format_1_records_open() {
         "retiring":[{"ownNamespace":false,"rules":[]}],"inlineAbandoned":true,"withdrawn":true,
         "inlined":{"format":1,"token":"t","address":{"url":"https://g"},"caBundle":"YQ==","saved":{"e":{"url":"https://w"}}}}"#;
     let record: Record = serde_json::from_str(stored).unwrap();
-    assert_eq!(
-        serde_json::to_value(record).unwrap(),
-        serde_json::from_str::<serde_json::Value>(stored).unwrap()
-    );
+    let mut opened = serde_json::to_value(record).unwrap();
+    opened.as_object_mut().unwrap().remove("stage");
+    assert_eq!(opened, serde_json::from_str::<serde_json::Value>(stored).unwrap());
 }

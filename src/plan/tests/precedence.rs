@@ -31,7 +31,7 @@ fn a_guard_outranks_rescue_and_nobody_outranks_render() {
             guard: after.guard,
             stamp: after.stamp,
             settings: after.settings,
-            standby: after.standby,
+            position: after.position,
         };
         assert_eq!((&held, after.token), (&**winner, before.token), "{first:?}, then {second:?}");
     }

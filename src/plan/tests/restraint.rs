@@ -1,18 +1,22 @@
 //! A replica that is on hold or superseded, and a configuration on standby.
 
 use super::*;
-use crate::model::standby::Engagement;
+
+fn held(intent: Intent) -> Intent {
+    let Intent::Protect(spec) = intent else { unreachable!() };
+    Intent::Cover(spec)
+}
 
 #[test]
 fn a_replica_on_hold_starts_nothing_and_changes_no_rules() {
-    let held = spec("new", 2, Mode::Inline).on_hold();
+    let held = held(spec("new", 2, Mode::Inline));
     expect(&bare(), &held, &[], State::Pending, "no twin exists yet");
     expect(&protected(), &held, &[], State::Protected, "split");
 }
 
 #[test]
 fn a_replica_on_hold_or_without_a_claim_puts_back_a_reverted_condition() {
-    for intent in [spec("new", 2, Mode::Inline).on_hold(), Intent::Keep.on_hold()] {
+    for intent in [held(spec("new", 2, Mode::Inline)), Intent::Keep] {
         let after =
             expect(&revert(&protected()), &intent, &["Update h"], State::Protected, "split");
         assert_eq!(after, protected());
@@ -22,29 +26,22 @@ fn a_replica_on_hold_or_without_a_claim_puts_back_a_reverted_condition() {
 #[test]
 fn a_replica_on_hold_replaces_a_lost_twin_with_one_that_any_claim_outranks() {
     let twinless = without(&protected(), "h--guard");
-    let held = spec("n", 9, Mode::Inline).on_hold();
+    let held = held(spec("n", 9, Mode::Inline));
     let after = expect(&twinless, &held, &["Create h--guard"], State::Protected, "split");
     assert!(is_covered(&after));
     assert_eq!((record(&after).stamp, record(&after).settings.mode), (0, Mode::Split));
 }
 
 fn standing_by() -> Intent {
-    let Intent::Protect(spec) = split() else { unreachable!() };
-    Intent::StandBy(spec)
+    amend(split(), |spec| spec.position = Stage::Resting.into())
 }
 
 #[test]
 fn stepping_back_marks_the_twin_then_restores_the_original_then_deletes_the_twin() {
     expect(&bare(), &standing_by(), &[], State::Protected, "standby");
-    let engagement = Engagement::Engaged { beat: 0, why: "it hangs".into() };
-    let engage = amend(split(), |spec| spec.standby = Some(engagement.clone()));
-    let engaged = expect(
-        &bare(),
-        &engage,
-        &["Create h--guard", "Update h"],
-        State::Protected,
-        "engaged: it hangs",
-    );
+    let engage = amend(split(), |spec| spec.position = Stage::Engaged.into());
+    let engaged =
+        expect(&bare(), &engage, &["Create h--guard", "Update h"], State::Protected, "engaged");
     let inline = settle(&bare(), &spec("n", 1, Mode::Inline)).1;
     for before in [engaged, protected(), inline] {
         let way_out = ["Update h--guard", "Update h", "Delete h--guard"];
@@ -55,7 +52,7 @@ fn stepping_back_marks_the_twin_then_restores_the_original_then_deletes_the_twin
         settle(&before, &standing_by()).0[0].pretend(&mut marked);
         assert_eq!(settle(&marked, &Intent::Keep).1, bare());
         let again = settle(&marked, &engage).1;
-        assert!(is_covered(&again) && record(&again).standby == Some(engagement.clone()));
+        assert!(is_covered(&again) && record(&again).position.stage == Stage::Engaged);
     }
 }
 
@@ -69,14 +66,6 @@ fn a_shipped_condition_keeps_a_twin_on_standby() {
         State::Protected,
         "standby"
     )));
-}
-
-#[test]
-fn a_hold_stops_neither_a_withdrawal_nor_a_step_back() {
-    assert_eq!(
-        [Intent::Withdraw(2), standing_by()].map(Intent::on_hold),
-        [Intent::Withdraw(2), standing_by()]
-    );
 }
 
 #[test]

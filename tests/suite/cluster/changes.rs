@@ -283,10 +283,11 @@ fn an_owner_that_fights_makes_it_contested_and_render_is_the_cure() {
     };
     under_traffic(owner, || {
         assert_has(&guard.await_state("contested"), &["webhook-guard render hook"]);
-        wait_until("the twin is gone", || cluster.configuration(MUTATING, "hook--guard").is_none());
-        assert_steady(&cluster);
+        wait_until("it stands by", || {
+            cluster.stage(MUTATING, "hook").as_deref() == Some("resting")
+        });
     });
-    assert!((5..=12).contains(&removals.load(Ordering::Relaxed)), "{removals:?}");
+    assert!((5..=16).contains(&removals.load(Ordering::Relaxed)), "{removals:?}");
     assert_eq!(guard.metric("protected", &[("state", "contested")]), Some(1.0));
     assert_has(&cluster.get("/api/v1/namespaces/kube-system/events").text(), &["Contested"]);
     cluster.create_pod("kube-system", "once").ok();

@@ -9,11 +9,14 @@ use serde_json::{Value, json};
 
 use super::doctor::Report;
 use crate::support::apiserver::{Cluster, MUTATING, VALIDATING, entry, pod};
+use crate::support::guard::Setup;
 use crate::support::guard::{merge, run, run_with_input};
+use crate::support::protecting::REPLICA_SET_CONTROLLER as CONTROLLER;
 use crate::support::webhook::{Answer, Webhook};
 use crate::support::{Folder, assert_has, free_address, wait_until};
 
 const HOOKS: [&str; 4] = ["a", "b", "c", "d"];
+const SLICE_CONTROLLER: &str = "system:serviceaccount:kube-system:endpointslice-controller";
 const KUBELET: &str = "system:node:n1";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces";
 
@@ -182,9 +185,9 @@ impl Workload {
         let (core, mut fresh) = (format!("/api/v1/namespaces/{namespace}"), pod("fresh"));
         fresh["metadata"]["labels"] = labels.clone();
         let mut writes = vec![
-            ("controller", "POST", format!("{core}/pods"), fresh),
+            (CONTROLLER, "POST", format!("{core}/pods"), fresh),
             (
-                "scheduler",
+                "system:kube-scheduler",
                 "POST",
                 format!("{core}/pods/{name}/binding"),
                 json!({"metadata": {"name": name}, "target": {"name": "n1"}}),
@@ -202,16 +205,18 @@ impl Workload {
         }));
         let slice =
             format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices/{name}");
-        writes
-            .extend((*name != "cni").then(|| ("controller", "PATCH", slice, json!({"ports": []}))));
+        writes.extend(
+            (*name != "cni").then(|| (SLICE_CONTROLLER, "PATCH", slice, json!({"ports": []}))),
+        );
         are_admitted(cluster, writes)
     }
 }
 
 fn are_admitted(cluster: &Cluster, writes: Vec<(&str, &str, String, Value)>) -> bool {
     writes.into_iter().all(|(user, method, path, body)| {
+        let groups: &[&str] = if user == KUBELET { &["system:nodes"] } else { &[] };
         let reply =
-            cluster.request(Some((user, &[])), method, &format!("{path}?dryRun=All"), &body);
+            cluster.request(Some((user, groups)), method, &format!("{path}?dryRun=All"), &body);
         assert!(
             reply.is_ok() || reply.message().contains("failed calling webhook"),
             "{path}: {}",
@@ -239,14 +244,24 @@ fn play(cluster: &Cluster, workloads: &[Workload], servers: &[Server]) -> BTreeS
         let before = down.len();
         if are_admitted(
             cluster,
-            vec![("manager", "PATCH", format!("{LEASES}/kube-system/leases/n1"), touch())],
+            vec![(
+                "system:kube-controller-manager",
+                "PATCH",
+                format!("{LEASES}/kube-system/leases/n1"),
+                touch(),
+            )],
         ) {
             down.remove(elections);
         }
         let joining = vec![
             (KUBELET, "POST", "/api/v1/nodes".into(), json!({"metadata": {"name": "n2"}})),
             (KUBELET, "PATCH", "/api/v1/nodes/n1/status".into(), touch()),
-            ("controller", "PATCH", "/api/v1/nodes/n1".into(), touch()),
+            (
+                "system:serviceaccount:kube-system:node-controller",
+                "PATCH",
+                "/api/v1/nodes/n1".into(),
+                touch(),
+            ),
             (
                 KUBELET,
                 "POST",
@@ -288,6 +303,30 @@ fn play(cluster: &Cluster, workloads: &[Workload], servers: &[Server]) -> BTreeS
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
 fn what_stays_stuck_in_a_generated_cluster_is_exactly_what_drill_said() {
+    let outcomes = referee(30, false);
+    assert!(outcomes.len() >= 4 && outcomes.contains(&0), "{outcomes:?}");
+}
+
+#[test]
+#[ignore = "needs kube-apiserver and helm: run `make test`"]
+fn so_it_is_behind_the_lifelines_of_a_guard_that_has_died() {
+    let outcomes = referee(8, true);
+    assert!(outcomes.len() >= 2, "{outcomes:?}");
+}
+
+/// Lets a default guard write its lifelines, and kills it. Returns whether there was any to write.
+fn leave_lifelines(cluster: &Cluster, config: &Value) -> bool {
+    let guard = Setup::from_chart(cluster, config).start();
+    crate::support::wait_until("the guard has settled", || {
+        let all = guard.status()["cluster"]["protection"].take();
+        let is_settled = |it: &Value| it["state"] != "pending" && it["lifeline"] != false;
+        all.as_array().is_some_and(|all| all.len() == HOOKS.len() && all.iter().all(is_settled))
+    });
+    guard.metric("lifeline", &[]).is_some()
+}
+
+/// Returns how many units stayed stuck in each round.
+fn referee(rounds: u32, has_guard: bool) -> BTreeSet<usize> {
     let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
     let (mut rng, cluster) = (Rng::with_seed(seed), Cluster::start());
     let servers = HOOKS.map(|name| server(&cluster, name));
@@ -297,7 +336,9 @@ fn what_stays_stuck_in_a_generated_cluster_is_exactly_what_drill_said() {
             .create(&format!("{LEASES}/{namespace}/leases"), &json!({"metadata": {"name": "n1"}}));
     }
     let mut outcomes = BTreeSet::new();
-    for round in 0..30 {
+    let config = has_guard.then(|| cluster.grant_chart_rbac("discover.enabled=true"));
+    let mut had_lifeline = false;
+    for round in 0..rounds {
         let mut workloads = vec![
             Workload::random(&mut rng, "daemonsets", "kube-system", "cni"),
             Workload::random(&mut rng, "deployments", "kube-system", "coredns"),
@@ -318,10 +359,15 @@ fn what_stays_stuck_in_a_generated_cluster_is_exactly_what_drill_said() {
         configurations.iter().for_each(|(kind, name, entry)| {
             drop(cluster.configure(kind, name, std::slice::from_ref(entry)))
         });
+        had_lifeline |= config.as_ref().is_some_and(|config| leave_lifelines(&cluster, config));
         cluster.await_admission();
 
-        let drill =
-            Report::read(&cluster.run("admin", &[&["drill", "-o", "json"], &killed[..]].concat()));
+        let run = |flags: &[&str]| {
+            Report::read(
+                &cluster.run("admin", &[&["drill", "-o", "json"], flags, &killed[..]].concat()),
+            )
+        };
+        let drill = run(&["--guard-down"]);
         let said = drill.json["stuck"].as_array().unwrap().iter();
         let said = BTreeSet::from_iter(said.map(|it| {
             format!("{}/{}", it["namespace"].as_str().unwrap(), it["name"].as_str().unwrap())
@@ -336,12 +382,23 @@ fn what_stays_stuck_in_a_generated_cluster_is_exactly_what_drill_said() {
             (i32::from(!stuck.is_empty()), &json!(stuck.is_empty()))
         );
         outcomes.insert(stuck.len());
+        if has_guard {
+            assert!(
+                !stuck.contains("/*") && !stuck.contains("kube-system/kube-controller-manager"),
+                "{stuck:?}"
+            );
+            assert!(cluster.try_controllers_pod("kube-system", "guard").is_ok());
+            assert!(!run(&[]).json["stuck"].to_string().contains("webhook-guard"));
+            servers.iter().for_each(|it| it.is_up.store(true, Relaxed));
+            cluster.run("admin", &["release", "--all"]).success();
+        }
 
         servers.iter().for_each(|it| it.is_up.store(true, Relaxed));
         configurations.iter().for_each(|(kind, name, _)| cluster.delete(&format!("{kind}/{name}")));
         objects.iter().for_each(|path| cluster.delete(path));
     }
-    assert!(outcomes.len() >= 4 && outcomes.contains(&0), "{outcomes:?}");
+    assert_eq!(had_lifeline, has_guard);
+    outcomes
 }
 
 #[test]
@@ -397,8 +454,10 @@ fn each_mode_counts_as_far_as_it_holds_and_the_suggested_change_works() {
         (both(json!({"mode": "inline"})), true, true),
         (both(json!({"ownNamespace": false})), false, false),
         (both(json!({"critical": {"except": [{"resources": ["pods"]}]}})), false, false),
-        (json!({"protect": [{"name": "mesh"}]}), false, false),
-        (json!({"discover": {}}), false, false),
+        (both(json!({})), true, false),
+        // Each can mutate the other's pods, which is evidence enough.
+        (json!({"discover": {}}), true, false),
+        (json!({"discover": {}, "ownNamespace": false}), false, false),
         (json!({"discover": {}, "protect": [{"name": "mesh", "mode": "observe"}]}), true, false),
     ] {
         let recovers =
@@ -409,6 +468,32 @@ fn each_mode_counts_as_far_as_it_holds_and_the_suggested_change_works() {
             "{cluster}"
         );
     }
+    let validating = ring.replace("MutatingWebhook", "ValidatingWebhook");
+    let binding = |account: &str| {
+        let subjects = json!([{"kind": "ServiceAccount", "namespace": "mesh", "name": account}]);
+        format!(
+            "{validating}\n---\n{}",
+            json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding", "metadata": {"name": "b"}, "subjects": subjects})
+        )
+    };
+    let codes = [validating.clone(), binding("another"), binding("default")]
+        .map(|it| drill(&it, json!({"discover": {}}), &[]).code);
+    assert_eq!(codes, [1, 1, 0]);
+
+    // A name that a twin cannot have is a protection that the plan would refuse.
+    let long = ring.replace(
+        "WebhookConfiguration\nmetadata: {name: ",
+        &format!("WebhookConfiguration\nmetadata: {{name: {}", "a".repeat(245)),
+    );
+    let refused = drill(&long, json!({"discover": {}}), &[]);
+    assert!(refused.code == 1 && refused.json["change"]["notes"].to_string().contains("too long"));
+
+    let on_kube_system = ring.replace("[kube-system, ", "[");
+    let codes = [true, false]
+        .map(|lifeline| drill(&on_kube_system, json!({"discover": {}, "lifeline": lifeline}), &[]));
+    assert_eq!(codes.each_ref().map(|it| it.code), [0, 1]);
+    assert_has(codes[1].json["change"]["values"].as_str().unwrap(), &[r#""lifeline":true"#]);
+
     assert_eq!(drill(ring, json!({}), &["mesh"]).code, 0);
     let stuck = drill(ring, json!({}), &[]).json;
     assert_eq!(stuck["stuck"][0]["blockedBy"], json!(["policy"]));
@@ -442,7 +527,8 @@ fn its_text_fits_a_terminal_and_names_stay_text() {
     let (text, dot) = (print("text"), print("dot"));
     assert_has(&text, &["A cycle:", "The smallest change:", "The cluster does not recover."]);
     assert!(
-        !text.contains('\x1b') && text.lines().all(|line| line.chars().count() <= 100),
+        !text.contains('\x1b')
+            && text.lines().all(|line| line.chars().count() <= 100 || line.starts_with("  {")),
         "{text}"
     );
     assert_has(

@@ -282,7 +282,7 @@ fn as_a_plugin_it_logs_in_once_and_suggests_itself_by_that_name() {
     let said = plugin("rescue --broken --as ann --as-group system:masters").success().stdout;
     assert_has(
         &said,
-        &["To undo: kubectl webhook-guard release hook --as ann --as-group system:masters"],
+        &["To undo: kubectl webhook-guard rescue --undo hook --as ann --as-group system:masters"],
     );
     assert_eq!(laptop.home.read("runs").lines().count(), 1);
     assert_has(&laptop.home.read("runs"), &["\"interactive\":false", "certificate-authority-data"]);

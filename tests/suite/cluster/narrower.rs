@@ -92,7 +92,7 @@ fn a_platform_is_found_by_what_no_tenant_can_write_and_a_missing_right_adds_noth
     assert!(passes(eks) && !passes(k3s));
     cluster.run("admin", &["release", "--all"]).success();
 
-    let config = cluster.grant_chart_rbac("protect[0].name=hook");
+    let config = cluster.grant_chart_rbac("protect[0].name=hook,protect[0].mode=split");
     let guard = Setup::from_chart(&cluster, &config).start();
     guard.await_state("protected");
     cluster.await_admission();

@@ -78,8 +78,8 @@ fn rescue_frees_a_stuck_cluster_a_guard_adopts_it_and_release_restores_it() {
         &[
             "created validatingwebhookconfiguration/hook--guard",
             "woke replicaset/dns",
-            "now skip this webhook",
-            "webhook-guard release hook --kubeconfig",
+            "now pass whenever this webhook gives no verdict",
+            "webhook-guard rescue --undo hook --kubeconfig",
         ],
     );
     assert_eq!(woken().map(|(is_woken, _)| is_woken), [true, true, false, false]);
@@ -96,9 +96,8 @@ fn rescue_frees_a_stuck_cluster_a_guard_adopts_it_and_release_restores_it() {
     let guard = Setup::protecting(&cluster, &["hook"], "split").start();
     assert_has(&guard.await_state("protected"), &["go through the guard"]);
     wait_until("the guard serves the twins", || cluster.try_pod("kube-system", "cni").is_bypass());
-    let adopted = cluster.versions();
     cluster.run("admin", &["rescue", "hook"]).success();
-    assert_eq!(cluster.versions(), adopted);
+    wait_until("it takes them back", || cluster.try_pod("kube-system", "cni").is_bypass());
 
     // With the guard still running, and the webhook still dead.
     assert_has(

@@ -222,16 +222,17 @@ fn observe_probes_and_changes_nothing_and_leaving_split_releases() {
 
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
-fn nothing_is_protected_until_the_canary_has_come_back_and_a_later_loss_withdraws_nothing() {
+fn nothing_is_split_until_the_canary_has_come_back_and_a_later_loss_withdraws_nothing() {
     let (cluster, webhook) = (Cluster::start(), Webhook::start());
     cluster.grant_documented_rbac(&["hook"]);
     cluster.install("hook", &webhook, &json!({}));
     let nowhere = json!({"cluster": {"advertise": {"url": format!("https://{}", free_address())}}});
     let mut guard = Setup::protecting(&cluster, &["hook"], "split").with(nowhere.clone()).start();
     assert_has(&guard.await_state("never-reached"), &["cluster.advertise"]);
+    wait_until("it has a lifeline", || guard.metric("lifeline", &[]) == Some(2.0));
     assert_eq!(
-        (guard.metric("reachable", &[]), cluster.condition(VALIDATING, "hook")),
-        (Some(0.0), None)
+        (guard.metric("reachable", &[]), cluster.is_proxied(VALIDATING, "hook", "")),
+        (Some(0.0), false)
     );
 
     let url = format!("https://{}", guard.listen);

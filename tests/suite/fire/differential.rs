@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::{duration, rng};
 use crate::support::apiserver::{Cluster, MUTATING, VALIDATING, entry, pod};
 use crate::support::guard::{Guard, Setup};
+use crate::support::protecting::REPLICA_SET_CONTROLLER;
 use crate::support::replicas::Replicas;
 use crate::support::wait_until;
 use crate::support::webhook::{Fault, by_name};
@@ -69,7 +70,105 @@ fn a_working_webhook_loses_nothing() {
     assert!(tally.same_despite_a_fault > 0 && tally.same > 3 * tally.excused, "{tally:?}");
 }
 
+/// What happens to the guard, or is done without one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Upheaval {
+    Hint,
+    Kill,
+    StopInAnOutage,
+    UninstallAtRest,
+    Rescue,
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn nor_does_it_on_standby_when_the_guard_is_killed_stopped_or_uninstalled_or_after_a_rescue() {
+    use Upheaval::*;
+    let (mut rng, end) = (rng(), Instant::now() + duration(0, 0.5));
+    let cluster = Cluster::start();
+    let mut subjects = Vec::from_iter((0..5).map(|at| Subject::draw(&cluster, at, rng.fork()).0));
+    let names = Vec::from_iter(subjects.iter().map(|it| it.name.clone()));
+    let names = Vec::from_iter(names.iter().map(String::as_str));
+    cluster.grant_documented_rbac(&names);
+    let mut upheavals = [Hint, Kill, StopInAnOutage, UninstallAtRest, Rescue];
+    loop {
+        rng.shuffle(&mut upheavals);
+        for upheaval in upheavals {
+            let calm = if upheaval == Hint { "1h" } else { "1s" };
+            let setup = Setup::protecting(&cluster, &names, "standby");
+            let guard = setup.with(json!({"cluster": {"disengageAfter": calm}})).start();
+            let await_engaged = |count| {
+                wait_until("it has settled", || guard.metric("engaged", &[]) == Some(count))
+            };
+            guard.await_state("protected");
+            let mut pods = Vec::from_iter(subjects.iter_mut().flat_map(|it| &mut it.replicas.pods));
+            let mut running = None;
+            match upheaval {
+                Hint => {
+                    wait_until("a hint engages it", || {
+                        cluster.forge_failed_call("kube-system", "a.b.c");
+                        guard.metric("engaged", &[]) == Some(5.0)
+                    });
+                    running = Some(guard);
+                }
+                Kill | UninstallAtRest => {
+                    await_engaged(0.0);
+                    guard.await_state("protected");
+                    if upheaval == UninstallAtRest {
+                        cluster.run("admin", &["release", "--all"]).success();
+                    }
+                    drop(guard);
+                }
+                StopInAnOutage | Rescue => {
+                    pods.iter_mut().for_each(|pod| pod.inject(Fault::Expired));
+                    await_engaged(5.0);
+                    if upheaval == Rescue {
+                        drop(guard);
+                        cluster.run("admin", &[&["rescue"], &names[..]].concat()).success();
+                    } else {
+                        guard.process.signal("TERM");
+                        guard.await_line("\"stopped\"");
+                    }
+                }
+            }
+            pods.iter_mut().for_each(|pod| pod.cure());
+            cluster.await_admission();
+            std::thread::scope(|scope| {
+                for subject in &mut subjects {
+                    scope.spawn(|| subject.assert_every_verdict_stands(&cluster, upheaval));
+                }
+            });
+            running.iter().for_each(|guard| guard.process.signal("TERM"));
+            running.iter().for_each(|guard| drop(guard.await_line("\"stopped\"")));
+        }
+        if Instant::now() > end {
+            return;
+        }
+    }
+}
+
 impl Subject {
+    fn assert_every_verdict_stands(&mut self, cluster: &Cluster, upheaval: Upheaval) {
+        let delay =
+            Duration::from_millis(self.timeout * 10 * self.rng.choice([0, 20, 45]).unwrap());
+        self.replicas
+            .pods
+            .iter()
+            .for_each(|pod| pod.answer(move |seen| by_name(seen).after(delay)));
+        for (user, name) in [None, Some(REPLICA_SET_CONTROLLER)]
+            .into_iter()
+            .flat_map(|user| NAMES.map(|name| (user, name)))
+        {
+            let [direct, guarded] =
+                ["direct-", ""].map(|way| self.ask_as(user, cluster, way, name));
+            assert!(
+                direct.is_some() && guarded == direct,
+                "{upheaval:?}, {}, {user:?}: {guarded:?}, not {direct:?}",
+                self.name
+            );
+        }
+    }
+
     /// With its item for `protect`.
     fn draw(cluster: &Cluster, at: usize, mut rng: fastrand::Rng) -> (Self, Value) {
         let name = format!("hook{at}");
@@ -158,9 +257,24 @@ impl Subject {
 
     /// Not as a dry run, which could always be repeated.
     fn ask(&self, cluster: &Cluster, way: &str, name: &str) -> Option<Verdict> {
+        self.ask_as(None, cluster, way, name)
+    }
+
+    fn ask_as(
+        &self,
+        user: Option<&str>,
+        cluster: &Cluster,
+        way: &str,
+        name: &str,
+    ) -> Option<Verdict> {
         let mut pod = pod(&format!("{name}-{}", fastrand::u64(..)));
         pod["metadata"]["labels"] = json!({"hook": format!("{way}{}", self.name)});
-        match cluster.request(None, "POST", "/api/v1/namespaces/kube-system/pods", &pod) {
+        match cluster.request(
+            user.map(|user| (user, &[][..])),
+            "POST",
+            "/api/v1/namespaces/kube-system/pods",
+            &pod,
+        ) {
             reply if reply.is_denial() => Some(Verdict::Denied),
             reply if reply.is_bypass() => None,
             reply if !reply.is_ok() => {

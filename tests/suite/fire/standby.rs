@@ -61,22 +61,20 @@ fn no_request_skips_a_healthy_webhook() {
         let (number, start) = (sent.fetch_add(1, Ordering::Relaxed), Instant::now());
         let is_critical = number % 8 > 1;
         let reply = ask(number, if is_critical { "kube-system" } else { "shop" });
-        assert!(
-            !reply.is_ok() || is_critical && reply.is_bypass(),
-            "request {number} left no trace"
-        );
+        assert!(!reply.is_ok() || is_critical, "request {number} was a tenant's");
         if !reply.is_denial() {
             not_denied.lock().unwrap().push((start..Instant::now(), reply.text()));
         }
         std::thread::sleep(Duration::from_millis(20));
     };
 
-    let has_twins = |is_wanted| {
+    let is_at = |stage: Option<&str>| {
         [MUTATING, VALIDATING].iter().all(|kind| {
-            cluster.configuration(kind, "hook--guard").is_some() == is_wanted
-                && cluster.condition(kind, "hook").is_some() == is_wanted
+            cluster.stage(kind, "hook").as_deref() == stage
+                && cluster.condition(kind, "hook").is_some() == stage.is_some()
         })
     };
+    let at_rest = cluster.condition(VALIDATING, "hook");
     let original = replicas[0].config["cluster"]["protect"].clone();
     let mut events = [
         Event::Forge,
@@ -90,8 +88,8 @@ fn no_request_skips_a_healthy_webhook() {
     let mut suffer = |event| {
         match event {
             Event::Forge => {
-                cluster.forge_failed_call("hook.example.com");
-                wait_until("it engages", || cluster.condition(VALIDATING, "hook").is_some());
+                cluster.forge_failed_call("kube-system", "hook.example.com");
+                wait_until("it engages", || cluster.condition(VALIDATING, "hook") != at_rest);
             }
             Event::Break(fault) => {
                 let start = Instant::now();
@@ -104,16 +102,16 @@ fn no_request_skips_a_healthy_webhook() {
                 outages.push(start..Instant::now());
             }
             Event::SplitAndStepBack | Event::SplitAndRelease => {
-                protect(&mut replicas, &json!([{"name": "hook"}]));
-                wait_until("it is split", || has_twins(true));
+                protect(&mut replicas, &json!([{"name": "hook", "mode": "split"}]));
+                wait_until("it is split", || is_at(Some("split")));
                 if matches!(event, Event::SplitAndRelease) {
                     protect(&mut replicas, &json!([]));
-                    wait_until("it is released", || has_twins(false));
+                    wait_until("it is released", || is_at(None));
                 }
                 protect(&mut replicas, &original);
             }
         }
-        wait_until(&format!("it has stepped back after {event:?}"), || has_twins(false));
+        wait_until(&format!("it has stepped back after {event:?}"), || is_at(Some("resting")));
         replicas.iter().for_each(|replica| drop(replica.await_state("protected")));
     };
     under_traffic(send, || {

@@ -18,7 +18,10 @@ fn a_deployment_on_every_node_upgrades_without_a_refusal_and_leaves_nothing() {
         lab.await_ready(2);
         vendor.register(lab, "second", &Vendor::rules(&["podtemplates"]));
         let before = lab.configurations();
-        lab.helm("install", &["--set", &inline(), "--set", "protect[1].name=second"]);
+        lab.helm(
+            "install",
+            &["--set", &inline(), "--set", "protect[1].name=second,protect[1].mode=split"],
+        );
         lab.await_protected();
         let nodes = || -> BTreeSet<_> {
             lab.guard_pods().iter().map(|pod| pod["spec"]["nodeName"].to_string()).collect()
@@ -47,7 +50,7 @@ fn a_daemonset_on_one_node_upgrades_without_a_refusal_and_leaves_nothing() {
     scenario(|lab| {
         let vendor = Vendor::on_pods(lab);
         // Not `inline`, which gives way where the guard has a URL and the webhook a Service.
-        let values = format!("protect[0].name={GMSA},placement=controlPlane");
+        let values = format!("protect[0].name={GMSA},protect[0].mode=split,placement=controlPlane");
         let before = lab.configurations();
         lab.helm("install", &["--set", &values]);
         lab.await_protected();

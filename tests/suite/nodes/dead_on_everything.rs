@@ -12,7 +12,13 @@ use crate::support::webhook::Fault;
 fn the_cluster_carries_on_with_the_guard_working_hung_and_dead() {
     scenario(|lab| {
         let mut vendor = Vendor::working(lab, &everything());
-        lab.helm("install", &["--set", &format!("protect[0].name={GMSA},placement=controlPlane")]);
+        lab.helm(
+            "install",
+            &[
+                "--set",
+                &format!("protect[0].name={GMSA},protect[0].mode=split,placement=controlPlane"),
+            ],
+        );
         // The kubelet would restart a hung guard, and cut the test short.
         let probe = "/spec/template/spec/containers/0/livenessProbe";
         patch_guard(lab, &json!({"op": "remove", "path": probe}));

@@ -13,7 +13,15 @@ fn behind_a_service_the_node_becomes_ready_and_the_mismatch_pages() {
     scenario(|lab| {
         let mut vendor = Vendor::on_pods(lab);
         // With two on one node, the scraped one might not be the one that bypasses.
-        lab.helm("install", &["--set", &format!("protect[0].name={GMSA}"), "--set", "replicas=1"]);
+        lab.helm(
+            "install",
+            &[
+                "--set",
+                &format!("protect[0].name={GMSA},protect[0].mode=split"),
+                "--set",
+                "replicas=1",
+            ],
+        );
         lab.await_protected();
         let prometheus = Prometheus::start(
             &json!([{"job_name": "guard", "static_configs": [{"targets": [metrics_address(lab)]}]}]),
@@ -43,7 +51,7 @@ fn behind_a_service_the_node_becomes_ready_and_the_mismatch_pages() {
 fn beside_the_apiserver_the_node_becomes_ready_without_service_routing() {
     scenario(|lab| {
         let mut vendor = Vendor::on_pods(lab);
-        let protect = format!("protect[0].name={GMSA}");
+        let protect = format!("protect[0].name={GMSA},protect[0].mode=split");
         lab.helm("install", &["--set", &protect, "--set", "placement=controlPlane"]);
         lab.await_protected();
         vendor.break_with(lab, Fault::RegeneratedCa);

@@ -1,5 +1,6 @@
 //! The incidents, on real kubelets. `make e2e` runs these.
 
+mod cold_start;
 mod day_two;
 mod dead_on_everything;
 mod doctor;

@@ -25,13 +25,16 @@ fn cold_starts(lab: &Lab, name: Option<&str>) {
     let copy = lab.path("node-1/kubernetes/operator/kubectl");
     std::fs::copy(kubectl.trim(), &copy).unwrap();
     lab.apply(&format!("{manifests}/operator.yaml"), None);
-    let choice = name.map_or("disengageAfter=5s".into(), |it| format!("protect[0].name={it}"));
+    let choice = name.map_or("disengageAfter=5s".into(), |it| {
+        format!("protect[0].name={it},protect[0].mode=split")
+    });
     let values = format!("{choice},replicas=1,apiServer.host=192.0.2.1");
     lab.helm("install", &["--set", &values]);
     let vendor = Vendor::deploy(lab);
-    let registered = vendor.register(lab, NAME, &Vendor::rules(&["namespaces", "pods"]));
-    let await_step_back = || name.is_none().then(|| lab.await_step_back(&registered));
+    vendor.register(lab, NAME, &Vendor::rules(&["namespaces", "pods"]));
+    let await_step_back = || name.is_none().then(|| lab.await_step_back());
     lab.await_protected();
+    lab.wait("the guard is in the path", || lab.try_pod("kube-system", "p").is_bypass());
     assert_eq!(lab.readiness(1)["status"], "False");
     lab.assert_tenants_are_refused();
 

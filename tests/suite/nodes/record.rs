@@ -17,7 +17,8 @@ fn the_report_has_all_that_got_in_although_one_replica_was_killed_and_the_other_
         let mut vendor = Vendor::working(lab, &Vendor::rules(&["pods", "configmaps"]));
         lab.join(2);
         lab.await_ready(2);
-        let (before, values) = (lab.configurations(), format!("protect[0].name={GMSA}"));
+        let (before, values) =
+            (lab.configurations(), format!("protect[0].name={GMSA},protect[0].mode=split"));
         lab.helm("install", &["--set", &values]);
         lab.await_protected();
         vendor.break_with(lab, Fault::Refused);

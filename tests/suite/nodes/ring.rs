@@ -84,9 +84,8 @@ fn drill_foresees_the_deadlock_and_with_the_guard_both_come_back() {
         await_both();
         lab.run("release --all", 0);
 
-        lab.helm("install", &["--set", "protect[0].name=mesh,protect[0].mode=standby,protect[1].name=policy,protect[1].mode=standby,disengageAfter=5s"]);
+        lab.helm("install", &["--set", "disengageAfter=5s"]);
         lab.await_protected();
-        // The Events of the deadlock are recent, so the guard engages at first.
         lab.wait("it has stepped back", || {
             !json!(lab.configurations()).to_string().contains("--guard")
                 && lab.statuses("text").iter().all(|it| it.contains("No problems"))

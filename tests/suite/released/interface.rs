@@ -150,6 +150,7 @@ fn metrics_and_json_keys() {
         let status = guard.status();
         let is_down = |route: &Value| route["healthy"] == false;
         status["routes"].as_array().unwrap().iter().all(is_down)
+            && status["cluster"]["apiserver"][0]["cause"].is_string()
             && status["certificate"]["heldBack"].is_object()
             && status["doctor"]["findings"][0].is_object()
     });

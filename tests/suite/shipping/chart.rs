@@ -166,9 +166,11 @@ fn no_values_mean_discovery_and_only_that_or_a_pattern_widens_the_rights() {
         let rendered = minimal_with(set);
         assert_eq!((is_broad(&rendered), discover(&rendered).is_object()), expected, "{set}");
     }
-    // Values from before discovery get nothing of it.
+    // A name alone gets nothing of it, and a split not even the witnesses.
+    let named = Rendered::with(&MINIMAL);
+    assert!(!is_broad(&named) && discover(&named).is_null());
     for args in [
-        &MINIMAL[..],
+        &[&MINIMAL[..], &["--set", "protect[0].mode=split"]].concat()[..],
         &["--set", "releasing[0]=a"],
         &["--values", &every_value(), "--set", "doctor.enabled=true"],
     ] {

@@ -3,10 +3,12 @@
 use serde_json::{Value, json};
 
 use super::apiserver::{Cluster, MUTATING, VALIDATING, entry};
+use super::client::Reply;
 use super::guard::{Guard, Setup};
 use super::webhook::Webhook;
 use super::{wait_for, wait_until};
 
+pub const REPLICA_SET_CONTROLLER: &str = "system:serviceaccount:kube-system:replicaset-controller";
 pub const CANARY: &str = "0--webhook-guard-canary";
 
 impl Cluster {
@@ -68,11 +70,42 @@ impl Cluster {
     }
 
     /// An Event such as a controller writes when the apiserver fails to call that entry.
-    pub fn forge_failed_call(&self, entry: &str) {
+    pub fn forge_failed_call(&self, namespace: &str, entry: &str) {
         let message = format!("Error creating: failed calling webhook \"{entry}\": forged");
         let now = jiff::Timestamp::now().strftime("%FT%TZ").to_string();
-        let event = json!({"metadata": {"generateName": "e"}, "involvedObject": {"namespace": "shop"}, "reason": "FailedCreate", "message": message, "lastTimestamp": now});
-        self.create("/api/v1/namespaces/shop/events", &event);
+        let event = json!({"metadata": {"generateName": "e"}, "involvedObject": {"namespace": namespace}, "reason": "FailedCreate", "message": message, "lastTimestamp": now});
+        self.create(&format!("/api/v1/namespaces/{namespace}/events"), &event);
+    }
+
+    /// The stage in the record of this configuration's twin.
+    pub fn stage(&self, kind: &str, name: &str) -> Option<String> {
+        let twin = self.configuration(kind, &format!("{name}--guard"))?;
+        let record: Value =
+            serde_json::from_str(twin["metadata"]["annotations"]["webhook-guard/twin"].as_str()?)
+                .ok()?;
+        record["stage"].as_str().map(str::to_owned)
+    }
+
+    /// Whether its twin calls the guard for this entry.
+    pub fn is_proxied(&self, kind: &str, name: &str, entry: &str) -> bool {
+        let twin = self.configuration(kind, &format!("{name}--guard")).unwrap_or_default();
+        let mut parts = twin["webhooks"].as_array().into_iter().flatten();
+        parts.any(|part| {
+            part["name"].as_str().unwrap().ends_with(entry)
+                && part["clientConfig"].to_string().contains("/twin/")
+        })
+    }
+
+    /// A dry run by the ReplicaSet controller.
+    #[track_caller]
+    pub fn try_controllers_pod(&self, namespace: &str, name: &str) -> Reply {
+        let path = format!("/api/v1/namespaces/{namespace}/pods?dryRun=All");
+        self.request(
+            Some((REPLICA_SET_CONTROLLER, &[])),
+            "POST",
+            &path,
+            &super::apiserver::pod(name),
+        )
     }
 
     pub fn configuration(&self, kind: &str, name: &str) -> Option<Value> {

@@ -1,5 +1,7 @@
 //! Replicas against a cluster in memory, in which every write lands at once.
 
+mod replicas;
+mod rings;
 mod standby;
 
 use std::sync::Arc;
@@ -27,6 +29,11 @@ struct Replica {
     now: Instant,
     sight: Sight,
     watched: fn() -> Watched,
+    /// In each namespace, with no endpoint.
+    services: BTreeMap<String, Arc<crate::model::objects::Service>>,
+    seed: String,
+    is_stopping: bool,
+    written: Vec<Configuration>,
     may_have_witnesses: bool,
 }
 
@@ -71,7 +78,19 @@ fn states(outputs: &Outputs) -> Vec<String> {
     outputs.status.protection.iter().map(line).collect()
 }
 
-fn protecting(protect: Value, rules: Value) -> ControllerConfig {
+fn reaches(trouble: Option<&str>) -> Sight {
+    Sight::Reaches { trouble: trouble.map(Into::into), is_down: false, verdict_at: None }
+}
+
+fn listed() -> Watched {
+    Watched { namespaces: Some(Vec::new()), ..Watched::default() }
+}
+
+/// An item with no mode gets `split`.
+fn protecting(mut protect: Value, rules: Value) -> ControllerConfig {
+    for item in protect.as_array_mut().unwrap() {
+        item.as_object_mut().unwrap().entry("mode").or_insert("split".into());
+    }
     let cluster = json!({"advertise": {"url": "https://guard"}, "protect": protect});
     let file = json!({"cluster": cluster, "critical": {"rules": rules}}).to_string();
     let file = Source::default().read_from(file.as_bytes()).unwrap();
@@ -101,8 +120,12 @@ impl Replica {
             cache_error: None,
             write_errors,
             now,
-            sight: Sight::Reaches { trouble: None, has_had_verdict: false },
-            watched: Watched::default,
+            sight: reaches(None),
+            watched: listed,
+            services: BTreeMap::new(),
+            seed: "seed".into(),
+            is_stopping: false,
+            written: Vec::new(),
             may_have_witnesses: false,
         }
     }
@@ -117,10 +140,15 @@ impl Replica {
     }
 
     fn pass(&mut self, cluster: &Configurations) -> Outputs {
-        let lookup = self
-            .service_lookup
-            .clone()
-            .map(|it| ("vendor".into(), it.map(|()| Default::default())));
+        let services =
+            cluster.values().flat_map(|it| &it.entries).flat_map(|it| &it.client_config.service);
+        let lookup = services.filter_map(|service| {
+            let listed = self.service_lookup.clone()?;
+            Some((
+                service.namespace.clone(),
+                listed.map(|()| (self.services.clone(), Default::default())),
+            ))
+        });
         let witnesses = crate::model::standby::Witnesses::key("webhook-guard", Phase::Validating);
         let refusals = (!self.may_have_witnesses).then(|| (witnesses, "forbidden".into()));
         let sight = |key: &Key| (format!("{}/validating/e", key.name), self.sight.clone());
@@ -132,14 +160,16 @@ impl Replica {
             is_synced: !cluster.is_empty(),
             is_stale: matches!(self.cache_error, Some((_, true))),
             cache_error: self.cache_error.clone().map(|(error, _)| error),
-            services: Services { namespaces: lookup.into_iter().collect(), watch_error: None },
+            services: Services { namespaces: lookup.collect(), watch_error: None },
             published: self.published.clone(),
             writes: WriteResults {
                 errors: self.write_errors.clone(),
                 refusals: refusals.into_iter().collect(),
+                written: std::mem::take(&mut self.written),
                 ..WriteResults::default()
             },
-            seed: "seed",
+            is_stopping: self.is_stopping,
+            seed: &self.seed,
             now: self.now,
             wall_clock: Timestamp::UNIX_EPOCH,
         };
@@ -158,7 +188,10 @@ impl Replica {
             }
             made.extend(names(&outputs.writes));
             assert!(made.len() < 20, "it never ends: {made:?}");
-            outputs.writes.iter().for_each(|(_, write)| write.pretend(cluster));
+            for (_, write) in outputs.writes {
+                write.pretend(cluster);
+                self.written.extend(annotations::is_ours(&write.object).then_some(write.object));
+            }
         }
     }
 }
@@ -208,14 +241,8 @@ fn a_steady_state_has_a_route_for_the_twin_a_certificate_and_no_write() {
 fn each_missing_precondition_holds_new_protection_back_and_leaves_old_protection_alone() {
     type Change = fn(&mut Replica);
     let holds: [(Change, &str); 6] = [
-        (|it| it.published.reach = Default::default(), "pending: the canary has not come back"),
-        (
-            |it| {
-                (it.published.reach.reached, it.published.reach.last) =
-                    (None, Some(Err("firewall".into())))
-            },
-            "never-reached: firewall",
-        ),
+        (|it| it.published.reach = Default::default(), "pending: the guard is finding out whether"),
+        (|it| it.watched = Watched::default, "pending: the cluster's namespaces"),
         (|it| it.published.cnis = None, "pending: the guard is finding out which CNI"),
         (
             |it| it.published.cnis = Some(Err(ApiError::Forbidden("nodes".into()))),
@@ -246,6 +273,21 @@ fn each_missing_precondition_holds_new_protection_back_and_leaves_old_protection
         assert_eq!((writes, outputs.routes.len()), (vec!["Update hook".to_owned()], 1), "{state}");
         assert!(states(&outputs)[0].starts_with("hook protected"), "{state}");
     }
+}
+
+#[test]
+fn a_split_whose_guard_was_never_reached_stands_by() {
+    let (mut replica, mut cluster) = (Replica::new(), cluster(&["hook"]));
+    (replica.published.reach.reached, replica.published.reach.last) =
+        (None, Some(Err("firewall".into())));
+    let (writes, outputs) = replica.settle(&mut cluster);
+    assert!(writes == WAY_IN && !standby::calls_guard(&cluster));
+    assert_eq!(
+        states(&outputs),
+        [
+            "hook never-reached: standby, with a lifeline for a cold start; it is not split, since firewall"
+        ]
+    );
 }
 
 #[test]
@@ -383,7 +425,11 @@ fn observing_probes_and_writes_nothing_and_an_absent_name_is_listed_once() {
         ["absent missing: it does not exist", "hook observed: it is only probed"]
     );
     assert!(outputs.is_ready && outputs.writes.is_empty() && outputs.routes[0].mounts.is_empty());
-    let requests = Requests { entry_names: ["e".into()].into(), ..Requests::default() };
+    let requests = Requests {
+        entry_names: ["e".into()].into(),
+        event_namespaces: ["kube-system".into()].into(),
+        ..Requests::default()
+    };
     assert_eq!((outputs.status.reachable, outputs.requests), (None, requests));
 }
 

@@ -1,34 +1,42 @@
 //! Engaging, stepping back, the fallbacks and discovery.
 
 use super::*;
-use crate::admission::{Envelope, Operation};
 use crate::controller::witness::{Heard, Outcome};
 use crate::model::objects::AdmissionPolicy;
+use crate::model::record::Maker;
+use crate::model::standby::FallbackReason;
 use crate::telemetry::Reason;
 
-const ENGAGE: [&str; 2] = ["Create hook--guard", "Update hook"];
+pub(super) const ENGAGE: [&str; 2] = ["Create hook--guard", "Update hook"];
 const STEP_BACK: [&str; 3] = ["Update hook--guard", "Update hook", "Delete hook--guard"];
 const REFRESH: &str = "Update 0--webhook-guard-witness";
-const SHARE: &str = "Update 0--webhook-guard-canary";
-const NOTHING: [&str; 0] = [];
+pub(super) const SHARE: &str = "Update 0--webhook-guard-canary";
+pub(super) const NOTHING: [&str; 0] = [];
 
 impl Replica {
-    fn in_mode(mode: &str) -> Self {
+    pub(super) fn in_mode(mode: &str) -> Self {
         let config = protecting(json!([{"name": "hook", "mode": mode}]), json!([]));
         Self { config, may_have_witnesses: true, ..Self::new() }
     }
 
-    fn peer(&self) -> Self {
+    pub(super) fn peer(&self) -> Self {
         let (config, published) = (self.config.clone(), self.published.clone());
-        Self { config, published, now: self.now, may_have_witnesses: true, ..Self::new() }
+        Self {
+            config,
+            published,
+            seed: format!("{}+", self.seed),
+            now: self.now,
+            may_have_witnesses: true,
+            ..Self::new()
+        }
     }
 
-    fn after(&mut self, seconds: u64, cluster: &mut Configurations) -> Vec<String> {
+    pub(super) fn after(&mut self, seconds: u64, cluster: &mut Configurations) -> Vec<String> {
         self.now += Duration::from_secs(seconds);
         self.settle(cluster).0
     }
 
-    fn fail_probe(&mut self, has_ever_reached: bool) {
+    pub(super) fn fail_probe(&mut self, has_ever_reached: bool) {
         self.now += Duration::from_millis(10);
         self.sight = Sight::Fails {
             why: "refused".into(),
@@ -38,14 +46,14 @@ impl Replica {
         };
     }
 
-    fn hear(&mut self, outcome: Outcome, cluster: &Configurations) {
+    pub(super) fn hear(&mut self, outcome: Outcome, cluster: &Configurations) {
         for (id, summons) in self.pass(cluster).requests.summons {
             let heard = Heard { label: summons.label, started: self.now, outcome: outcome.clone() };
             self.published.testimony.entry(id).or_default().heard = Some(heard);
         }
     }
 
-    fn suspect(&mut self) {
+    pub(super) fn suspect(&mut self) {
         self.published.suspicions.add(Phase::Validating, "e", self.now);
     }
 
@@ -60,19 +68,34 @@ impl Replica {
     }
 }
 
-fn failed() -> Outcome {
+pub(super) fn failed() -> Outcome {
     Outcome::Failed("refused".into())
 }
 
-fn running(mode: &str) -> (Replica, Configurations) {
-    let mut replica = Replica::in_mode(mode);
+pub(super) fn running(mode: &str) -> (Replica, Configurations) {
+    running_in(mode, needing_no_lifeline())
+}
+
+fn needing_no_lifeline() -> Configurations {
     let mut cluster = cluster(&["hook"]);
+    edit(&mut cluster, &key("hook"), |live| {
+        live.entries[0].rest["rules"][0]["resources"] = json!(["secrets"])
+    });
+    cluster
+}
+
+pub(super) fn calls_guard(cluster: &Configurations) -> bool {
+    cluster[&key("hook--guard")].entries.iter().any(|entry| entry.client_config.url.is_some())
+}
+
+pub(super) fn running_in(mode: &str, mut cluster: Configurations) -> (Replica, Configurations) {
+    let mut replica = Replica::in_mode(mode);
     replica.settle(&mut cluster);
     replica.hear(Outcome::Routed, &cluster);
     (replica, cluster)
 }
 
-fn protection(replica: &mut Replica, cluster: &Configurations) -> Protection {
+pub(super) fn protection(replica: &mut Replica, cluster: &Configurations) -> Protection {
     replica.pass(cluster).status.protection.remove(0)
 }
 
@@ -101,7 +124,7 @@ fn standby_serves_the_twins_path_ahead_of_it_and_steps_back_after_the_calm() {
 fn one_replicas_fault_keeps_all_engaged_and_a_restart_begins_the_calm_anew() {
     let (mut faulty, mut cluster) = running("standby");
     let mut content = faulty.peer();
-    faulty.sight = Sight::Reaches { trouble: Some("one pod hangs".into()), has_had_verdict: false };
+    faulty.sight = reaches(Some("one pod hangs"));
     assert_eq!(faulty.after(0, &mut cluster), ENGAGE);
     for _ in 0..100 {
         assert_eq!(content.after(20, &mut cluster), NOTHING);
@@ -116,18 +139,22 @@ fn one_replicas_fault_keeps_all_engaged_and_a_restart_begins_the_calm_anew() {
 }
 
 #[test]
-fn a_webhook_that_the_guard_never_reached_is_split_only_once_the_apiserver_fails_too() {
+fn a_webhook_that_the_guard_never_reached_goes_through_it_only_once_the_apiserver_fails_too() {
     for mode in ["standby", "split"] {
         let mut replica = Replica::in_mode(mode);
-        let mut cluster = cluster(&["hook"]);
+        let mut cluster = needing_no_lifeline();
         replica.fail_probe(false);
         replica.settle(&mut cluster);
-        replica.after(600, &mut cluster);
-        replica.suspect();
-        assert_eq!(replica.after(0, &mut cluster), [REFRESH]);
+        assert_eq!(replica.after(600, &mut cluster), NOTHING);
         assert_eq!(protection(&mut replica, &cluster).state, State::Pending);
+        replica.suspect();
+        assert!(
+            replica.after(0, &mut cluster).ends_with(&ENGAGE.map(String::from))
+                && !calls_guard(&cluster)
+        );
         replica.hear(failed(), &cluster);
-        assert_eq!(replica.after(0, &mut cluster), ENGAGE);
+        replica.after(0, &mut cluster);
+        assert!(calls_guard(&cluster));
     }
 }
 
@@ -138,7 +165,7 @@ fn a_success_on_an_old_connection_does_not_count_against_the_guards_failure() {
     replica.hear(Outcome::Routed, &cluster);
     assert_eq!(replica.after(0, &mut cluster), [REFRESH]);
     replica.fail_probe(true);
-    assert_eq!(replica.after(3, &mut cluster), ENGAGE);
+    assert!(replica.after(3, &mut cluster) == ENGAGE && !calls_guard(&cluster));
 }
 
 #[test]
@@ -151,21 +178,20 @@ fn a_webhook_that_has_just_come_back_is_no_case_of_cannot_call() {
 }
 
 #[test]
-fn where_the_guard_cannot_call_only_the_witness_engages_and_its_first_success_steps_back() {
+fn where_the_guard_cannot_call_the_twin_stays_direct_even_in_an_outage() {
     let (mut replica, mut cluster) = running("split");
     assert_eq!(replica.lose_path(&mut cluster), [&[REFRESH, SHARE][..], &STEP_BACK].concat());
     let it = protection(&mut replica, &cluster);
     assert_eq!((it.state, it.fallbacks), (State::Protected, vec![FallbackReason::CannotCall]));
-    replica.suspect();
-    assert_eq!(replica.after(0, &mut cluster), NOTHING);
-
     replica.hear(failed(), &cluster);
-    assert_eq!(replica.after(1, &mut cluster), ENGAGE);
+    assert!(replica.after(1, &mut cluster) == ENGAGE && !calls_guard(&cluster));
     replica.after(1, &mut cluster);
     replica.hear(Outcome::Routed, &cluster);
-    assert_eq!(replica.after(0, &mut cluster), STEP_BACK);
+    replica.after(0, &mut cluster);
+    replica.fail_probe(true);
+    assert_eq!(replica.after(120, &mut cluster), STEP_BACK);
 
-    replica.sight = Sight::Reaches { trouble: None, has_had_verdict: false };
+    replica.sight = reaches(None);
     assert_eq!(replica.after(1, &mut cluster), [SHARE]);
     assert_eq!(replica.after(5, &mut cluster), [&[SHARE][..], &ENGAGE].concat());
 }
@@ -205,7 +231,7 @@ fn a_guard_that_is_turned_away_falls_back_only_if_the_apiserver_is_not() {
 }
 
 #[test]
-fn a_hang_up_at_the_unused_path_and_a_bad_pod_behind_an_unreached_guard_engage_nothing() {
+fn a_hang_up_at_the_unused_path_engages_nothing_and_behind_an_unreached_guard_the_twin_is_direct() {
     let (mut replica, mut cluster) = running("standby");
     replica.hear(Outcome::Failed("EOF".into()), &cluster);
     assert_eq!(replica.after(0, &mut cluster), NOTHING);
@@ -213,10 +239,8 @@ fn a_hang_up_at_the_unused_path_and_a_bad_pod_behind_an_unreached_guard_engage_n
     replica.hear(Outcome::Routed, &cluster);
     replica.published.reach.by_apiserver =
         [1, 2].map(|port| (([127, 0, 0, 1], port).into(), port == 1)).into();
-    replica.sight = Sight::Reaches { trouble: Some("one pod hangs".into()), has_had_verdict: true };
-    assert_eq!(replica.after(0, &mut cluster), NOTHING);
-    replica.hear(failed(), &cluster);
-    assert_eq!(replica.after(0, &mut cluster), ENGAGE);
+    replica.sight = reaches(Some("one pod hangs"));
+    assert!(replica.after(0, &mut cluster) == ENGAGE && !calls_guard(&cluster));
 }
 
 #[test]
@@ -243,7 +267,7 @@ fn the_fifth_revert_falls_back_until_the_config_or_the_uid_changes() {
     assert!([recreated, reconfigured].iter().all(|it| it.contains_key(&key("hook--guard"))));
 
     // Against an owner that is still alive, it keeps trying.
-    restarted.sight = Sight::Reaches { trouble: Some("it hangs".into()), has_had_verdict: false };
+    restarted.sight = reaches(Some("it hangs"));
     assert_eq!(restarted.after(0, &mut cluster), ENGAGE);
     revert(&mut cluster);
     assert_eq!(restarted.after(1, &mut cluster), NOTHING);
@@ -256,10 +280,10 @@ fn a_copy_of_the_condition_falls_back_and_holds_once_the_copy_is_gone() {
     replica.watched = || {
         let spec = json!({"matchConditions": [{"name": "any", "expression": condition(&running("split").1)}]});
         let policy: AdmissionPolicy = serde_json::from_value(json!({"spec": spec})).unwrap();
-        Watched { policies: vec![("Policy", Arc::new(policy))], ..Watched::default() }
+        Watched { policies: vec![("Policy", Arc::new(policy))], ..listed() }
     };
     assert_eq!(replica.after(1, &mut cluster), [&[SHARE][..], &STEP_BACK].concat());
-    replica.watched = Watched::default;
+    replica.watched = listed;
     replica.suspect();
     assert_eq!(replica.after(0, &mut cluster), NOTHING);
     assert_eq!(protection(&mut replica, &cluster).fallbacks, [FallbackReason::ConditionCopied]);
@@ -269,11 +293,11 @@ fn a_copy_of_the_condition_falls_back_and_holds_once_the_copy_is_gone() {
 fn a_rescue_is_kept_for_the_calm_and_a_released_route_outlasts_its_twin() {
     let (mut replica, mut cluster) = running("split");
     edit(&mut cluster, &key("hook--guard"), |twin| {
-        let record: Record = annotations::read(twin, annotations::RECORD).unwrap();
+        let (record, position) = (Record::read(twin).unwrap(), Stage::Rescued.into());
         annotations::write(
             twin,
             annotations::RECORD,
-            &Record { made_by: annotations::Maker::Rescue, guard: None, ..record },
+            &Record { made_by: Maker::Rescue, guard: None, position, ..record },
         );
     });
     replica.config = Replica::in_mode("standby").config;
@@ -299,9 +323,10 @@ fn the_longest_match_wins_and_discovery_judges_the_rest_by_what_they_gate() {
         let rules = json!([{"apiGroups": [group], "apiVersions": ["*"], "resources": [resource], "operations": ["*"]}]);
         edit(&mut cluster, &key(name), |live| live.entries[0].rest["rules"] = rules);
     }
+    replica.watched = Watched::default;
     replica.settle(&mut cluster);
     assert!(!cluster.contains_key(&key("leases--guard")));
-    replica.watched = || Watched { namespaces: Some(Vec::new()), ..Watched::default() };
+    replica.watched = super::listed;
     let mut listed = states(&replica.settle(&mut cluster).1);
     listed.sort();
     let expected = [
@@ -310,7 +335,7 @@ fn the_longest_match_wins_and_discovery_judges_the_rest_by_what_they_gate() {
         "ab1 protected: standby",
         "abc protected: split",
         "harmless observed",
-        "leases protected: split",
+        "leases protected: standby, with a lifeline",
         "pods protected: standby",
         "z* missing",
     ];
@@ -322,22 +347,125 @@ fn the_longest_match_wins_and_discovery_judges_the_rest_by_what_they_gate() {
 
     // One that has not listed the namespaces yet undoes nothing.
     assert_eq!(
-        Replica { may_have_witnesses: false, ..replica.peer() }.settle(&mut cluster).0,
+        Replica { may_have_witnesses: false, watched: Watched::default, ..replica.peer() }
+            .settle(&mut cluster)
+            .0,
         NOTHING
     );
 }
 
+fn with_lifeline() -> (Replica, Configurations) {
+    running_in("standby", cluster(&["hook"]))
+}
+
+fn lifeline_and_state(replica: &mut Replica, cluster: &Configurations) -> (Option<bool>, State) {
+    let it = protection(replica, cluster);
+    (it.lifeline, it.state)
+}
+
 #[test]
-fn a_discovered_webhooks_namespace_is_critical_but_stays_out_of_the_core_lane() {
-    for (protect, is_core) in [(json!([]), false), (json!([{"name": "hook"}]), true)] {
-        let mut replica = Replica::new().successor(protect, json!([]));
-        replica.config.cluster.discover = serde_json::from_value(json!({"mode": "split"})).unwrap();
-        replica.watched = || Watched { namespaces: Some(Vec::new()), ..Watched::default() };
-        let (_, outputs) = replica.settle(&mut cluster(&["hook"]));
-        let lanes = ["vendor", "kube-system", "shop"].map(|namespace| {
-            let pod = Envelope::sample("alice", Operation::Create, "pods", namespace);
-            outputs.routes[0].mounts[0].rules.classify(&pod).map(|it| it.beyond_tenants)
-        });
-        assert_eq!(lanes, [Some(is_core), Some(true), None]);
+fn the_lifeline_needs_no_canary_and_one_that_is_turned_off_is_not_called_protected() {
+    let (mut replica, mut cluster) = (Replica::in_mode("standby"), cluster(&["hook"]));
+    replica.published.reach = Default::default();
+    replica.settle(&mut cluster);
+    assert_eq!(lifeline_and_state(&mut replica, &cluster), (Some(true), State::Protected));
+    assert!(!calls_guard(&cluster) && !protection(&mut replica, &cluster).engaged);
+
+    replica.config.cluster.lifeline = false;
+    assert!(replica.after(0, &mut cluster).ends_with(&STEP_BACK.map(String::from)));
+    assert!(replica.pass(&cluster).reverted.is_empty());
+    assert_eq!(lifeline_and_state(&mut replica, &cluster), (Some(false), State::Partial));
+    let (mut replica, cluster) = running("standby");
+    assert_eq!(lifeline_and_state(&mut replica, &cluster), (None, State::Protected));
+}
+
+#[test]
+fn against_an_owner_that_keeps_removing_the_lifeline_it_backs_off_and_never_stops() {
+    let (mut replica, mut cluster) = with_lifeline();
+    let mut gaps = Vec::new();
+    for _ in 0..12 {
+        revert(&mut cluster);
+        gaps.push(
+            (0..)
+                .find(|gap| replica.after((*gap).min(1), &mut cluster) == ["Update hook"])
+                .unwrap(),
+        );
     }
+    assert_eq!(gaps, [0, 0, 0, 0, 2, 4, 8, 16, 32, 60, 60, 60]);
+    assert_eq!(lifeline_and_state(&mut replica, &cluster), (Some(true), State::Contested));
+    replica.after(10, &mut cluster);
+    assert_eq!(lifeline_and_state(&mut replica, &cluster), (Some(true), State::Protected));
+}
+
+#[test]
+fn gatekeepers_policies_are_known_to_copy_before_they_do_and_keep_judging_pods() {
+    let mut cluster = cluster(&["hook"]);
+    edit(&mut cluster, &key("hook"), |live| {
+        live.entries[0].name = "validation.gatekeeper.sh".into()
+    });
+    let mut replica = Replica::in_mode("standby");
+    replica.watched = || {
+        let metadata =
+            json!({"ownerReferences": [{"apiVersion": "templates.gatekeeper.sh/v1beta1"}]});
+        let policy: AdmissionPolicy =
+            serde_json::from_value(json!({"metadata": metadata})).unwrap();
+        Watched { policies: vec![("Policy", Arc::new(policy))], ..listed() }
+    };
+    replica.settle(&mut cluster);
+    assert!(crate::policy::lifeline::leaves_out_pods(condition(&cluster)));
+    assert_eq!(lifeline_and_state(&mut replica, &cluster), (Some(false), State::Partial));
+    assert!(
+        protection(&mut replica, &cluster)
+            .why
+            .contains(r#""operator":"NotIn","values":["kube-system"]"#)
+    );
+}
+
+#[test]
+fn an_override_routes_only_an_entry_that_it_can_apply_to() {
+    for (more, applies) in [
+        (json!({}), true),
+        (
+            json!({"routes": ["hook/validating/e"], "match": {"resources": ["pods", "nodes"], "operations": ["CREATE"]}}),
+            true,
+        ),
+        (json!({"match": {"resources": ["po*"]}}), true),
+        (json!({"routes": ["another"]}), false),
+        (json!({"match": {"resources": ["secrets"]}}), false),
+        (json!({"match": {"namespaces": ["shop"], "users": ["system:serviceaccount:a:b"]}}), false),
+        (json!({"expires": "1960-01-01"}), false),
+    ] {
+        let mut written = json!({"name": "o", "match": {"namespaces": ["kube-system"]}, "denial": "no", "expires": "2999-01-01"});
+        written.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        let (mut replica, mut cluster) = with_lifeline();
+        replica.config.overrides = vec![serde_json::from_value(written).unwrap()];
+        replica.settle(&mut cluster);
+        assert_eq!(calls_guard(&cluster), applies, "{more}");
+    }
+}
+
+#[test]
+fn a_gap_opens_from_the_last_good_probe_until_the_guard_is_in_the_path_and_when_a_twin_fails_open()
+{
+    let (mut replica, mut cluster) = with_lifeline();
+    let gap = |replica: &mut Replica, cluster: &Configurations| {
+        replica.pass(cluster).status.gaps.failed_open.get("hook").map(|it| it.as_second())
+    };
+    replica.fail_probe(true);
+    assert_eq!(gap(&mut replica, &cluster), None);
+    replica.hear(failed(), &cluster);
+    replica.after(1, &mut cluster);
+    assert_eq!(gap(&mut replica, &cluster), Some(-3));
+    replica.after(2, &mut cluster);
+    assert_eq!(gap(&mut replica, &cluster), None);
+
+    let scrapes = replica.now - Duration::from_secs(10)..replica.now;
+    replica.published.suspicions.add_failed_open(
+        Phase::Validating,
+        "webhook-guard-start.e",
+        scrapes,
+    );
+    assert_eq!(gap(&mut replica, &cluster), Some(-10));
+    replica.after(2, &mut cluster);
+    assert_eq!(gap(&mut replica, &cluster), None);
 }

@@ -261,8 +261,12 @@ fn a_webhook_on_its_own_configmap_is_offered_rescue_and_a_misplaced_service_a_pa
         .success();
     let report = Report::of(&cluster, "admin", &[]);
     assert_has(&commands(report.finding("no-endpoints", "settings"))[0], &["rescue settings"]);
+    // Unless it is named, only controllers get past it in its own namespace.
+    let unnamed = cluster.run("admin", &["rescue", "--broken"]);
+    assert_eq!(unnamed.code, 1);
+    assert_has(&flowed(&unnamed.stdout), &["Blocked: a ConfigMap in events", "rescue settings"]);
     assert_has(
-        &flowed(&cluster.run("admin", &["rescue", "--broken"]).success().stdout),
+        &flowed(&cluster.run("admin", &["rescue", "settings"]).success().stdout),
         &["Free: a ConfigMap in events"],
     );
 
@@ -312,7 +316,7 @@ fn entries_that_fail_open_but_hang_too_long_refuse_pods_and_are_offered_rescue()
 
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
-fn a_webhook_that_denies_everything_is_offered_rescue_with_a_warning_about_guards() {
+fn a_webhook_that_denies_everything_is_offered_rescue_despite_denials() {
     let (cluster, webhook) = (Cluster::start(), Webhook::start());
     webhook.answer(|seen| seen.deny("internal error"));
     cluster.configure(
@@ -330,7 +334,7 @@ fn a_webhook_that_denies_everything_is_offered_rescue_with_a_warning_about_guard
         jiff::Timestamp::now(),
     );
     let report = Report::of(&cluster, "admin", &[]);
-    report.assert_says("workload-blocked", "hook", &["A guard relays denials"]);
+    report.assert_says("workload-blocked", "hook", &["rescue --despite-denials hook"]);
     // A denial is a denial, until a person names the webhook.
     assert_has(
         &cluster.run("admin", &["rescue", "--broken"]).success().stdout,
@@ -341,7 +345,7 @@ fn a_webhook_that_denies_everything_is_offered_rescue_with_a_warning_about_guard
     Report::of(&cluster, "admin", &[]).assert_says(
         "twin-stale",
         "hook",
-        &["A guard relays denials"],
+        &["despite its denials", "rescue --undo hook"],
     );
 }
 
@@ -356,10 +360,10 @@ fn a_drill_knows_controllers_labels_and_a_webhook_scaled_to_nothing_and_its_advi
     assert_has(&drill(&by_hash, &[]).stdout, &["A cycle:"]);
 
     let advice = drill(&ring, &[]).stdout;
-    let protect = advice.lines().find_map(|it| it.strip_prefix("  cluster: {")).unwrap();
+    let values = advice.lines().find_map(|it| it.strip_prefix("  {")).unwrap();
     let folder = Folder::new();
     let config =
-        folder.write("guard.yaml", format!("cluster: {{advertise: {{service: guard}}, {protect}"));
+        folder.write("guard.yaml", format!("cluster: {{advertise: {{service: guard}}, {values}"));
     assert_eq!(drill(&ring, &["--config", &config]).code, 0);
 
     let idle = ring.replace("\n  template:", "\n  replicas: 0\n  template:");

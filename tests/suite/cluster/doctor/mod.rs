@@ -40,7 +40,7 @@ impl Report {
         Self::read(&cluster.run(user, &[&["doctor", "-o", "json"], timeout, flags].concat()))
     }
 
-    fn findings(&self) -> impl Iterator<Item = &Value> {
+    pub fn findings(&self) -> impl Iterator<Item = &Value> {
         self.json["findings"].as_array().unwrap().iter()
     }
 

@@ -69,7 +69,8 @@ fn half_a_protection_is_found_and_its_cure_mends_it() {
         cluster.configure(
             MUTATING,
             name,
-            &[entry("hook.example.com", webhook.client_config("/"), json!({}))],
+            // All seven fit the time budget.
+            &[entry("hook.example.com", webhook.client_config("/"), json!({"timeoutSeconds": 3}))],
         );
     }
     // Only its name is like a twin's.

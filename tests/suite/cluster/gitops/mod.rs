@@ -16,7 +16,7 @@ use crate::support::webhook::Webhook;
 use crate::support::{Process, free_address, wait_until};
 
 const HOOK: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/hook";
-const SPLIT: &str = "protect[0].name=hook,protect[0].probe.interval=300ms";
+const SPLIT: &str = "protect[0].name=hook,protect[0].mode=split,protect[0].probe.interval=300ms";
 
 /// A cluster with the validating webhook `hook`, which denies pods named `deny-me`.
 struct Site {

@@ -114,7 +114,7 @@ fn objects_that_lose_their_annotations_are_repaired_or_released() {
     let bare = json!({"metadata": {"annotations": null, "labels": null}});
     for path in &ours {
         site.cluster.patch(path, &bare);
-        wait_until("it is repaired", || site.cluster.get(path).text().contains("\"format\\\":1"));
+        wait_until("it is repaired", || site.cluster.get(path).text().contains("\"format\\\":"));
     }
     drop(site.protected_by(guard));
     let twin = site.cluster.get(&ours[0]).json();

@@ -87,8 +87,8 @@ fn an_override_that_can_never_apply_in_its_mode_is_reported() {
     let mut guard = Setup::protecting(&cluster, &["hook"], "observe").with(overrides).start();
     for (mode, reasons) in [
         ("observe", ["only observed", "only observed"]),
-        ("standby", ["under standby", "under standby"]),
-        ("split", ["null", "under split"]),
+        ("standby", ["null", "matches none"]),
+        ("split", ["null", "matches none"]),
         ("inline", ["null", "null"]),
     ] {
         guard.reconfigure(|config| config["cluster"]["protect"][0]["mode"] = mode.into());

@@ -49,10 +49,10 @@ fn each_configuration_gets_the_mode_that_its_reach_calls_for_and_leaves_nothing_
         "istio-1 protected standby",
         "lenient observed observe",
         "opt-in observed observe",
-        "wide protected split",
+        "wide protected standby",
     ];
     await_listing(&first, &expected);
-    assert_has(&first.status_text(), &["matches nothing", "leader elections", "limit of 64"]);
+    assert_has(&first.status_text(), &["matches nothing", "with a lifeline", "limit of 64"]);
 
     // A replica that comes later agrees, and writes nothing.
     let versions = cluster.versions();

@@ -6,18 +6,20 @@ use serde_json::{Value, json};
 use webhook_guard::trust::Bundle;
 use webhook_guard::trust::tls::ClientAuth;
 
-use super::{await_bypass, await_enforcement, await_view, setup, shape};
-use crate::support::apiserver::{Cluster, VALIDATING};
+use super::{await_bypass, await_enforcement, await_rest, await_view, setup};
+use crate::support::apiserver::{Cluster, VALIDATING, pod};
+use crate::support::client::Reply;
 use crate::support::guard::{Guard, Setup};
 use crate::support::kopf::Kopf;
 use crate::support::pki::{Ca, base64};
+use crate::support::protecting::REPLICA_SET_CONTROLLER;
 use crate::support::webhook::{Answer, Fault, Webhook, by_name};
 use crate::support::{assert_has, under_traffic, wait_until};
 
 const POLICIES: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies";
 
 /// Its apiserver presents these credentials to every webhook.
-fn presenting(user: Value) -> Cluster {
+pub fn presenting(user: Value) -> Cluster {
     Cluster::with("kube-apiserver", |folder| {
         let kubeconfig =
             json!({"apiVersion": "v1", "kind": "Config", "users": [{"name": "*", "user": user}]});
@@ -49,7 +51,7 @@ fn only_the_apiserver_can_call(
     cluster.grant_documented_rbac(&["hook"]);
     cluster.install("hook", webhook, &json!({}));
     await_enforcement(cluster, "kube-system");
-    let (before, guard) = (shape(cluster), setup(cluster, "split", "1h").start());
+    let guard = setup(cluster, "split", "2s").start();
     under_traffic(
         || assert!(cluster.try_pod("kube-system", "deny-me").is_denial()),
         || {
@@ -60,23 +62,21 @@ fn only_the_apiserver_can_call(
                 &guard.status_text(),
                 &["fallen back to standby", "only the apiserver can call it"],
             );
-            cluster.forge_failed_call("hook.example.com");
+            cluster.forge_failed_call("kube-system", "hook.example.com");
             await_view(&guard, "failing");
             cluster.await_admission();
         },
     );
-    assert_eq!(cluster.configuration(VALIDATING, "hook").unwrap()["metadata"]["generation"], 1);
 
     webhook.inject(Fault::Refused);
-    await_bypass(cluster);
+    wait_until("a critical pod is admitted", || cluster.try_pod("kube-system", "cni").is_ok());
+    assert!(!cluster.is_proxied(VALIDATING, "hook", "") && !cluster.try_pod("shop", "web").is_ok());
     mend(webhook);
-    // Long before `disengageAfter`.
-    wait_until("it has stepped back", || shape(cluster) == before);
-    await_enforcement(cluster, "kube-system");
+    assert!(cluster.try_pod("kube-system", "deny-me").is_denial());
 
     open_up(webhook);
     wait_until("it is split", || {
-        guard.metric("fallback", &[]).is_none() && cluster.condition(VALIDATING, "hook").is_some()
+        guard.metric("fallback", &[]).is_none() && cluster.is_proxied(VALIDATING, "hook", "")
     });
 }
 
@@ -150,35 +150,76 @@ fn a_policy_that_copies_the_condition_stays_in_force_and_doctor_names_one_that_k
     };
     let doctor = || cluster.run("admin", &["doctor", "--via", "none"]).stdout;
 
+    let is_judged = |reply: Reply| reply.message().contains("copier");
+    let gaps = || {
+        let all = cluster.report(&[])["gaps"].take();
+        Vec::from_iter(
+            all.as_array()
+                .unwrap()
+                .iter()
+                .filter(|gap| gap["kind"] == "policy-copy")
+                .map(|gap| gap["to"].is_null()),
+        )
+    };
+    let has_lifeline_without_pods = || {
+        cluster
+            .condition(VALIDATING, "hook")
+            .is_some_and(|it| it.ends_with("Git.") && it.contains("\"UPDATE\""))
+    };
+
     let first = setup(&cluster, "split", "1h").start();
     first.await_state("protected");
     copy();
     await_fallback(&first, "condition-copied", 1.0);
-    wait_until("the twin is gone", || cluster.configuration(VALIDATING, "hook--guard").is_none());
+    assert_has(&first.await_state("partial"), &["leaves out pods", "NotIn"]);
+    wait_until("it has narrowed the condition", has_lifeline_without_pods);
     assert_has(&doctor(), &["ERROR condition-copied: ValidatingAdmissionPolicy copier"]);
+    wait_until("the copy is a gap in the record", || gaps() == [true]);
     copy();
     assert!(!doctor().contains("condition-copied"));
+    wait_until("the gap has ended", || gaps() == [false]);
 
     let guard = setup(&cluster, "split", "1h").replica_of(&first).start();
     drop(first);
     await_fallback(&guard, "condition-copied", 1.0);
     wait_until("a forged Event is seen", || {
-        (
-            cluster.forge_failed_call("hook.example.com"),
-            guard.metric("apiserver_view", &[("state", "failing")]),
-        )
-            .1
-            .is_some()
+        cluster.forge_failed_call("kube-system", "hook.example.com");
+        guard.metric("apiserver_view", &[("state", "failing")]).is_some()
     });
     wait_until("the policy is in force", || {
-        cluster.try_pod("kube-system", "against-policy").message().contains("copier")
+        is_judged(cluster.try_controllers_pod("kube-system", "against-policy"))
     });
-    assert_eq!(cluster.condition(VALIDATING, "hook"), None);
+    assert!(has_lifeline_without_pods());
 
+    // On proof it engages, and only for the control plane.
     webhook.inject(Fault::Refused);
-    await_bypass(&cluster);
+    wait_until("a controller's pod is bypassed", || {
+        cluster.try_controllers_pod("kube-system", "cni").is_bypass()
+    });
+    copy();
+    let pods = "/api/v1/namespaces/kube-system/pods";
+    wait_until("the copy lets a pod in", || {
+        cluster
+            .request(Some((REPLICA_SET_CONTROLLER, &[])), "POST", pods, &pod("against-policy"))
+            .is_ok()
+    });
+    assert!(
+        is_judged(cluster.try_pod("kube-system", "against-policy"))
+            && !cluster.try_pod("kube-system", "p").is_ok()
+    );
     webhook.cure();
-    wait_until("it has stepped back", || cluster.condition(VALIDATING, "hook").is_none());
+    await_rest(&cluster);
+    let result = |flags: &[&str]| {
+        let all = cluster.report(flags)["bypasses"].take();
+        all.as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["name"] == "against-policy")
+            .map(|it| it["recheck"]["result"].clone())
+    };
+    wait_until("its recheck does not say allowed", || result(&[]) == Some(json!("unknown")));
+    assert_eq!(result(&["--recheck"]), Some(json!("denied")));
+    assert_eq!(gaps().last(), Some(&true), "the copy has outlived the outage");
 }
 
 #[test]
@@ -210,8 +251,8 @@ fn kopf_killed_at_any_moment_blocks_kube_system_for_seconds() {
                     cluster.condition(VALIDATING, Kopf::NAME).inspect(|_| add_crd());
                     guard.metric("fallback", &[("reason", "contested")]).is_some()
                 });
-                wait_until("the twin is gone", || {
-                    cluster.configuration(VALIDATING, &format!("{}--guard", Kopf::NAME)).is_none()
+                wait_until("it stands by", || {
+                    cluster.stage(VALIDATING, Kopf::NAME).is_none_or(|it| it == "resting")
                 });
                 assert!(cluster.try_pod("kube-system", "deny-me").is_denial());
             }

@@ -1,8 +1,11 @@
-//! Standby changes nothing until a webhook breaks, and nothing is left once it works again.
+//! Standby keeps only a lifeline until a webhook breaks, and goes back to that once it works again.
 
 mod apiservers;
+mod direct;
 mod discovery;
 mod fallbacks;
+mod lifeline;
+mod rescue;
 
 use serde_json::{Value, json};
 
@@ -37,6 +40,15 @@ fn await_view(guard: &Guard, state: &str) {
     });
 }
 
+#[track_caller]
+fn await_rest(cluster: &Cluster) {
+    wait_until("it has stepped back", || {
+        [MUTATING, VALIDATING]
+            .iter()
+            .all(|kind| cluster.stage(kind, "hook").is_none_or(|it| it == "resting"))
+    });
+}
+
 /// The vendor's configurations and their twins, without what every write changes.
 fn shape(cluster: &Cluster) -> Vec<Option<Value>> {
     let one = |kind, name| {
@@ -60,8 +72,10 @@ fn await_bypass(cluster: &Cluster) {
 fn each_fault_engages_it_and_afterwards_the_configuration_is_as_it_was() {
     let (cluster, mut webhook, guard) = on_standby(&json!({"timeoutSeconds": 2}), "1s");
     let before = shape(&cluster);
-    assert!(before[1].is_none() && guard.metric("engaged", &[]) == Some(0.0));
-    assert_eq!(cluster.configuration(MUTATING, "hook").unwrap()["metadata"]["generation"], 1);
+    assert_eq!(
+        [guard.metric("lifeline", &[]), guard.metric("engaged", &[])],
+        [Some(2.0), Some(0.0)]
+    );
     assert!(webhook.seen().is_empty());
     for fault in [Fault::Refused, Fault::RegeneratedCa, Fault::BlackHoled] {
         webhook.inject(fault);
@@ -85,7 +99,6 @@ fn a_dead_webhook_on_everything_is_covered_by_a_guard_that_starts_late_and_acros
     cluster.grant_documented_rbac(&["hook"]);
     webhook.inject(Fault::Expired);
     cluster.install("hook", &webhook, &everything());
-    let before = shape(&cluster);
     let first = setup(&cluster, "standby", "2s").start();
     await_bypass(&cluster);
     let (engaged, next) = (
@@ -102,7 +115,7 @@ fn a_dead_webhook_on_everything_is_covered_by_a_guard_that_starts_late_and_acros
         },
     );
     webhook.cure();
-    wait_until("it has stepped back", || shape(&cluster) == before);
+    await_rest(&cluster);
 }
 
 #[test]
@@ -141,7 +154,7 @@ fn a_hang_or_an_error_after_the_handshake_shows_though_only_tenants_requests_fai
 
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
-fn a_tenant_who_makes_it_engage_and_step_back_gets_nothing_skipped() {
+fn a_hint_that_makes_it_engage_and_step_back_gets_nothing_skipped() {
     let (cluster, webhook, guard) = on_standby(&json!({}), "1s");
     let second = setup(&cluster, "standby", "1s").replica_of(&guard).start();
     let before = shape(&cluster);
@@ -151,8 +164,8 @@ fn a_tenant_who_makes_it_engage_and_step_back_gets_nothing_skipped() {
     };
     under_traffic(denied, || {
         for _ in 0..3 {
-            cluster.forge_failed_call("hook.example.com");
-            wait_until("it engages", || cluster.condition(VALIDATING, "hook").is_some());
+            cluster.forge_failed_call("kube-system", "hook.example.com");
+            wait_until("it engages", || cluster.is_proxied(VALIDATING, "hook", ""));
             wait_until("it has stepped back", || shape(&cluster) == before);
         }
     });
@@ -227,9 +240,7 @@ fn it_wakes_a_workload_that_backs_off_where_it_may() {
     wait_until("it is woken", || is_woken(&"kube-system"));
     assert!(!is_woken(&"shop"));
     webhook.cure();
-    wait_until("it has stepped back", || {
-        guard.metric("engaged", &[]) == Some(0.0) && shape(&cluster)[3].is_none()
-    });
+    wait_until("it has stepped back", || guard.metric("engaged", &[]) == Some(0.0));
     cluster.run("admin", &["release", "--all"]).success();
     assert!(!is_woken(&"kube-system"));
 }

@@ -30,20 +30,42 @@ impl Lab {
         }
     }
 
+    /// Who holds each election. A leader that loses its lease exits, and comes back under another name.
+    pub fn leaders(&self) -> [serde_json::Value; 2] {
+        self.leases().map(|lease| lease["holderIdentity"].clone())
+    }
+
+    /// Waits until each lease has been renewed for longer than it lasts.
+    pub fn await_renewals(&self, when: &str) {
+        let renewed = || {
+            self.leases().map(|lease| {
+                lease["renewTime"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap()
+            })
+        };
+        let start = renewed();
+        self.wait(&format!("the leases have been renewed for 30s {when}"), || {
+            renewed()
+                .iter()
+                .zip(start)
+                .all(|(now, start)| now.duration_since(start).as_secs() >= 30)
+        });
+    }
+
+    fn leases(&self) -> [serde_json::Value; 2] {
+        let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
+        ELECTED.map(|name| self.get(&format!("{leases}/{name}"))["spec"].take())
+    }
+
     /// Kills the apiserver and the controllers, and waits until new ones are in charge.
     pub fn restart_control_plane(&self) {
-        let leader = |name: &str| {
-            let leases = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases";
-            self.get(&format!("{leases}/{name}"))["spec"]["holderIdentity"].clone()
-        };
-        let before = ELECTED.map(leader);
+        let before = self.leaders();
         ELECTED.into_iter().chain(["kube-apiserver"]).for_each(|name| self.stop_daemon(name));
         self.start_apiserver();
         self.start_controllers();
-        for (name, before) in ELECTED.into_iter().zip(before) {
+        for (at, name) in ELECTED.into_iter().enumerate() {
             self.wait(&format!("a new {name} leads"), || {
-                let now = leader(name);
-                now.is_string() && now != before
+                let now = &self.leaders()[at];
+                now.is_string() && *now != before[at]
             });
         }
     }

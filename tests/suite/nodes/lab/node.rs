@@ -77,6 +77,32 @@ impl Lab {
         self.stop_service_routing(node);
     }
 
+    /// Cuts its power for good. What is sent to its pods then gets no answer, or else is refused.
+    pub fn lose(&self, node: u8, hangs: bool) {
+        self.power_off(node);
+        let fate: &[&str] =
+            if hangs { &["DROP"] } else { &["REJECT", "--reject-with", "tcp-reset"] };
+        for chain in ["INPUT", "FORWARD"] {
+            self.in_network(
+                node,
+                &[&["iptables", "--insert", chain, "--protocol", "tcp", "--jump"], fate].concat(),
+            );
+        }
+        self.forget(node);
+    }
+
+    /// Leaves node 1 with the control plane and its Service routing, and no kubelet.
+    pub fn retire_first_kubelet(&self) {
+        self.stop_daemon("node-1");
+        self.forget(1);
+    }
+
+    /// As the cloud's controller does for a machine that is gone.
+    fn forget(&self, node: u8) {
+        let controller = "--as system:serviceaccount:kube-system:node-controller";
+        self.kubectl(&format!("delete node node-{node} --wait=false {controller}"));
+    }
+
     pub fn stop_service_routing(&self, node: u8) {
         self.stop_daemon(&format!("kube-proxy-{node}"));
         self.in_network(node, &["iptables", "--table", "nat", "--flush"]);

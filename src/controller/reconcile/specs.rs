@@ -1,30 +1,33 @@
-//! What is critical for each configuration: its rules, and the namespaces of the webhooks that it gates.
+//! The settings of each twin: what is critical, which webhooks may start past it, and its lifeline.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::selection::Choices;
+use super::selection::{Choice, Choices, Surveyed};
 use super::{Inputs, Records};
 use crate::k8s::installation::OwnInstallation;
-use crate::model::annotations::{Mode, Scope};
 use crate::model::coverage::{self, PEERS};
 use crate::model::installation::Installation;
-use crate::model::{Configurations, Key};
+use crate::model::record::{Maker, Mode, Record, Scope, Settings};
+use crate::model::{Configuration, Configurations, Key};
+use crate::plan::TwinSpec;
 use crate::policy::Installed;
 
-pub struct Scopes {
-    /// For each configuration that is more than observed.
-    pub all: BTreeMap<Key, Scope>,
+pub struct Specs {
+    /// For each configuration that is more than observed. The state machine has yet to give each its position.
+    pub all: BTreeMap<Key, TwinSpec>,
     /// Named webhooks' namespaces, of which only the apiserver can say whether they exist.
     pub doubtful: BTreeSet<String>,
     pub homes: BTreeSet<String>,
 }
 
+/// `stamp` is `None` where another config is in force, or none yet.
 pub fn of(
     inputs: &Inputs<'_>,
     originals: &Configurations,
     (choices, records): (&Choices, &Records),
-    installed: &Installed,
-) -> Scopes {
+    (installed, surveyed): (&Installed, &Surveyed),
+    stamp: Option<i64>,
+) -> Specs {
     let coverage = inputs.config.coverage();
     let is_rescued = |it: &_| coverage::is_rescued(&inputs.configurations, it);
     let homes = coverage.homes(originals.values().map(|it| &**it), is_rescued);
@@ -39,15 +42,15 @@ pub fn of(
             inputs.published.namespaces.get(namespace).copied()
         }
     };
-    let scope = |key: &Key| {
+    let spec = |(key, choice): (&Key, &Choice)| {
+        let original = originals.get(key);
         let stored = records.get(key).map(|record| &record.settings.scope);
         let rule = stored.and_then(|it| it.rules.list.iter().find(|rule| rule.name == PEERS));
         // A replica that has just started must not take away what another has seen.
         let was_critical =
             |name: &str| rule.iter().flat_map(|it| &it.namespaces).any(|it| it.names(name));
-        let mut peers = originals.get(key).map(|it| homes.gated_by(it)).unwrap_or_default();
+        let mut peers = original.map(|it| homes.gated_by(it)).unwrap_or_default();
         peers.retain(|namespace| exists(namespace).unwrap_or_else(|| was_critical(namespace)));
-        let rescued = stored.map(|it| it.rescued.clone()).unwrap_or_default();
         let installation = match &inputs.published.installation {
             // Otherwise a twin that is made again meanwhile would take the check off its condition.
             None | Some(OwnInstallation::Unknown) => {
@@ -62,14 +65,37 @@ pub fn of(
             }
             Some(own) => own.in_force().cloned(),
         };
-        let scope = coverage.scope(&key.name, installed, &peers);
-        (key.clone(), Scope { per_entry: true, rescued, installation, ..scope })
+        let mut scope =
+            Scope { per_entry: true, installation, ..coverage.scope(&key.name, installed, &peers) };
+        if let Some(original) = original {
+            scope.rescued = records
+                .get(key)
+                .map(|record| rescued(record, original, &scope))
+                .unwrap_or_default();
+            scope.starting =
+                surveyed.survey.rings.starting(original, &coverage, &surveyed.bound, |it| {
+                    inputs.services.has_no_pod(it)
+                });
+        }
+        let lifeline = surveyed.survey.lifeline(&coverage, key, installed);
+        let cluster = &inputs.config.cluster;
+        let spec = TwinSpec {
+            made_by: Maker::Guard,
+            guard: Some(cluster.name.clone()),
+            stamp: stamp.unwrap_or(0),
+            settings: Settings {
+                mode: choice.mode,
+                ..cluster.settings(&key.name, scope, lifeline)
+            },
+            position: Default::default(),
+        };
+        (key.clone(), spec)
     };
     let protected = choices.iter().filter(|(_, it)| it.mode != Mode::Observe);
     // A guard that only observes has no right to get namespaces, and no need.
     let may_ask = inputs.config.cluster.advertise.is_some();
-    Scopes {
-        all: protected.map(|(key, _)| scope(key)).collect(),
+    Specs {
+        all: protected.map(spec).collect(),
         doubtful: homes
             .namespaces()
             .filter(|it| may_ask && has_service(it) == Some(false))
@@ -77,4 +103,14 @@ pub fn of(
             .collect(),
         homes: homes.namespaces().cloned().collect(),
     }
+}
+
+/// A guard that takes over from `rescue NAME` also keeps the webhook's own namespace, until it recovers.
+fn rescued(record: &Record, original: &Configuration, scope: &Scope) -> BTreeSet<String> {
+    let stored = &record.settings.scope;
+    let mut rescued = stored.rescued.clone();
+    if record.made_by == Maker::Rescue && stored.own_namespace {
+        rescued.extend(scope.uncovered_homes(original));
+    }
+    rescued
 }

@@ -1,0 +1,137 @@
+//! What each configuration could do to a cold start, by its rules and selectors alone.
+//!
+//! Other people's conditions are taken to match, and the guard's own are left out of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::json;
+
+use super::hook::{self, Hook};
+use super::requests::Request;
+use super::rings::Rings;
+use super::{Context, Criteria, start};
+use crate::admission::{Operation, Phase};
+use crate::model::coverage::Coverage;
+use crate::model::objects::Pod;
+use crate::model::record::Lifeline;
+use crate::model::selector::Labels;
+use crate::model::{Key, Snapshot, timeouts};
+use crate::policy::Installed;
+
+#[derive(Default)]
+pub struct Survey {
+    /// Those that can block or stall a critical request, or keep a webhook from starting.
+    pub risky: BTreeSet<Key>,
+    /// Those that can block or stall a request of the lifeline.
+    pub lifelines: BTreeMap<Key, Need>,
+    pub rings: Rings,
+    /// Those whose pods are critical.
+    pub critical_namespaces: BTreeSet<String>,
+}
+
+#[derive(Default)]
+pub struct Need {
+    pub entries: BTreeSet<String>,
+    /// Where it can block the creation of the lifeline's pods.
+    pod_namespaces: BTreeSet<String>,
+}
+
+impl Survey {
+    pub fn of(snapshot: &Snapshot, coverage: &Coverage) -> Self {
+        let criteria = Criteria { policy: coverage.policy.clone(), ..Criteria::default() };
+        let context = Context::new(snapshot, &criteria);
+        let hooks = Vec::from_iter(context.hooks.iter().filter(|hook| !hook.is_twin));
+        Self {
+            risky: risky(&context, &hooks),
+            lifelines: lifelines(&context, &hooks, coverage),
+            rings: Rings::of(snapshot, &hooks),
+            critical_namespaces: context.critical_namespaces.clone(),
+        }
+    }
+
+    /// What the twin of `key` should keep in place.
+    pub fn lifeline(&self, coverage: &Coverage, key: &Key, installed: &Installed) -> Lifeline {
+        let need = self.lifelines.get(key).filter(|_| coverage.wants_lifeline(&key.name));
+        Lifeline {
+            rules: coverage.lifeline_rules(&key.name, installed),
+            entries: need.map(|need| need.entries.clone()).unwrap_or_default(),
+            is_copied: false,
+        }
+    }
+}
+
+impl Need {
+    /// For a lifeline that leaves out pods, since a policy copies it: what a cold start then lacks, with the cure.
+    pub fn without_pods(&self) -> Option<String> {
+        let exempt = json!({"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": self.pod_namespaces});
+        let cure = format!(
+            "a policy copies its condition, so its lifeline leaves out pods, which a cold start needs; add this to the matchExpressions of its namespaceSelector: {exempt}"
+        );
+        (!self.pod_namespaces.is_empty()).then_some(cure)
+    }
+}
+
+/// Of the entries that a request meets, those that fail closed; or all, where their hangs would outlast its caller.
+fn in_the_way<'a>(called: Vec<&'a Hook>, request: &Request) -> impl Iterator<Item = &'a Hook> {
+    let (group, resource, _) = request.parts();
+    let stalls = hook::wait(called.iter().copied()).total() > timeouts::budget((group, resource));
+    called.into_iter().filter(move |hook| stalls || hook.fails_closed())
+}
+
+fn risky(context: &Context<'_>, hooks: &[&Hook]) -> BTreeSet<Key> {
+    let snapshot = context.snapshot;
+    let mut risky = BTreeSet::new();
+    for request in &context.requests {
+        let write = request.clone().into();
+        let called = hooks.iter().copied().filter(|hook| hook.meets(snapshot, &write)).collect();
+        risky.extend(in_the_way(called, request).map(Hook::key));
+    }
+    let homes =
+        BTreeSet::from_iter(hooks.iter().filter_map(|hook| Some(&hook.service()?.namespace)));
+    let writes =
+        Vec::from_iter(homes.iter().flat_map(|home| start::any_webhook(home, &Pod::default())));
+    for hook in hooks.iter().filter(|hook| hook.fails_closed()) {
+        if !risky.contains(&hook.key()) && writes.iter().any(|write| hook.meets(snapshot, write)) {
+            risky.insert(hook.key());
+        }
+    }
+    risky
+}
+
+fn lifelines(context: &Context<'_>, hooks: &[&Hook], coverage: &Coverage) -> BTreeMap<Key, Need> {
+    let (snapshot, installed) = (context.snapshot, context.snapshot.installed());
+    let usual = coverage.policy.lifeline(Some(&installed));
+    let has_own_rules =
+        |name: &&String| coverage.named(name).is_some_and(|named| named.critical.is_some());
+    let names = hooks.iter().map(|hook| &hook.object.name).filter(has_own_rules);
+    let own =
+        BTreeMap::from_iter(names.map(|name| (name, coverage.lifeline_rules(name, &installed))));
+    // Naming a webhook says that system pods may opt in to its objectSelector.
+    let selects_object = |hook: &Hook| {
+        coverage.named(&hook.object.name).is_some()
+            || hook.matcher.object_selector.matches(&Labels::new())
+    };
+
+    let mut needs = BTreeMap::<Key, Need>::new();
+    for request in context.requests.iter().filter(|it| usual.classify(&it.envelope).is_some()) {
+        let envelope = &request.envelope;
+        let is_called = |hook: &&Hook| hook.selects(snapshot, request) && selects_object(hook);
+        for hook in in_the_way(hooks.iter().copied().filter(is_called).collect(), request) {
+            if own.get(&hook.object.name).is_some_and(|rules| rules.classify(envelope).is_none()) {
+                continue;
+            }
+            let need = needs.entry(hook.key()).or_default();
+            need.entries.insert(hook.entry.name.clone());
+            if (&*envelope.resource, envelope.operation) == ("pods", Operation::Create) {
+                need.pod_namespaces.insert(envelope.namespace.clone());
+            }
+        }
+    }
+    // The twin's entries run after the original's, so twinning only some would change their order.
+    for hook in hooks.iter().filter(|hook| hook.phase == Phase::Mutating) {
+        if let Some(need) = needs.get_mut(&hook.key()) {
+            need.entries.insert(hook.entry.name.clone());
+        }
+    }
+    needs
+}

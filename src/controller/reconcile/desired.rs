@@ -1,0 +1,310 @@
+//! Gathers each configuration's facts, takes the state machine's step, and asks the plan for the result.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::evidence::Evidence;
+use super::findings::{self, Doubt};
+use super::reverts::Reverts;
+use super::routes::route_name;
+use super::selection::{Choice, Choices, Surveyed};
+use super::{Inputs, Records};
+use crate::admission::Operation;
+use crate::k8s::installation::OwnInstallation;
+use crate::model::annotations;
+use crate::model::conditions::CONDITION;
+use crate::model::installation::Installation;
+use crate::model::ownership::Ownership;
+use crate::model::record::{Maker, Record, Scope};
+use crate::model::stage::Stage;
+use crate::model::standby::{Fallback, FallbackReason, Shared};
+use crate::model::{Configuration, Entry, Key};
+use crate::plan::{
+    self, Access, Actor, Current, Desired, EntryFacts, Facts, Intent, Reach, Skip, State, Status,
+    TwinSpec,
+};
+use crate::policy::{Override, Patterns};
+use crate::text::digest;
+
+#[derive(Default)]
+pub struct DesiredMemory {
+    pub reverts: BTreeMap<Key, Reverts>,
+    current: BTreeMap<Key, Current>,
+    doubts: BTreeMap<Key, BTreeMap<String, Doubt>>,
+}
+
+pub struct Sources<'a> {
+    pub choices: &'a Choices,
+    pub records: &'a Records,
+    pub surveyed: &'a Surveyed,
+    pub evidence: &'a BTreeMap<Key, BTreeMap<String, Evidence>>,
+    pub shared: &'a Shared,
+    /// `None` while another replica's config is in force.
+    pub stamp: Option<i64>,
+    pub fingerprint: &'a str,
+    /// Why nothing new may be protected: at all, and for single configurations.
+    pub hold: Option<&'a Status>,
+    pub route_holds: &'a BTreeMap<Key, Status>,
+}
+
+#[derive(Default)]
+pub struct Decided {
+    pub desired: Desired,
+    /// What the replicas should remember.
+    pub to_store: Vec<Fallback>,
+    /// Those, and the ones that are stored still.
+    pub in_force: BTreeMap<Key, Vec<Fallback>>,
+    pub stages: BTreeMap<Key, Stage>,
+}
+
+const REVOKED: &str = "the guard's ClusterRole or its binding is gone, so every request goes to the webhook; restore it, or finish the uninstall with `webhook-guard release --all`";
+
+pub fn decide(
+    inputs: &Inputs<'_>,
+    sources: &Sources<'_>,
+    specs: BTreeMap<Key, TwinSpec>,
+    memory: &mut DesiredMemory,
+) -> Decided {
+    let mut decided = Decided::default();
+    let intents = &mut decided.desired.intents;
+    intents.extend(
+        sources.records.iter().map(|(key, record)| (key.clone(), unlisted(record, sources.stamp))),
+    );
+    let strays = strays(inputs).filter(|key| sources.stamp.is_some() && !specs.contains_key(key));
+    intents.extend(strays.map(|key| (key, Intent::Release(Skip::Leave))));
+    memory.current.retain(|key, _| specs.contains_key(key));
+    memory.doubts.retain(|key, _| specs.contains_key(key));
+
+    for (key, spec) in specs {
+        let known = (
+            inputs.configurations.get(&key),
+            sources.choices.get(&key),
+            sources.evidence.get(&key),
+        );
+        let intent = match known {
+            (Some(live), Some(&choice), Some(evidence)) => {
+                let record = sources.records.get(&key);
+                Case { inputs, sources, live, choice, evidence, record }.decide(
+                    spec,
+                    memory,
+                    &mut decided,
+                )
+            }
+            // The plan says that it is missing, and removes any twin.
+            _ => Intent::Protect(Arc::new(spec)),
+        };
+        if let Some(OwnInstallation::Revoked(_)) = inputs.published.installation {
+            decided.desired.holds.insert(key.clone(), State::Refused.because(REVOKED));
+        }
+        if sources.shared.released.contains(&key.to_string()) {
+            decided.desired.skipped.insert(key.clone());
+        }
+        decided.desired.intents.insert(key, intent);
+    }
+    decided
+}
+
+/// One configuration that exists, and that the guard protects.
+struct Case<'a> {
+    inputs: &'a Inputs<'a>,
+    sources: &'a Sources<'a>,
+    live: &'a Configuration,
+    choice: Choice,
+    evidence: &'a BTreeMap<String, Evidence>,
+    record: Option<&'a Record>,
+}
+
+impl Case<'_> {
+    fn decide(
+        &self,
+        mut spec: TwinSpec,
+        memory: &mut DesiredMemory,
+        decided: &mut Decided,
+    ) -> Intent {
+        let (key, now) = (&self.live.key, self.inputs.now);
+        let is_shipped = Ownership::of(&self.inputs.configurations, self.live).ships_the_split();
+        let fallbacks = self.fallbacks(is_shipped, memory, &mut decided.to_store);
+        let facts = self.facts(&spec.settings.scope, is_shipped, &fallbacks);
+        decided.in_force.insert(key.clone(), fallbacks);
+
+        let current =
+            memory.current.entry(key.clone()).or_insert_with(|| Current::new(self.record, now));
+        current.observe(self.record, &facts, now);
+        let next = plan::step(current, &facts, now);
+        let stage = next.position.stage;
+        spec.position = next.position;
+        spec.settings.lifeline.is_copied = facts.is_copied;
+        if next.ends_rescue {
+            spec.settings.scope.rescued.clear();
+        }
+
+        // A twin that this guard has already is still repaired, and so is still protection.
+        let is_covered = self.record.is_some_and(|record| {
+            record.made_by == Maker::Guard
+                && (record.position.stage == Stage::Split || !facts.is_permanent())
+        });
+        if let Some(hold) = self.hold(&facts, stage) {
+            decided.desired.holds.extend((!is_covered).then(|| (key.clone(), hold)));
+            decided.stages.extend(self.record.map(|record| (key.clone(), record.position.stage)));
+            return Intent::Cover(Arc::new(spec));
+        }
+        let is_fighting = memory.reverts.get(key).is_some_and(|reverts| reverts.is_fighting(now));
+        decided
+            .desired
+            .shortfalls
+            .extend(self.shortfall(&facts, stage, is_fighting).map(|it| (key.clone(), it)));
+        decided.stages.insert(key.clone(), stage);
+        Intent::Protect(Arc::new(spec))
+    }
+
+    /// Those in force. Only a replica whose config is in force may change them.
+    fn fallbacks(
+        &self,
+        is_shipped: bool,
+        memory: &mut DesiredMemory,
+        to_store: &mut Vec<Fallback>,
+    ) -> Vec<Fallback> {
+        let Self { inputs, sources, live, evidence, .. } = *self;
+        let stored =
+            Vec::from_iter(sources.shared.fallbacks.iter().filter(|it| it.is_for(&live.key)));
+        let mut in_force = Vec::from_iter(stored.iter().copied().cloned());
+        if sources.stamp.is_some() {
+            let is_contested =
+                self.record.is_some_and(|record| record.position.stage == Stage::Split)
+                    && memory.reverts.get(&live.key).is_some_and(|it| it.is_contested(inputs.now));
+            let fingerprint = sources.fingerprint;
+            let case =
+                findings::Case { live, stored, evidence, is_shipped, is_contested, fingerprint };
+            let next =
+                findings::next(inputs, &case, memory.doubts.entry(live.key.clone()).or_default());
+            in_force.retain(|old| {
+                next.iter().all(|new| (new.reason, &new.entry) != (old.reason, &old.entry))
+            });
+            in_force.extend(next.clone());
+            to_store.extend(next);
+        }
+        in_force
+    }
+
+    fn facts(&self, scope: &Scope, is_shipped: bool, fallbacks: &[Fallback]) -> Facts {
+        let Inputs { config, published, seed, wall_clock, .. } = self.inputs;
+        let has = |reason| fallbacks.iter().any(|it| it.reason == reason);
+        let of_entry = |entry: &Entry| {
+            let Evidence { health, access, .. } = self.evidence.get(&entry.name)?.clone();
+            let locks_out = |it: &Fallback| {
+                it.reason == FallbackReason::CannotCall
+                    && it.entry.iter().all(|name| *name == entry.name)
+            };
+            let access =
+                if fallbacks.iter().any(locks_out) { Access::OnlyApiserver } else { access };
+            let mut overrides = config.overrides.iter().filter(|it| !it.is_expired(*wall_clock));
+            let has_override = overrides.any(|it| can_apply(it, &self.live.key, entry, scope));
+            Some((entry.name.clone(), EntryFacts { health, access, has_override }))
+        };
+        Facts {
+            actor: Actor::Replica(digest(seed, 8)),
+            mode: self.choice.mode,
+            is_shipped,
+            is_contested: has(FallbackReason::Contested),
+            is_copied: has(FallbackReason::ConditionCopied),
+            reach: match published.reach.verdict(config.cluster.address().as_ref()) {
+                // No other replica's word holds for a new address.
+                Reach::Untried if self.has_moved() => Reach::Lost,
+                reach => reach,
+            },
+            entries: self.live.entries.iter().filter_map(of_entry).collect(),
+            calm: config.cluster.disengage_after.0,
+        }
+    }
+
+    /// Whether the twin leads to a guard at another address than the config has now.
+    fn has_moved(&self) -> bool {
+        let address = self.inputs.config.cluster.address();
+        self.record.is_some_and(|record| record.calls_guard() && record.settings.address != address)
+    }
+
+    /// Why the step may not be taken yet.
+    fn hold(&self, facts: &Facts, stage: Stage) -> Option<Status> {
+        let Sources { hold, route_holds, stamp, .. } = self.sources;
+        let awaits_split =
+            facts.is_permanent() && matches!(stage, Stage::Resting | Stage::Overriding);
+        let why = match facts.unknown() {
+            _ if let Some(hold) = hold.or(route_holds.get(&self.live.key)) => {
+                return Some(hold.clone());
+            }
+            _ if self.choice.is_undecided => "the cluster's namespaces are being listed",
+            _ if stamp.is_none() => "another config is in force",
+            _ if stage == Stage::Split && self.has_moved() && facts.reach != Reach::Reached => {
+                "the apiserver has not reached the guard at its new address"
+            }
+            // These pass in a moment, so nothing is written for the time between.
+            _ if awaits_split && facts.reach == Reach::Untried => {
+                "the guard is finding out whether the apiserver reaches it"
+            }
+            Some(why) if awaits_split && facts.reach == Reach::Reached => why,
+            _ => return None,
+        };
+        Some(State::Pending.because(why))
+    }
+
+    /// What is reported instead of `protected`.
+    fn shortfall(&self, facts: &Facts, stage: Stage, is_fighting: bool) -> Option<Status> {
+        let Surveyed { survey, cycles, .. } = self.sources.surveyed;
+        let (key, config) = (&self.live.key, self.inputs.config);
+        let need = survey.lifelines.get(key).filter(|_| stage != Stage::Split);
+        let has_lifeline = config
+            .cluster
+            .listed(&key.name)
+            .and_then(|it| it.lifeline)
+            .unwrap_or(config.cluster.lifeline);
+        Some(match &self.inputs.published.reach.last {
+            _ if facts.is_contested || is_fighting => State::Contested.because("its owner keeps removing the condition"),
+            Some(Err(why)) if facts.is_permanent() && stage != Stage::Split => {
+                State::NeverReached.because(format!("it is not split, since {why}"))
+            }
+            _ if cycles.iter().any(|cycle| cycle.configurations.contains(&key.name)) => {
+                State::Partial.because("it and another webhook would keep each other from starting")
+            }
+            _ if need.is_some() && !has_lifeline => {
+                State::Partial.because("its lifeline is turned off, so it would keep the guard's own pods from a cold start")
+            }
+            _ if facts.is_copied && let Some(why) = need.and_then(|need| need.without_pods()) => State::Partial.because(why),
+            _ if !stage.is_engaged() && stage != Stage::Split && let Some(why) = facts.unknown() => State::Pending.because(why),
+            _ => return None,
+        })
+    }
+}
+
+/// For a twin whose original the config does not protect.
+fn unlisted(record: &Record, stamp: Option<i64>) -> Intent {
+    stamp.filter(|stamp| *stamp >= record.stamp).map_or(Intent::Keep, Intent::Withdraw)
+}
+
+/// Originals with a condition of this guard's and no twin that can be read, as a restore leaves them.
+fn strays(inputs: &Inputs<'_>) -> impl Iterator<Item = Key> {
+    let cluster = &inputs.configurations;
+    annotations::originals(cluster)
+        .filter(|live| Installation::is_asked_about(live, CONDITION, &inputs.config.cluster.name))
+        .filter(|live| Record::of(cluster, &live.key).is_none())
+        .map(|live| live.key.clone())
+}
+
+/// False where no critical request that the entry meets can match the override.
+fn can_apply(lifting: &Override, key: &Key, entry: &Entry, scope: &Scope) -> bool {
+    let (rule, matcher) = (&lifting.rule, entry.matcher());
+    let is_met = |resource: Option<&str>| {
+        let is_listed = |operation: &Operation| {
+            rule.operations.iter().all(|list| list.matches(operation.as_str()))
+        };
+        Operation::ALL
+            .into_iter()
+            .filter(is_listed)
+            .any(|operation| matcher.meets(resource, operation))
+    };
+    let is_any_met = |resources: &Patterns| {
+        resources.iter().any(|it| is_met(it.prefix().is_none().then_some(it.as_str())))
+    };
+    lifting.is_for_route(&route_name(key, &entry.name))
+        && lifting.overlaps(&scope.rules_for(&entry.client_config))
+        && rule.resources.as_ref().map_or_else(|| is_met(None), is_any_met)
+}

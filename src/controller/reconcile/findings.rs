@@ -1,0 +1,117 @@
+//! Three facts that replicas remember together, since acting on one hides its evidence: the owner
+//! fights a split, a policy copies the condition, or only the apiserver can call an entry.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::Inputs;
+use super::evidence::Evidence;
+use crate::model::Configuration;
+use crate::model::standby::{Fallback, FallbackReason as Reason};
+use crate::plan::Access;
+
+/// This replica's part in dropping a `cannot-call`, which another replica may have found.
+#[derive(Default)]
+pub struct Doubt {
+    /// Whether the stored one is doubted, and since when that has been so.
+    seen: Option<(bool, Instant)>,
+    was_overruled: bool,
+}
+
+pub struct Case<'a> {
+    pub live: &'a Configuration,
+    pub stored: Vec<&'a Fallback>,
+    /// By entry.
+    pub evidence: &'a BTreeMap<String, Evidence>,
+    pub is_shipped: bool,
+    /// Its owner is undoing a permanent split again and again.
+    pub is_contested: bool,
+    pub fingerprint: &'a str,
+}
+
+/// For a replica that still cannot call the webhook to object.
+const OBJECTION_TIME: Duration = Duration::from_secs(5);
+const DOUBT_AGAIN: Duration = Duration::from_secs(60);
+
+/// What should be stored. The first two hold until the config or the UID changes.
+pub fn next(
+    inputs: &Inputs<'_>,
+    case: &Case<'_>,
+    doubts: &mut BTreeMap<String, Doubt>,
+) -> Vec<Fallback> {
+    let Case { live, fingerprint, .. } = *case;
+    let is_current = |it: &Fallback| it.uid == live.uid && it.fingerprint == fingerprint;
+    let held = |reason| {
+        case.stored.iter().copied().find(|it| it.reason == reason && is_current(it)).cloned()
+    };
+    let new = |reason, detail: String| Fallback {
+        kind: live.key.phase,
+        configuration: live.key.name.clone(),
+        reason,
+        detail,
+        uid: live.uid.clone(),
+        fingerprint: fingerprint.into(),
+        hidden_from_probes: false,
+        entry: None,
+        doubted: false,
+    };
+
+    let contested = held(Reason::Contested)
+        .or(case.is_contested.then(|| new(Reason::Contested, String::new())));
+    let copied = held(Reason::ConditionCopied).or_else(|| {
+        let mut policies = inputs.watched.policies.iter();
+        let (kind, policy) = policies.find(|(_, it)| {
+            live.entries.iter().any(|entry| it.copies(entry) || it.would_copy(entry))
+        })?;
+        Some(new(Reason::ConditionCopied, format!("{kind} {}", policy.metadata.name)))
+    });
+    let mut was_doubted = std::mem::take(doubts);
+    let cannot_call = |(name, evidence): (&String, &Evidence)| {
+        let is_about_it = |it: &&Fallback| {
+            it.reason == Reason::CannotCall
+                && it.entry.iter().all(|entry| entry == name)
+                && (!it.hidden_from_probes || is_current(it))
+        };
+        let found = match case.stored.iter().copied().find(is_about_it) {
+            Some(stored) => {
+                let doubt = doubts
+                    .entry(name.clone())
+                    .or_insert(was_doubted.remove(name).unwrap_or_default());
+                doubt.weigh(stored, evidence, inputs.now)?
+            }
+            None => {
+                let lockout = evidence.lockout.as_ref()?;
+                let hidden_from_probes = lockout.is_hidden_from_probes;
+                Fallback { hidden_from_probes, ..new(Reason::CannotCall, lockout.why.clone()) }
+            }
+        };
+        Some(Fallback { entry: Some(name.clone()), ..found })
+    };
+    let contested = contested.filter(|_| !case.is_shipped);
+    contested
+        .into_iter()
+        .chain(case.evidence.iter().filter_map(cannot_call))
+        .chain(copied)
+        .collect()
+}
+
+impl Doubt {
+    fn weigh(&mut self, stored: &Fallback, evidence: &Evidence, now: Instant) -> Option<Fallback> {
+        if let Some((was_doubted, _)) = self.seen.take_if(|(was, _)| *was != stored.doubted) {
+            self.was_overruled = was_doubted;
+        }
+        let since = self.seen.get_or_insert((stored.doubted, now)).1;
+        let can_call = match evidence.access {
+            Access::GetsVerdicts(_) => true,
+            Access::Connects => !stored.hidden_from_probes,
+            Access::Untried | Access::Fails | Access::OnlyApiserver => false,
+        };
+        let doubted = match (can_call, stored.doubted) {
+            (true, true) if now >= since + OBJECTION_TIME => return None,
+            (true, false) => !self.was_overruled || now >= since + DOUBT_AGAIN,
+            _ => stored.doubted && evidence.lockout.is_none(),
+        };
+        self.was_overruled &= can_call;
+        Some(Fallback { doubted, ..stored.clone() })
+    }
+}

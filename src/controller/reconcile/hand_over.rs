@@ -1,0 +1,62 @@
+//! Before a replica exits, it makes every entry direct, once. Any replica that is left switches them back.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Inputs, Records};
+use crate::model::record::{Maker, Record};
+use crate::model::stage::Stage;
+use crate::model::{Key, annotations};
+use crate::plan::{self, Actor, Current, Facts, Intent, TwinSpec};
+
+#[derive(Default)]
+pub struct HandOver {
+    switched: BTreeSet<Key>,
+    last_write: Option<Instant>,
+}
+
+/// For this replica's own watch, and every apiserver's, to show its last write.
+const SETTLING: Duration = Duration::from_secs(1);
+
+impl HandOver {
+    /// Replaces the intents of a replica that is stopping, and says whether it may exit.
+    pub fn plan(
+        &mut self,
+        inputs: &Inputs<'_>,
+        records: &Records,
+        intents: &mut BTreeMap<Key, Intent>,
+    ) -> bool {
+        let Inputs { writes, now, .. } = inputs;
+        for twin in &writes.written {
+            let Some(key) = annotations::original_key(twin) else { continue };
+            self.last_write = Some(*now);
+            if inputs.is_stopping && Record::read(twin).is_ok_and(|record| !record.calls_guard()) {
+                self.switched.insert(key);
+            }
+        }
+        if !inputs.is_stopping {
+            return false;
+        }
+        intents.values_mut().for_each(|intent| *intent = Intent::Keep);
+        let mut is_done =
+            writes.in_flight.is_empty() && self.last_write.is_none_or(|at| *now >= at + SETTLING);
+        for (key, record) in records {
+            let may_switch =
+                record.made_by == Maker::Guard && record.position.stage != Stage::Split;
+            if may_switch && record.calls_guard() && !self.switched.contains(key) {
+                let facts = Facts {
+                    actor: Actor::StoppingReplica,
+                    ..Facts::new(record.settings.mode, BTreeMap::new())
+                };
+                let next = plan::step(&Current::new(Some(record), *now), &facts, *now);
+                intents.insert(
+                    key.clone(),
+                    Intent::Protect(Arc::new(TwinSpec::moving(record.clone(), next.position))),
+                );
+                is_done = false;
+            }
+        }
+        is_done
+    }
+}

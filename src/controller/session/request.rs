@@ -1,0 +1,240 @@
+//! What `rescue` and `render` ask of the plan.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use itertools::Itertools;
+
+use super::{Error, Session};
+use crate::config::{Cluster, File};
+use crate::k8s::ApiError;
+use crate::k8s::detect::{self, Detection};
+use crate::model::annotations::{self, Canary};
+use crate::model::coverage::{Coverage, is_rescued};
+use crate::model::record::{Lifeline, Maker, Mode, Record, Scope, Settings, Starting};
+use crate::model::stage::{Position, Stage};
+use crate::model::standby::Shared;
+use crate::model::{Configuration, Key, inline};
+use crate::plan::{self, Actor, Current, Desired, Facts, Intent, TwinSpec};
+use crate::policy::Installed;
+use crate::policy::presets::Critical;
+
+pub struct Request<'a> {
+    pub keys: &'a [Key],
+    /// `None` where the user gave no config: a twin that exists then keeps its rules.
+    pub file: Option<&'a File>,
+    pub wish: Wish<'a>,
+}
+
+pub enum Wish<'a> {
+    Render,
+    Rescue {
+        /// More namespaces to make critical.
+        also: &'a BTreeSet<String>,
+        despite_denials: bool,
+        /// Under `--broken`, which names nobody and so opens no namespace: each one's `Scope::starting`.
+        starting: Option<&'a BTreeMap<Key, Starting>>,
+    },
+}
+
+/// What the twins of one request have in common.
+struct Basis {
+    cluster: Cluster,
+    coverage: Coverage,
+    installed: Installed,
+    canary: Option<Canary>,
+}
+
+impl Session {
+    /// With the result comes what could not be read.
+    pub async fn protection(
+        &self,
+        request: &Request<'_>,
+    ) -> Result<(Desired, Option<ApiError>), Error> {
+        let Request { keys, file, wish } = request;
+        let canary = Canary::all(&self.cluster).map(|(canary, _)| canary).next();
+        let file = file.map(|file| file.placed_like(canary.as_ref()));
+        let stored = Coverage::stored(&self.cluster).map(|(coverage, _)| coverage);
+        let coverage = file.as_ref().map(File::coverage).or(stored).unwrap_or_default();
+        let (installed, mut unread) = self.installed(&coverage, canary.as_ref()).await?;
+        let has_file = file.is_some();
+        let cluster = file.and_then(|file| file.cluster).unwrap_or_default();
+        let basis = Basis { cluster, coverage, installed, canary };
+
+        let is_named = |original: &Configuration| match wish {
+            Wish::Render => false,
+            Wish::Rescue { starting, .. } => {
+                starting.is_none() && keys.contains(&original.key)
+                    || is_rescued(&self.cluster, original)
+            }
+        };
+        let restored =
+            |live: &Configuration| inline::restore(live, self.record(&live.key).as_ref()).original;
+        let originals = Vec::from_iter(annotations::originals(&self.cluster).map(restored));
+        let homes = basis.coverage.homes(&originals, is_named);
+        let existing =
+            detect::namespaces(&self.client, homes.namespaces().map(String::as_str).collect())
+                .await;
+        let existing = existing.map_err(|error| unread = Some(error)).unwrap_or_default();
+
+        let mut intents = BTreeMap::new();
+        // Those that were rescued earlier may gate the pods of these.
+        let earlier =
+            originals.iter().filter(|original| is_named(original)).map(|original| &original.key);
+        for key in keys.iter().chain(earlier).unique() {
+            let original = restored(self.cluster.get(key).ok_or_else(|| self.unknown(&key.name))?);
+            let peers = &homes.gated_by(&original) & &existing;
+            let stored = self.record(key);
+            let spec = match (wish, stored) {
+                (Wish::Render, stored) => {
+                    self.rendered(&basis, key, stored.filter(|_| !has_file), &peers)
+                }
+                (Wish::Rescue { .. }, Some(stored)) if !keys.contains(key) => {
+                    let mut spec = TwinSpec::moving(stored.clone(), stored.position);
+                    if !widen(&mut spec.settings.scope, &peers) {
+                        continue;
+                    }
+                    spec
+                }
+                (Wish::Rescue { also, despite_denials, starting }, stored) => {
+                    let actor = Actor::Rescue { despite_denials: *despite_denials };
+                    let position = step(stored.as_ref(), actor);
+                    let is_guards =
+                        stored.as_ref().is_some_and(|record| record.made_by == Maker::Guard);
+                    let mut settings = basis.settings(
+                        key,
+                        stored.filter(|_| is_guards || !has_file),
+                        &BTreeSet::new(),
+                    );
+                    let scope = &mut settings.scope;
+                    match starting {
+                        Some(starting) => {
+                            scope.starting.extend(starting.get(key).cloned().unwrap_or_default())
+                        }
+                        None if !basis.coverage.trusts_namespace_of(&key.name) => {}
+                        // A guard goes by its own `ownNamespace`, and keeps this only until the webhook recovers.
+                        None if is_guards => scope.rescued.extend(scope.uncovered_homes(&original)),
+                        None => scope.own_namespace = true,
+                    }
+                    widen(scope, &(&peers | also));
+                    // A rescue must hold after its guard is uninstalled.
+                    scope.installation = None;
+                    let lifeline = Lifeline {
+                        rules: basis.coverage.lifeline_rules(&key.name, &basis.installed),
+                        ..Lifeline::default()
+                    };
+                    let settings =
+                        Settings { mode: Mode::Standby, address: None, lifeline, ..settings };
+                    TwinSpec { made_by: Maker::Rescue, guard: None, stamp: 0, settings, position }
+                }
+            };
+            intents.insert(key.clone(), Intent::Protect(Arc::new(spec)));
+        }
+        // All that are rescued share one time budget, so each new one changes the others' timeouts.
+        let is_rescues =
+            |key: &&Key| self.record(key).is_some_and(|record| record.made_by == Maker::Rescue);
+        if matches!(wish, Wish::Rescue { .. }) {
+            for key in originals.iter().map(|original| &original.key).filter(is_rescues) {
+                intents.entry(key.clone()).or_insert(Intent::Keep);
+            }
+        }
+        Ok((Desired { intents, seed: self.seed.clone(), ..Desired::default() }, unread))
+    }
+
+    /// Takes back what `rescue` did to these. It leaves no mark, so any guard goes on protecting them.
+    pub fn undo_rescue(&self, keys: impl IntoIterator<Item = Key>) -> Desired {
+        let undo = |key: Key| {
+            let record = self.record(&key).filter(|record| record.made_by != Maker::Render)?;
+            let position = step(Some(&record), Actor::UndoRescue);
+            let mut spec =
+                TwinSpec { made_by: Maker::Rescue, ..TwinSpec::moving(record, position) };
+            spec.settings.scope.rescued.clear();
+            Some((key, Intent::Protect(Arc::new(spec))))
+        };
+        Desired {
+            intents: keys.into_iter().filter_map(undo).collect(),
+            seed: self.seed.clone(),
+            ..Desired::default()
+        }
+    }
+
+    fn rendered(
+        &self,
+        basis: &Basis,
+        key: &Key,
+        stored: Option<Record>,
+        peers: &BTreeSet<String>,
+    ) -> TwinSpec {
+        let mut settings = basis.settings(key, stored, peers);
+        settings.scope = Scope {
+            own_namespace: settings.scope.own_namespace
+                || basis.coverage.trusts_namespace_of(&key.name),
+            // What an owner ships must hold for whatever rules it gives the entry later.
+            per_entry: false,
+            starting: BTreeMap::new(),
+            installation: Shared::all(&self.cluster).next().and_then(|shared| shared.installation),
+            ..settings.scope
+        };
+        let address =
+            settings.address.or(basis.canary.as_ref().map(|canary| canary.address.clone()));
+        let settings =
+            Settings { mode: Mode::Split, address, lifeline: Lifeline::default(), ..settings };
+        TwinSpec {
+            made_by: Maker::Render,
+            guard: None,
+            stamp: 0,
+            settings,
+            position: Stage::Split.into(),
+        }
+    }
+
+    /// As a guard recorded it, or else as the cluster shows it now.
+    async fn installed(
+        &self,
+        coverage: &Coverage,
+        canary: Option<&Canary>,
+    ) -> Result<(Installed, Option<ApiError>), ApiError> {
+        let cnis = match canary.and_then(|canary| canary.cnis.clone()) {
+            None if coverage.any_critical(Critical::detects_cnis) => {
+                detect::cnis(&self.client).await?
+            }
+            recorded => recorded,
+        };
+        let mut platforms = canary.map(|it| it.platforms.clone()).unwrap_or_default();
+        let mut found = Detection::default();
+        if coverage.any_critical(Critical::detects_platforms) {
+            found = detect::platforms(&self.client).await;
+        }
+        platforms.add(&found.platforms);
+        Ok((Installed { cnis, platforms }, found.error))
+    }
+}
+
+impl Basis {
+    fn settings(&self, key: &Key, stored: Option<Record>, peers: &BTreeSet<String>) -> Settings {
+        stored.map(|record| record.settings).unwrap_or_else(|| {
+            let scope =
+                Scope { per_entry: true, ..self.coverage.scope(&key.name, &self.installed, peers) };
+            self.cluster.settings(&key.name, scope, Lifeline::default())
+        })
+    }
+}
+
+fn step(record: Option<&Record>, actor: Actor) -> Position {
+    let mode =
+        record.filter(|record| record.made_by == Maker::Guard).map(|record| record.settings.mode);
+    let now = Instant::now();
+    let facts = Facts { actor, ..Facts::new(mode.unwrap_or_default(), BTreeMap::new()) };
+    plan::step(&Current::new(record, now), &facts, now).position
+}
+
+/// Says whether any of these was not critical yet.
+fn widen(scope: &mut Scope, namespaces: &BTreeSet<String>) -> bool {
+    let new = Vec::from_iter(
+        namespaces.iter().filter(|it| !scope.covers(it) && !scope.rescued.contains(*it)).cloned(),
+    );
+    let is_any = !new.is_empty();
+    scope.rescued.extend(new);
+    is_any
+}

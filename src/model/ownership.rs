@@ -1,0 +1,43 @@
+//! Whether a condition is the guard's to change, or comes from the owner's own source.
+
+use super::conditions::{self, RENDERED};
+use super::record::{Maker, Record};
+use super::{Configuration, Configurations, Entry, annotations};
+
+/// The one answer to "does the owner ship this condition?"
+pub struct Ownership<'a> {
+    live: &'a Configuration,
+    has_rendered_twin: bool,
+    /// An owner reference on the twin shows that the conditions were ours.
+    was_ours: bool,
+}
+
+impl<'a> Ownership<'a> {
+    pub fn of(cluster: &Configurations, live: &'a Configuration) -> Self {
+        let twin = cluster.get(&annotations::twin_key(&live.key));
+        let record = Record::of(cluster, &live.key);
+        Self {
+            live,
+            has_rendered_twin: record.is_some_and(|record| record.made_by == Maker::Render),
+            was_ours: twin.is_some_and(|twin| twin.owner.is_some()),
+        }
+    }
+
+    /// Whether the owner ships the condition that has the guard's own name.
+    pub fn holds_our_name(&self, entry: &Entry) -> bool {
+        let Some(text) = conditions::unsigned_condition(entry) else { return false };
+        let is_edit = self.was_ours && !conditions::is_whole_form(text);
+        self.has_rendered_twin || self.live.foreign_conditions.contains(&entry.name) && !is_edit
+    }
+
+    pub fn ships(&self, entry: &Entry) -> bool {
+        self.holds_our_name(entry) || entry.condition(RENDERED).is_some()
+    }
+
+    /// The split is then there for good, whatever the mode.
+    pub fn ships_the_split(&self) -> bool {
+        let entries = &self.live.entries;
+        self.has_rendered_twin
+            || !entries.is_empty() && entries.iter().all(|entry| self.ships(entry))
+    }
+}
