@@ -11,7 +11,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use support::apiserver::{Cluster, VALIDATING, entry};
+use support::apiserver::{Cluster, MUTATING, VALIDATING, entry};
 use support::guard::{Guard, Setup};
 use support::replicas::Replicas;
 use support::webhook::{Fault, Webhook};
@@ -43,16 +43,34 @@ fn summary(mut values: Vec<f64>) -> String {
     format!("{:.2} ({:.2}-{:.2})", values[values.len() / 2], values[0], values[values.len() - 1])
 }
 
-/// One apiserver for each mode, in turns. The guard's own calls count, since it runs meanwhile.
+/// One apiserver for each case, in turns. The guard's own calls count, since it runs meanwhile.
 fn cpu() {
     const PODS: u32 = 300;
     let webhook = Webhook::start();
-    let beds = ["direct", "standby", "split"].map(|mode| {
+    let exempt = json!({"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": ["kube-system"]});
+    // Its name, the chart's values, and how many of the six do not exempt kube-system.
+    let cases = [
+        ("no guard", None, 0),
+        ("no lifeline", Some("lifeline=true"), 0),
+        ("one lifeline", Some("lifeline=true"), 1),
+        ("six lifelines", Some("lifeline=true"), 6),
+        ("split", Some("discover.mode=split"), 6),
+    ];
+    let beds = cases.map(|(_, values, gating)| {
         let cluster = Cluster::start();
-        ["a", "b", "c"].iter().for_each(|name| cluster.install(name, &webhook, &json!({})));
-        let guard =
-            (mode != "direct").then(|| discovering(&cluster, &format!("discover.mode={mode}")));
-        guard.iter().for_each(|guard| drop(guard.await_state("protected")));
+        for at in 0..6 {
+            let more = if at < gating { json!({}) } else { json!({"namespaceSelector": {"matchExpressions": [exempt]}}) };
+            let entries = [entry(&format!("e{at}.b.c"), webhook.client_config("/"), more)];
+            cluster.configure([MUTATING, VALIDATING][at % 2], &format!("hook-{at}"), &entries);
+        }
+        let guard = values.map(|values| discovering(&cluster, values));
+        if let Some(guard) = &guard {
+            wait_until("it has settled", || {
+                guard.metric("protected", &[("state", "pending")]).is_none()
+                    && guard.metric("protected", &[]) == Some(6.0)
+                    && guard.metric("lifeline", &[]).unwrap_or_default() == gating as f64
+            });
+        }
         cluster.await_admission();
         (cluster, guard)
     });
@@ -64,13 +82,12 @@ fn cpu() {
             ((cluster.cpu_time() - before) / PODS).as_secs_f64() * 1e3
         })
     };
-    let rounds: Vec<_> = (0..22).map(round).skip(1).collect();
-    let of = |measure: fn(&[f64; 3]) -> f64| summary(rounds.iter().map(measure).collect());
-    println!(
-        "the apiserver's CPU for a tenant's pod past six webhooks: {} ms direct",
-        of(|it| it[0])
-    );
-    println!("  standby {}x, split {}x", of(|it| it[1] / it[0]), of(|it| it[2] / it[0]));
+    let rounds: Vec<_> = (0..42).map(round).skip(1).collect();
+    let alone = summary(rounds.iter().map(|round| round[0]).collect());
+    println!("the apiserver's CPU for a tenant's pod past six webhooks: {alone} ms with no guard");
+    for (at, (name, ..)) in cases.iter().enumerate().skip(1) {
+        println!("  {name}: {}x", summary(rounds.iter().map(|round| round[at] / round[0]).collect()));
+    }
 }
 
 fn engage() {
@@ -78,11 +95,11 @@ fn engage() {
     cluster.install("hook", &webhook, &json!({"timeoutSeconds": 3}));
     let guard = discovering(&cluster, "disengageAfter=4s");
     for fault in [Fault::Refused, Fault::RegeneratedCa, Fault::Hung] {
+        let mut first_tries = 0;
         let once = |_| {
             webhook.cure();
             wait_until("it stands by", || {
-                guard.await_state("protected").starts_with("standby:")
-                    && !cluster.get(VALIDATING).text().contains("hook--guard")
+                guard.await_state("protected").contains("lifeline") && guard.metric("engaged", &[]) == Some(0.0)
             });
             // So that the fault falls anywhere between two probes or scrapes.
             sleep(Duration::from_millis(fastrand::u64(
@@ -93,6 +110,7 @@ fn engage() {
                 assert!(!cluster.try_pod("shop", "web").is_ok());
             }
             let (failed, mut took) = (Instant::now(), Duration::ZERO);
+            first_tries += usize::from(fault != Fault::Hung && cluster.try_controllers_pod("kube-system", "cni").is_ok());
             let tenant =
                 || (sleep(Duration::from_millis(50)), drop(cluster.try_pod("shop", "web"))).1;
             under_traffic(tenant, || {
@@ -111,9 +129,12 @@ fn engage() {
         let until = if fault == Fault::Hung {
             "the first failure until it has engaged"
         } else {
-            "the fault until a critical pod is admitted"
+            "the fault until a person's pod in kube-system is admitted"
         };
         println!("{fault:?}, from {until}: {} s", summary((0..5).map(once).collect()));
+        if fault != Fault::Hung {
+            println!("  a controller's pod was admitted at the first try {first_tries} times of 5");
+        }
     }
 }
 

@@ -30,6 +30,10 @@ rules:
   - apiGroups: [apps]
     resources: [daemonsets, replicasets]
     verbs: [list]
+  # Whether webhooks that gate each other would heal.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterrolebindings]
+    verbs: [list]
   # What would restore an unavailable APIService.
   - apiGroups: [addons.cluster.x-k8s.io]
     resources: [clusterresourcesets]

@@ -34,3 +34,7 @@ rules:
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [list]
+  # For `report --recheck`, to see whether a policy has a copy of the guard's condition.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, mutatingadmissionpolicies]
+    verbs: [list]

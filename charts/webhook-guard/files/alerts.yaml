@@ -204,9 +204,9 @@ groups:
       - alert: WebhookGuardFailingOpen
         expr: |-
           sum by (cluster, name) (
-            increase(apiserver_admission_webhook_fail_open_count{name=~"webhook-guard(-leases|-nodes)?[.].+"}[10m]) > 0
+            increase(apiserver_admission_webhook_fail_open_count{name=~"webhook-guard(-start|-leases|-nodes)?[.].+"}[10m]) > 0
             or (
-              apiserver_admission_webhook_fail_open_count{name=~"webhook-guard(-leases|-nodes)?[.].+"}
+              apiserver_admission_webhook_fail_open_count{name=~"webhook-guard(-start|-leases|-nodes)?[.].+"}
               unless last_over_time(apiserver_admission_webhook_fail_open_count[1h] offset 10m)
               and on (cluster, job, instance) up offset 10m == 1
             )
