@@ -59,7 +59,11 @@ fn cpu() {
     let beds = cases.map(|(_, values, gating)| {
         let cluster = Cluster::start();
         for at in 0..6 {
-            let more = if at < gating { json!({}) } else { json!({"namespaceSelector": {"matchExpressions": [exempt]}}) };
+            let more = if at < gating {
+                json!({})
+            } else {
+                json!({"namespaceSelector": {"matchExpressions": [exempt]}})
+            };
             let entries = [entry(&format!("e{at}.b.c"), webhook.client_config("/"), more)];
             cluster.configure([MUTATING, VALIDATING][at % 2], &format!("hook-{at}"), &entries);
         }
@@ -86,7 +90,10 @@ fn cpu() {
     let alone = summary(rounds.iter().map(|round| round[0]).collect());
     println!("the apiserver's CPU for a tenant's pod past six webhooks: {alone} ms with no guard");
     for (at, (name, ..)) in cases.iter().enumerate().skip(1) {
-        println!("  {name}: {}x", summary(rounds.iter().map(|round| round[at] / round[0]).collect()));
+        println!(
+            "  {name}: {}x",
+            summary(rounds.iter().map(|round| round[at] / round[0]).collect())
+        );
     }
 }
 
@@ -99,7 +106,8 @@ fn engage() {
         let once = |_| {
             webhook.cure();
             wait_until("it stands by", || {
-                guard.await_state("protected").contains("lifeline") && guard.metric("engaged", &[]) == Some(0.0)
+                guard.await_state("protected").contains("lifeline")
+                    && guard.metric("engaged", &[]) == Some(0.0)
             });
             // So that the fault falls anywhere between two probes or scrapes.
             sleep(Duration::from_millis(fastrand::u64(
@@ -110,7 +118,9 @@ fn engage() {
                 assert!(!cluster.try_pod("shop", "web").is_ok());
             }
             let (failed, mut took) = (Instant::now(), Duration::ZERO);
-            first_tries += usize::from(fault != Fault::Hung && cluster.try_controllers_pod("kube-system", "cni").is_ok());
+            first_tries += usize::from(
+                fault != Fault::Hung && cluster.try_controllers_pod("kube-system", "cni").is_ok(),
+            );
             let tenant =
                 || (sleep(Duration::from_millis(50)), drop(cluster.try_pod("shop", "web"))).1;
             under_traffic(tenant, || {

@@ -109,6 +109,7 @@ pub fn any_webhook(namespace: &str, template: &Pod) -> Vec<Write> {
 
 pub fn node(snapshot: &Snapshot) -> Vec<Write> {
     let csr = "certificatesigningrequests.certificates.k8s.io";
+    let approver = controller("certificate-controller");
     let own = [
         Write::by_kubelet(Create, "nodes", ""),
         Write::by_kubelet(Create, LEASES, "kube-node-lease"),
@@ -117,8 +118,9 @@ pub fn node(snapshot: &Snapshot) -> Vec<Write> {
         // It lifts the taint that every new node has.
         Write::new(&controller("node-controller"), Update, "nodes", ""),
         Write::new("system:bootstrap:token", Create, csr, ""),
-        Write::new(&controller("certificate-controller"), Update, &format!("{csr}/approval"), ""),
-        Write::new(&controller("certificate-controller"), Update, &format!("{csr}/status"), ""),
+        Write::new(&approver, Create, "subjectaccessreviews.authorization.k8s.io", ""),
+        Write::new(&approver, Update, &format!("{csr}/approval"), ""),
+        Write::new(&approver, Update, &format!("{csr}/status"), ""),
     ];
     own.into_iter().chain(requests::of_platforms(snapshot).into_iter().map(Write::from)).collect()
 }

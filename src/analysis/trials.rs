@@ -105,6 +105,32 @@ pub fn trials(
     trials
 }
 
+/// Those of `given` whose recovery these trials cannot show: none asks it, or none asks an entry that can block a critical request.
+pub fn unasked(
+    snapshot: &Snapshot,
+    criteria: &Criteria,
+    given: &[Key],
+    trials: &[Trial],
+) -> BTreeSet<Key> {
+    let context = Context::new(snapshot, criteria);
+    let is_missed = |hook: &&Hook| {
+        let is_it = |callee: &Callee| {
+            callee.is_sure_for == Some(hook.key()) && callee.entry == hook.entry.name
+        };
+        hook.fails_closed()
+            && context.requests.iter().any(|request| hook.meets(snapshot, &request.clone().into()))
+            && !trials.iter().flat_map(|trial| &trial.callees).any(is_it)
+    };
+    let missed = context
+        .hooks
+        .iter()
+        .filter(|hook| given.contains(&hook.key()))
+        .filter(is_missed)
+        .map(Hook::key);
+    let never_asked = given.iter().filter(|key| !trials.iter().any(|trial| trial.asks(key)));
+    missed.chain(never_asked.cloned()).collect()
+}
+
 /// With them comes what a given webhook may write as it starts.
 fn for_pods(context: &Context<'_>, given: &[Key], are_named: bool, unit: &Unit) -> Vec<Trial> {
     let Unit { subject, writes, .. } = unit;

@@ -19,6 +19,7 @@ pub enum Sight {
         is_down: bool,
         /// When it last gave a verdict, unless such a call has failed since.
         verdict_at: Option<Instant>,
+        has_failed_calls: bool,
     },
     TurnedAway(TurnedAway),
     /// No endpoint gives it a connection and a handshake.
@@ -86,6 +87,9 @@ impl Sight {
                     trouble: trouble.map(|it| it.to_string()),
                     is_down: endpoints.iter().all(|it| it.rank() == Rank::Down),
                     verdict_at: verdicts.max(),
+                    has_failed_calls: endpoints
+                        .iter()
+                        .any(|it| it.health.lock().has_failed_calls()),
                 }
             }
             _ if let Some(Some(refusal)) = reached.first() => Self::TurnedAway(*refusal),

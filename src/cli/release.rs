@@ -12,8 +12,7 @@ use crate::k8s::{Access, ApiError, workloads};
 use crate::model::Key;
 use crate::model::annotations::{Canary, SKIP, WOKEN};
 use crate::model::objects::Workload;
-use crate::model::record::{Maker, Record};
-use crate::model::stage::Stage;
+use crate::model::record::Maker;
 use crate::plan::{Desired, Intent, Skip, Write};
 use crate::shell::{program, shell_word};
 
@@ -96,9 +95,7 @@ impl Release {
         self.session.preflight(desired).await?;
         let Session { client, cluster, .. } = &self.session;
         let keys = Vec::from_iter(desired.intents.keys().cloned());
-        let is_rescued =
-            |record: Record| matches!(record.position.stage, Stage::Rescued | Stage::Skipped);
-        if keys.iter().filter_map(|key| self.session.record(key)).any(is_rescued) {
+        if keys.iter().any(|key| self.session.is_rescued(key)) {
             let listed = workloads::critical(client, cluster, &keys).await;
             self.clear_wake_annotations(listed).await;
         }

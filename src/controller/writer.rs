@@ -38,8 +38,8 @@ struct Slot {
     /// The last write, which is not repeated before this time: the watch may just be late.
     last: Option<(Write, Instant)>,
     error: Option<ApiError>,
-    /// A deletion, and since when it has been the plan.
-    deletion: Option<(Write, Instant)>,
+    /// A write that [uncovers](Write::uncovers), and since when it has been the plan.
+    uncovering: Option<(Write, Instant)>,
     throttle: Throttle,
 }
 
@@ -85,8 +85,8 @@ impl Writer {
     /// Starts those of `writes` that are due, in their order.
     pub fn submit(&mut self, writes: Vec<(Key, Write)>, cluster: &Configurations, now: Instant) {
         self.slots.retain(|key, slot| {
-            slot.deletion
-                .take_if(|(deletion, _)| writes.iter().all(|(_, write)| write != deletion));
+            slot.uncovering
+                .take_if(|(uncovering, _)| writes.iter().all(|(_, write)| write != uncovering));
             slot.is_busy
                 || cluster.contains_key(key)
                 || cluster.contains_key(&annotations::twin_key(key))
@@ -99,8 +99,8 @@ impl Writer {
             let slot = self.slots.entry(key.clone()).or_default();
             let is_repeat =
                 slot.last.as_ref().is_some_and(|(last, until)| now < *until && *last == write);
-            let is_early = write.action == Action::Delete
-                && now < slot.deletion.get_or_insert_with(|| (write.clone(), now)).1 + TWIN_GRACE;
+            let is_early = write.uncovers()
+                && now < slot.uncovering.get_or_insert_with(|| (write.clone(), now)).1 + TWIN_GRACE;
             if slot.is_busy || is_repeat || is_early || !slot.throttle.allows(now) {
                 continue;
             }
@@ -131,6 +131,6 @@ impl Default for Slot {
     fn default() -> Self {
         // Whoever else edits a twin or the canary in a loop gets one answer a second.
         let throttle = Throttle::new(20, Duration::from_secs(1));
-        Self { is_busy: false, last: None, error: None, deletion: None, throttle }
+        Self { is_busy: false, last: None, error: None, uncovering: None, throttle }
     }
 }

@@ -75,7 +75,11 @@ pub async fn load(
         loader.workloads(&mut snapshot, policy).await;
     }
     match purpose {
-        Purpose::Drill => loader.needs(&mut snapshot).await,
+        Purpose::Drill => {
+            loader.needs(&mut snapshot).await;
+            // An installed guard has recorded which of them copy, so a missing right is no gap.
+            snapshot.policies = super::policies::list(client).await.unwrap_or_default();
+        }
         Purpose::Doctor | Purpose::Timer => {
             loader.policies(&mut snapshot).await;
             if let Some(version) = resource_sets {

@@ -302,12 +302,16 @@ impl AdmissionPolicy {
             .any(|ours| self.spec.match_conditions.iter().any(|it| holds(it, ours)))
     }
 
-    /// Gatekeeper copies that entry's conditions into each policy that it makes from a template.
-    pub fn would_copy(&self, entry: &Entry) -> bool {
+    /// Whether it has a copy of the guard's condition on this configuration, or would take one.
+    pub fn follows(&self, live: &super::Configuration) -> bool {
         let is_template =
             |owner: &Reference| owner.api_version.starts_with("templates.gatekeeper.sh/");
-        entry.name == "validation.gatekeeper.sh"
-            && self.metadata.owner_references.iter().any(is_template)
+        // Gatekeeper copies this entry's conditions into each policy that it makes from a template.
+        let is_gatekeepers = |entry: &Entry| {
+            entry.name == "validation.gatekeeper.sh"
+                && self.metadata.owner_references.iter().any(is_template)
+        };
+        live.entries.iter().any(|entry| self.copies(entry) || is_gatekeepers(entry))
     }
 
     /// Whether it has a copy of a guard's condition that covers pods, and so does not judge those.

@@ -42,6 +42,8 @@ pub struct Snapshot {
     /// Those with a conversion webhook.
     pub crds: Vec<Crd>,
     pub platforms: Platforms,
+    /// What a guard has recorded. It counts instead of the namespaces, which a tenant may have made since.
+    pub recorded: Option<Installed>,
     /// Those of critical namespaces and of webhooks' own, and node agents wherever they are.
     pub workloads: Vec<Workload>,
     /// The resource, namespace and name of each thing that their pods need and that is known to exist.
@@ -134,7 +136,9 @@ impl Snapshot {
 
     pub fn installed(&self) -> Installed {
         let cnis = presets::installed_cnis(|name| self.namespaces.contains_key(name));
-        Installed { cnis: Some(cnis), platforms: self.platforms.clone() }
+        self.recorded
+            .clone()
+            .unwrap_or_else(|| Installed { cnis: Some(cnis), platforms: self.platforms.clone() })
     }
 
     /// What is critical here: the presets of what this cluster has, and the config's rules.

@@ -8,7 +8,7 @@ use super::stage::{Path, Stage};
 use super::twin_entry::Part;
 use super::{Configuration, Entry};
 use crate::admission::Phase;
-use crate::policy::waits::{Timeout, TwinWaits};
+use crate::policy::waits::{PartWaits, Timeout, TwinWaits};
 use crate::text::first_few;
 
 pub const LEASES: (&str, &str) = ("coordination.k8s.io", "leases");
@@ -85,13 +85,10 @@ pub fn is_entry_for(twin_entry: &Entry, resource: (&str, &str)) -> bool {
 /// How long this part of a twin lets a working webhook take, before any `maxWait`.
 fn wait(original: &Entry, twin: &Configuration, record: &Record, part: Part) -> Option<Duration> {
     let timeout = Timeout::of_seconds(part.find(twin, &original.name)?.timeout());
-    let is_heartbeat = matches!(part, Part::Leases | Part::Nodes);
     match record.path(&original.name) {
         Path::Nowhere => None,
         Path::Direct => Some(timeout.whole()),
-        Path::Guard if is_heartbeat || record.position.stage == Stage::Split => {
-            Some(timeout.less_margin())
-        }
+        Path::Guard if record.position.stage == Stage::Split => Some(timeout.less_margin()),
         // Nearly all that the direct entry had, so that a mere suspicion costs the webhook no time.
         Path::Guard => {
             let own = Timeout::of_seconds(original.timeout()).whole();
@@ -104,17 +101,15 @@ fn wait(original: &Entry, twin: &Configuration, record: &Record, part: Part) -> 
 pub fn twin_waits(original: &Entry, twin: Option<&Configuration>, record: &Record) -> TwinWaits {
     let twin = twin.filter(|_| record.path(&original.name) == Path::Guard);
     let wait = |part| wait(original, twin?, record, part);
-    let for_others = wait(Part::Main).unwrap_or(Timeout::of_seconds(original.timeout()).whole());
+    let main = wait(Part::Main).unwrap_or(Timeout::of_seconds(original.timeout()).whole());
+    let [leases, nodes, rest] =
+        [Part::Leases, Part::Nodes, Part::Lifeline].map(|part| wait(part).unwrap_or(main));
+    let for_lifeline = PartWaits { leases, nodes, rest };
     // Only a split sets apart the leases and nodes of those who are not in the lifeline.
     let is_split = record.position.stage == Stage::Split;
-    let apart = |part| if is_split { wait(part).unwrap_or(for_others) } else { for_others };
-    TwinWaits {
-        lifeline: record.settings.lifeline.rules.clone(),
-        for_lifeline: wait(Part::Lifeline).unwrap_or(for_others),
-        for_leases: apart(Part::Leases),
-        for_nodes: apart(Part::Nodes),
-        for_others,
-    }
+    let for_others =
+        if is_split { for_lifeline } else { PartWaits { leases: main, nodes: main, rest: main } };
+    TwinWaits { lifeline: record.settings.lifeline.rules.clone(), for_lifeline, for_others }
 }
 
 /// Where a twin gives a working webhook less time than its original does.

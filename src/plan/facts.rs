@@ -73,6 +73,8 @@ pub enum Access {
     Connects,
     /// Its last call brought a verdict, at that time.
     GetsVerdicts(Instant),
+    /// It connects, but its last call for a critical request failed.
+    GetsErrors,
     Fails,
     /// The apiserver can call it, and some replica cannot.
     OnlyApiserver,

@@ -73,7 +73,9 @@ impl LivePair<'_> {
                 record.format = FORMAT;
                 // Narrow the twin only after the original has the new rules. That write changed its
                 // resourceVersion, so no planner with the old rules can still write their condition.
-                if is_settled {
+                // On a step back the original may need no write, so the writer waits between the two.
+                let stored_stage = self.stored.as_ref().map(|stored| stored.position.stage);
+                if is_settled && stored_stage == Some(record.position.stage) {
                     record.retiring.clear();
                 }
                 cover_retiring(&mut covered, &original, &record);

@@ -46,11 +46,10 @@ pub fn step(current: &Current, facts: &Facts, now: Instant) -> Next {
         Actor::Rescue { despite_denials: true } => return unmarked(Stage::Skipped),
         Actor::Rescue { despite_denials: false } => return unmarked(Stage::Rescued),
         Actor::UndoRescue => {
-            let position = match stage {
-                Stage::Rescued | Stage::Skipped if facts.is_permanent() => Stage::Split.into(),
-                Stage::Rescued | Stage::Skipped => Stage::Resting.into(),
-                _ => current.position.clone(),
-            };
+            // Even in mode split, since the guard may be gone. One that runs splits it again.
+            let is_rescued = matches!(stage, Stage::Rescued | Stage::Skipped);
+            let position =
+                if is_rescued { Stage::Resting.into() } else { current.position.clone() };
             return Next { position, ends_rescue: true };
         }
         Actor::Replica(replica) if stage != Stage::Skipped => replica,
@@ -98,13 +97,15 @@ fn may_split(facts: &Facts) -> bool {
     facts.is_shipped || facts.reach == Reach::Reached && facts.entries.values().all(is_ready)
 }
 
-/// Only a verdict is recovery. Where the guard cannot ask for one, the calm period has to do.
+/// Only a verdict is recovery, and only while no entry's last call has failed. Where no request can
+/// pass the guard, the calm period has to do.
 fn has_had_verdict(current: &Current, facts: &Facts, is_calm: bool) -> bool {
-    facts.entries.values().any(|entry| match entry.access {
-        Access::GetsVerdicts(at) => at > current.rescued_at,
-        Access::OnlyApiserver => is_calm,
-        _ => false,
-    })
+    let shows_recovery = |entry: &EntryFacts| match entry.access {
+        Access::GetsVerdicts(at) if at > current.rescued_at => true,
+        _ => is_calm && path(entry, facts.reach) == Some(Path::Direct),
+    };
+    let entries = || facts.entries.values();
+    entries().any(shows_recovery) && entries().all(|entry| entry.access != Access::GetsErrors)
 }
 
 /// The path that this replica would choose for a marked entry, or `None` where it cannot tell yet.
@@ -114,9 +115,8 @@ fn path(entry: &EntryFacts, reach: Reach) -> Option<Path> {
             Some(Path::Direct)
         }
         (Reach::Untried, ..) => None,
-        (_, Access::Connects | Access::GetsVerdicts(_), _) | (.., Health::Failing(_)) => {
-            Some(Path::Guard)
-        }
+        (_, Access::Connects | Access::GetsVerdicts(_) | Access::GetsErrors, _)
+        | (.., Health::Failing(_)) => Some(Path::Guard),
         // The fault may be in the guard's own path alone.
         (_, Access::Fails, _) => Some(Path::Direct),
         (_, Access::Untried, _) => None,

@@ -8,6 +8,7 @@ use super::Desired;
 use super::pair::DesiredPair;
 use crate::model::annotations;
 use crate::model::conditions;
+use crate::model::record::Record;
 use crate::model::{Configuration, Configurations, Key};
 
 /// One configuration's reported state, and its next write.
@@ -76,7 +77,12 @@ impl DesiredPair {
                 "the twin, which takes critical requests and fails open",
             ),
             (Some(twin), Some(live_twin), _) if twin != **live_twin => {
-                write(Action::Update, twin, "the twin's entries and record")
+                let summary = if narrows(live_twin, &twin) {
+                    NARROW
+                } else {
+                    "the twin's entries and record"
+                };
+                write(Action::Update, twin, summary)
             }
             (.., Some(original)) => {
                 let summary = live.map_or("", |live| summarise(live, &original));
@@ -127,6 +133,11 @@ impl State {
 }
 
 impl Write {
+    /// Whether it takes requests off a twin that another replica may just be making a condition rely on.
+    pub fn uncovers(&self) -> bool {
+        self.action == Action::Delete || self.summary == NARROW
+    }
+
     pub fn pretend(&self, cluster: &mut Configurations) {
         match self.action {
             Action::Delete => cluster.remove(&self.object.key),
@@ -135,6 +146,16 @@ impl Write {
             }
         };
     }
+}
+
+const NARROW: &str = "narrow the twin to the lifeline";
+
+fn narrows(live: &Configuration, next: &Configuration) -> bool {
+    let (Ok(live), Ok(next)) = (Record::read(live), Record::read(next)) else { return false };
+    live.position == next.position
+        && !live.retiring.is_empty()
+        && next.retiring.is_empty()
+        && next.in_force().is_lifeline()
 }
 
 fn summarise(live: &Configuration, next: &Configuration) -> &'static str {

@@ -36,9 +36,11 @@ const POD_START: [&str; 5] = [
 const ROLLOUT: [&str; 2] = ["replicasets.apps", "controllerrevisions.apps"];
 
 /// What nodes need in order to join and to be replaced, with any subresource.
-const NODE_START: [&str; 4] = [
+const NODE_START: [&str; 5] = [
     "nodes",
     "certificatesigningrequests.certificates.k8s.io",
+    // The approver of a node's certificate first asks whether the node may have one.
+    "subjectaccessreviews.authorization.k8s.io",
     "csinodes.storage.k8s.io",
     "tokenreviews.authentication.k8s.io",
 ];

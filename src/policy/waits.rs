@@ -23,11 +23,15 @@ pub struct Waits {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TwinWaits {
     pub lifeline: Rules,
-    pub for_lifeline: Duration,
-    /// These three are for requests outside the lifeline.
-    pub for_leases: Duration,
-    pub for_nodes: Duration,
-    pub for_others: Duration,
+    pub for_lifeline: PartWaits,
+    pub for_others: PartWaits,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PartWaits {
+    pub leases: Duration,
+    pub nodes: Duration,
+    pub rest: Duration,
 }
 
 /// 1s, since the apiserver rounds `?timeout=` up, and 250ms for the answer to reach it.
@@ -73,15 +77,15 @@ impl Timeout {
 }
 
 impl TwinWaits {
-    /// `None` for a heartbeat from the lifeline, whose caller must get an answer in time.
-    fn for_request(&self, request: &Envelope) -> Option<Duration> {
-        match (self.lifeline.classify(request).is_some(), request.is_heartbeat()) {
-            (true, true) => None,
-            (true, false) => Some(self.for_lifeline),
-            (false, true) if request.resource.starts_with("nodes") => Some(self.for_nodes),
-            (false, true) => Some(self.for_leases),
-            (false, false) => Some(self.for_others),
+    /// `None` for a heartbeat from the lifeline whose caller has less time than that, and needs an answer within it.
+    fn for_request(&self, request: &Envelope, timeout: Timeout) -> Option<Duration> {
+        let is_lifeline = self.lifeline.classify(request).is_some();
+        let waits = if is_lifeline { self.for_lifeline } else { self.for_others };
+        if !request.is_heartbeat() {
+            return Some(waits.rest);
         }
+        let wait = if request.resource.starts_with("nodes") { waits.nodes } else { waits.leases };
+        (!is_lifeline || timeout.whole() > wait).then_some(wait)
     }
 }
 
@@ -97,7 +101,7 @@ impl Waits {
         let is_short = request.is_heartbeat() && self.entry_timeout.is_none();
         let bound = self.max_wait.unwrap_or(if is_short { HEARTBEAT_WAIT } else { MAX_TIMEOUT });
         let in_time = timeout.less_margin();
-        match self.twin.as_ref().and_then(|twin| twin.for_request(request)) {
+        match self.twin.as_ref().and_then(|twin| twin.for_request(request, timeout)) {
             Some(wait) if !is_down() => wait.min(bound),
             _ => in_time.min(bound),
         }
@@ -131,10 +135,11 @@ mod tests {
     #[test]
     fn behind_a_twin_a_callers_timeout_hurries_only_the_lifelines_heartbeats_and_a_webhook_that_is_down()
      {
-        let [for_lifeline, for_leases, for_nodes, for_others] =
-            [3, 4, 5, 6].map(Duration::from_secs);
+        let [leases, nodes, rest] = [4, 5, 6].map(Duration::from_secs);
+        let for_others = PartWaits { leases, nodes, rest };
+        let for_lifeline = PartWaits { leases, nodes: Duration::from_millis(1750), rest: rest / 2 };
         let lifeline = crate::policy::Policy::default().lifeline(None);
-        let twin = Some(TwinWaits { lifeline, for_lifeline, for_leases, for_nodes, for_others });
+        let twin = Some(TwinWaits { lifeline, for_lifeline, for_others });
         let waits = Waits { max_wait: None, entry_timeout: seconds(10), twin };
         let leases = "leases.coordination.k8s.io";
         for (user, resource, is_down, millis) in [
@@ -143,6 +148,7 @@ mod tests {
             ("ann", leases, false, 4000),
             ("system:kube-scheduler", "pods/binding", false, 3000),
             ("system:kube-scheduler", leases, false, 750),
+            ("system:kube-scheduler", "nodes", false, 1750),
             ("ann", "pods", true, 750),
         ] {
             let request = Envelope::sample(user, Operation::Update, resource, "kube-system");

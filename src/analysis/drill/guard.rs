@@ -70,7 +70,8 @@ impl Guard {
             let starting = survey.rings.starting(original, &coverage, bound, |_| true);
             let scope = Scope { starting, ..coverage.scope(&key.name, &installed, &peers) };
             let mut lifeline = survey.lifeline(&coverage, key, &installed);
-            lifeline.is_copied = has(FallbackReason::ConditionCopied);
+            lifeline.is_copied = has(FallbackReason::ConditionCopied)
+                || snapshot.policies.iter().any(|(_, policy)| policy.follows(original));
             let spec = TwinSpec {
                 made_by: Maker::Guard,
                 guard: canary

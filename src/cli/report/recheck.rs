@@ -16,7 +16,6 @@ use crate::audit::{Entry, Recheck, Subject};
 use crate::cli::output::{complain, show_progress};
 use crate::k8s::policies;
 use crate::model::conditions::has_condition;
-use crate::model::objects::AdmissionPolicy;
 use crate::model::stage::Path;
 use crate::model::standby::FallbackReason;
 use crate::model::{self, Configurations, Key};
@@ -45,7 +44,7 @@ pub async fn run(
         shared.fallbacks.iter().any(|it| it.reason == FallbackReason::ConditionCopied)
     });
     let copy_doubt = match policies::list(client).await {
-        Ok(all) if all.iter().any(AdmissionPolicy::has_copy_for_people) => Some(
+        Ok(all) if all.iter().any(|(_, policy)| policy.has_copy_for_people()) => Some(
             "an admission policy has a copy of the guard's condition, so it did not judge the dry run",
         ),
         Err(_) if is_copied => {

@@ -22,7 +22,7 @@ use crate::k8s::snapshot::{self, Purpose};
 use crate::k8s::{Access, ApiError, detect, workloads};
 use crate::model::coverage::Coverage;
 use crate::model::objects::Workload;
-use crate::model::record::{Scope, Starting};
+use crate::model::record::{Maker, Scope, Starting};
 use crate::model::{Configuration, Key};
 use crate::plan::{Intent, State};
 use crate::policy::platforms;
@@ -257,7 +257,13 @@ impl Rescue {
         } else {
             "Critical requests (kube-system, CNI, nodes) now"
         };
-        let effect = if args.despite_denials {
+        let is_rendered =
+            |key: &Key| session.record(key).is_some_and(|record| record.made_by == Maker::Render);
+        let effect = if keys.iter().any(is_rendered) {
+            format!(
+                "{verb} go to the twin that `render` made. That calls only the guard, so while no guard runs they skip this webhook even when it answers."
+            )
+        } else if args.despite_denials {
             format!("{verb} skip this webhook, even when it answers, until the rescue is undone.")
         } else {
             format!(

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Rescue;
 use crate::admission::message;
-use crate::analysis::trials::Trial;
+use crate::analysis::trials::{Trial, trials, unasked};
 use crate::app::trials::refusals;
 use crate::cli::Outcome;
 use crate::cli::home::note_rescues;
@@ -13,9 +13,9 @@ use crate::cli::output::{labelled, say, say_write};
 use crate::cli::serve::stop_signal;
 use crate::controller::session;
 use crate::controller::temporary::{COPY, Temporary};
+use crate::k8s::snapshot::{self, Purpose};
 use crate::k8s::{ApiError, list_configurations};
 use crate::model::annotations::WITNESS;
-use crate::model::stage::Stage;
 use crate::model::twin_entry::original_name;
 use crate::model::{Configuration, Key};
 
@@ -76,11 +76,8 @@ impl Rescue {
         waiting: &mut Waiting,
     ) -> Result<bool, session::Error> {
         self.session.cluster = list_configurations(&self.session.client).await?;
-        let is_ours = |key: &&Key| {
-            let stage = self.session.record(key).map(|record| record.position.stage);
-            matches!(stage, Some(Stage::Rescued | Stage::Skipped))
-                && !waiting.untestable.contains(key)
-        };
+        let is_ours =
+            |key: &&Key| self.session.is_rescued(key) && !waiting.untestable.contains(key);
         let lives = keys.iter().filter(is_ours).filter_map(|key| self.session.cluster.get(key));
         let originals = Vec::from_iter(lives.map(|it| Configuration {
             entries: it.entries.clone(),
@@ -94,25 +91,30 @@ impl Rescue {
         if originals != waiting.originals {
             witnesses.remove().await?;
             witnesses.install(&originals).await?;
-            let (mut trials, unread) = self.trials(keys).await;
+            let criteria = self.criteria_with_also();
+            let snapshot =
+                snapshot::load(&self.session.client, &criteria.policy, Purpose::Drill, &|_| {})
+                    .await?;
+            let keys = Vec::from_iter(originals.iter().map(|original| original.key.clone()));
+            let mut trials = trials(&snapshot, &criteria, &keys, !self.args.broken);
             // A tenant could otherwise keep the rescue in place, with a pod on which the webhook fails.
             trials.retain(|trial| trial.is_critical || trial.workload.is_none());
-            (waiting.originals, waiting.trials) = (originals, trials);
-            for Configuration { key, .. } in &waiting.originals {
-                if unread.is_empty() && !waiting.trials.iter().any(|trial| trial.asks(key)) {
-                    say(&labelled(
-                        "",
-                        &format!(
-                            "No dry run is sure to reach {key}, so nothing can show that it has recovered. Its rescue stays until you undo it."
-                        ),
-                    ));
-                    waiting.untestable.insert(key.clone());
-                }
+            for key in unasked(&snapshot, &criteria, &keys, &trials) {
+                say(&labelled(
+                    "",
+                    &format!(
+                        "No dry run is sure to reach all that matters of {key}, so nothing can show that it has recovered. Its rescue stays until you undo it."
+                    ),
+                ));
+                waiting.untestable.insert(key);
             }
+            (waiting.originals, waiting.trials) = (originals, trials);
         }
         let failures = self.failures(witnesses, waiting).await;
         let mut recovered = Vec::new();
-        for Configuration { key, .. } in &waiting.originals {
+        for Configuration { key, .. } in
+            waiting.originals.iter().filter(|it| !waiting.untestable.contains(&it.key))
+        {
             let rounds = waiting.good_rounds.entry(key.clone()).or_default();
             *rounds = if failures.contains_key(key) { 0 } else { *rounds + 1 };
             recovered.extend((*rounds >= GOOD_ROUNDS).then(|| key.clone()));

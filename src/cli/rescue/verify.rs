@@ -9,6 +9,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::Rescue;
+use crate::analysis::Criteria;
 use crate::analysis::trials::{Outcome, Trial, Why, trials};
 use crate::app::trials::refusals;
 use crate::cli::output::{labelled, say};
@@ -34,14 +35,16 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(500);
 
 impl Rescue {
-    /// With them comes what could not be read.
-    pub(super) async fn trials(&self, keys: &[Key]) -> (Vec<Trial>, Vec<String>) {
+    pub(super) fn criteria_with_also(&self) -> Criteria {
         let mut criteria = self.criteria.clone();
+        let also = Rule::for_namespaces("also", self.args.also.iter().map(String::as_str));
+        criteria.policy.critical.rules.extend(also);
         criteria
-            .policy
-            .critical
-            .rules
-            .extend(Rule::for_namespaces("also", self.args.also.iter().map(String::as_str)));
+    }
+
+    /// With them comes what could not be read.
+    async fn trials(&self, keys: &[Key]) -> (Vec<Trial>, Vec<String>) {
+        let criteria = self.criteria_with_also();
         match snapshot::load(&self.session.client, &criteria.policy, Purpose::Drill, &|_| {}).await
         {
             Ok(it) => (

@@ -138,23 +138,25 @@ impl Case<'_> {
             spec.settings.scope.rescued.clear();
         }
 
-        // A twin that this guard has already is still repaired, and so is still protection.
-        let is_covered = self.record.is_some_and(|record| {
-            record.made_by == Maker::Guard
-                && (record.position.stage == Stage::Split || !facts.is_permanent())
-        });
-        if let Some(hold) = self.hold(&facts, stage) {
-            decided.desired.holds.extend((!is_covered).then(|| (key.clone(), hold)));
-            decided.stages.extend(self.record.map(|record| (key.clone(), record.position.stage)));
-            return Intent::Cover(Arc::new(spec));
-        }
+        let hold = self.hold(&facts, stage);
+        let stored = self
+            .record
+            .filter(|record| record.made_by == Maker::Guard)
+            .map(|record| record.position.stage);
+        let stage = if hold.is_some() { stored.unwrap_or_default() } else { stage };
         let is_fighting = memory.reverts.get(key).is_some_and(|reverts| reverts.is_fighting(now));
         decided
             .desired
             .shortfalls
             .extend(self.shortfall(&facts, stage, is_fighting).map(|it| (key.clone(), it)));
         decided.stages.insert(key.clone(), stage);
-        Intent::Protect(Arc::new(spec))
+        let Some(hold) = hold else { return Intent::Protect(Arc::new(spec)) };
+        // A split is still repaired, and so is still protection. Standby is, unless it could not engage for good.
+        let is_covered = stored.is_some_and(|stage| {
+            stage == Stage::Split || !facts.is_permanent() && hold.state == State::Pending
+        });
+        decided.desired.holds.extend((!is_covered).then(|| (key.clone(), hold)));
+        Intent::Cover(Arc::new(spec))
     }
 
     /// Those in force. Only a replica whose config is in force may change them.

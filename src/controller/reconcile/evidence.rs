@@ -106,8 +106,10 @@ pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
         }
         // The apiserver fares no better at the unused path, so that says nothing.
         (Sight::TurnedAway(_), _) => evidence.access = Access::Connects,
-        (Sight::Reaches { trouble, is_down, verdict_at }, _) => {
-            evidence.access = verdict_at.map_or(Access::Connects, Access::GetsVerdicts);
+        (Sight::Reaches { trouble, is_down, verdict_at, has_failed_calls }, _) => {
+            let without_verdict =
+                if *has_failed_calls { Access::GetsErrors } else { Access::Connects };
+            evidence.access = verdict_at.map_or(without_verdict, Access::GetsVerdicts);
             evidence.health = match trouble.clone() {
                 Some(why) if *is_down => Health::Failing(why),
                 Some(why) => Health::Suspected(why, now),

@@ -60,9 +60,7 @@ pub fn next(
         .or(case.is_contested.then(|| new(Reason::Contested, String::new())));
     let copied = held(Reason::ConditionCopied).or_else(|| {
         let mut policies = inputs.watched.policies.iter();
-        let (kind, policy) = policies.find(|(_, it)| {
-            live.entries.iter().any(|entry| it.copies(entry) || it.would_copy(entry))
-        })?;
+        let (kind, policy) = policies.find(|(_, policy)| policy.follows(live))?;
         Some(new(Reason::ConditionCopied, format!("{kind} {}", policy.metadata.name)))
     });
     let mut was_doubted = std::mem::take(doubts);
@@ -103,7 +101,7 @@ impl Doubt {
         let since = self.seen.get_or_insert((stored.doubted, now)).1;
         let can_call = match evidence.access {
             Access::GetsVerdicts(_) => true,
-            Access::Connects => !stored.hidden_from_probes,
+            Access::Connects | Access::GetsErrors => !stored.hidden_from_probes,
             Access::Untried | Access::Fails | Access::OnlyApiserver => false,
         };
         let doubted = match (can_call, stored.doubted) {

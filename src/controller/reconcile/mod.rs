@@ -131,7 +131,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let stored = Stored::read(inputs, &mut memory.shared);
     let installed = &memory.shared.installed;
     let originals = selection::originals(cluster);
-    memory.surveyed.update(inputs, &originals, &installed.platforms);
+    memory.surveyed.update(inputs, &originals, installed);
     let surveyed = &memory.surveyed;
     let choices = selection::choose(inputs, &originals, surveyed);
     let records = selection::own_records(inputs, &choices);

@@ -13,7 +13,7 @@ use crate::model::installation::Installation;
 use crate::model::objects::Namespace;
 use crate::model::record::{Maker, Mode, Record};
 use crate::model::{Configuration, Configurations, Key, ServiceRef, Snapshot, inline};
-use crate::policy::platforms::Platforms;
+use crate::policy::Installed;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Choice {
@@ -118,7 +118,7 @@ impl Surveyed {
         &mut self,
         inputs: &Inputs<'_>,
         originals: &Configurations,
-        platforms: &Platforms,
+        installed: &Installed,
     ) {
         let Some(namespaces) = &inputs.watched.namespaces else { return *self = Self::default() };
         let coverage = inputs.config.coverage();
@@ -137,8 +137,8 @@ impl Surveyed {
             let is_same = |(a, b): (&Arc<Namespace>, &Arc<Namespace>)| {
                 Arc::ptr_eq(a, b) || a.metadata.labels == b.metadata.labels
             };
-            (&snapshot.configurations, &snapshot.platforms, covered)
-                == (&configurations, platforms, &coverage)
+            (&snapshot.configurations, snapshot.recorded.as_ref(), covered)
+                == (&configurations, Some(installed), &coverage)
                 && last.len() == namespaces.len()
                 && last.iter().zip(namespaces).all(is_same)
         });
@@ -150,7 +150,8 @@ impl Surveyed {
                     .iter()
                     .map(|it| (it.metadata.name.clone(), (**it).clone()))
                     .collect(),
-                platforms: platforms.clone(),
+                platforms: installed.platforms.clone(),
+                recorded: Some(installed.clone()),
                 ..Snapshot::default()
             };
             self.survey = Survey::of(&snapshot, &coverage);

@@ -11,12 +11,13 @@ use crate::config::{Cluster, File};
 use crate::k8s::ApiError;
 use crate::k8s::detect::{self, Detection};
 use crate::model::annotations::{self, Canary};
+use crate::model::conditions::{CONDITION, RENDERED};
 use crate::model::coverage::{Coverage, is_rescued};
 use crate::model::record::{Lifeline, Maker, Mode, Record, Scope, Settings, Starting};
 use crate::model::stage::{Position, Stage};
 use crate::model::standby::Shared;
 use crate::model::{Configuration, Key, inline};
-use crate::plan::{self, Actor, Current, Desired, Facts, Intent, TwinSpec};
+use crate::plan::{self, Actor, Current, Desired, Facts, Intent, Skip, TwinSpec};
 use crate::policy::Installed;
 use crate::policy::presets::Critical;
 
@@ -142,10 +143,29 @@ impl Session {
         Ok((Desired { intents, seed: self.seed.clone(), ..Desired::default() }, unread))
     }
 
+    pub fn is_rescued(&self, key: &Key) -> bool {
+        let has_own_condition = || {
+            let mut entries = self.cluster.get(key).into_iter().flat_map(|live| &live.entries);
+            entries.any(|entry| {
+                entry.condition(CONDITION).is_some() && entry.condition(RENDERED).is_some()
+            })
+        };
+        self.record(key).is_some_and(|record| match record.made_by {
+            Maker::Render => has_own_condition(),
+            Maker::Guard | Maker::Rescue => {
+                matches!(record.position.stage, Stage::Rescued | Stage::Skipped)
+            }
+        })
+    }
+
     /// Takes back what `rescue` did to these. It leaves no mark, so any guard goes on protecting them.
     pub fn undo_rescue(&self, keys: impl IntoIterator<Item = Key>) -> Desired {
         let undo = |key: Key| {
-            let record = self.record(&key).filter(|record| record.made_by != Maker::Render)?;
+            let record = self.record(&key)?;
+            if record.made_by == Maker::Render {
+                // The twin is Git's, so all that `rescue` can have added is a condition.
+                return self.is_rescued(&key).then_some((key, Intent::Release(Skip::Leave)));
+            }
             let position = step(Some(&record), Actor::UndoRescue);
             let mut spec =
                 TwinSpec { made_by: Maker::Rescue, ..TwinSpec::moving(record, position) };
@@ -222,10 +242,8 @@ impl Basis {
 }
 
 fn step(record: Option<&Record>, actor: Actor) -> Position {
-    let mode =
-        record.filter(|record| record.made_by == Maker::Guard).map(|record| record.settings.mode);
     let now = Instant::now();
-    let facts = Facts { actor, ..Facts::new(mode.unwrap_or_default(), BTreeMap::new()) };
+    let facts = Facts { actor, ..Facts::new(Mode::Standby, BTreeMap::new()) };
     plan::step(&Current::new(record, now), &facts, now).position
 }
 

@@ -115,6 +115,17 @@ fn every_move_between_stages_keeps_the_condition_covered_after_each_write() {
 }
 
 #[test]
+fn a_step_back_narrows_the_twin_in_a_write_of_its_own_even_where_the_original_needs_none() {
+    let (resting, engaged) = (standby(Stage::Resting, None), standby(Stage::Engaged, None));
+    let mut cluster = settle(&on("pods", &["h"]), &resting).1;
+    let way_in = settle(&cluster.clone(), &engaged).0;
+    way_in[0].pretend(&mut cluster);
+    let way_out = settle(&cluster, &resting).0;
+    assert_eq!(Vec::from_iter(way_out.iter().map(Write::uncovers)), [false, true]);
+    assert!(!way_in.iter().any(Write::uncovers));
+}
+
+#[test]
 fn a_suspicion_shortens_no_wait_and_a_failure_brings_the_budget() {
     let bare = on("pods", &["h", "i", "j", "k", "l", "m"]);
     let parts_at = |stage, mark| {
@@ -126,7 +137,7 @@ fn a_suspicion_shortens_no_wait_and_a_failure_brings_the_budget() {
         );
         (
             Vec::from_iter(parts(&cluster).iter().map(|it| it.2)),
-            [waits.for_others, waits.for_lifeline].map(|it| it.as_millis()),
+            [waits.for_others, waits.for_lifeline].map(|it| it.rest.as_millis()),
         )
     };
     assert_eq!(parts_at(Stage::Resting, None).0, [4]);

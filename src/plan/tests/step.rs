@@ -265,6 +265,10 @@ fn what_a_rescue_made_critical_stays_until_a_verdict_that_came_after_it() {
         replica.after(0, &mut stored);
         assert!(!stored.settings.scope.rescued.is_empty(), "{mode:?} {stage:?}");
         replica.a().health = Health::Working;
+        replica.facts.entries.get_mut("b").unwrap().access = Access::GetsErrors;
+        replica.after(10 * CALM, &mut stored);
+        assert!(!stored.settings.scope.rescued.is_empty(), "{mode:?} {stage:?}");
+        replica.facts.entries.get_mut("b").unwrap().access = Access::Connects;
         let end = if mode == Mode::Split { SPLIT } else { RESTING };
         assert_eq!(
             (replica.after(CALM, &mut stored), stored.settings.scope.rescued.len()),
@@ -275,9 +279,14 @@ fn what_a_rescue_made_critical_stays_until_a_verdict_that_came_after_it() {
 
 #[test]
 fn a_rescue_ends_after_the_calm_where_it_added_nothing_or_no_verdict_can_be_seen() {
-    for (also, access) in [(None, Access::Connects), (Some("net".into()), Access::OnlyApiserver)] {
+    for (is_widened, access, reach) in [
+        (false, Access::Connects, Reach::Reached),
+        (true, Access::OnlyApiserver, Reach::Reached),
+        (true, Access::Connects, Reach::NeverReached),
+    ] {
         let (mut replica, mut stored) = (on_standby().0, at(Stage::Rescued));
-        (replica.a().access, stored.settings.scope.rescued) = (access, also.into_iter().collect());
+        (replica.a().access, replica.facts.reach) = (access, reach);
+        stored.settings.scope.rescued.extend(is_widened.then(|| "net".into()));
         assert_eq!(
             [0, CALM - 1, 1].map(|it| replica.after(it, &mut stored).0),
             [Stage::Rescued, Stage::Rescued, Stage::Resting]
@@ -288,7 +297,7 @@ fn a_rescue_ends_after_the_calm_where_it_added_nothing_or_no_verdict_can_be_seen
 
 #[test]
 fn rescue_is_direct_and_only_a_person_ends_one_despite_denials() {
-    for (mode, end) in [(Mode::Standby, RESTING), (Mode::Split, SPLIT)] {
+    for mode in [Mode::Standby, Mode::Split] {
         let (mut person, mut guard, mut stored) =
             (Replica::new("", mode), Replica::new("one", mode), at(Stage::Split));
         person.facts.actor = Actor::Rescue { despite_denials: false };
@@ -300,7 +309,7 @@ fn rescue_is_direct_and_only_a_person_ends_one_despite_denials() {
             [(Stage::Skipped, Path::Nowhere); 2]
         );
         person.facts.actor = Actor::UndoRescue;
-        assert_eq!(person.after(0, &mut stored), end);
+        assert_eq!(person.after(0, &mut stored), RESTING);
     }
     let (mut replica, mut stored) = on_standby();
     replica.fail();

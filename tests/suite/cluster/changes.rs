@@ -268,7 +268,7 @@ fn what_is_removed_edited_or_deleted_is_put_back() {
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
 fn an_owner_that_fights_makes_it_contested_and_render_is_the_cure() {
-    let (cluster, webhook, guard) = protected("split", &json!({}));
+    let (cluster, _webhook, guard) = protected("split", &json!({}));
     let second = Setup::protecting(&cluster, &["hook"], "split").replica_of(&guard).start();
     cluster.delete(&format!("{VALIDATING}/hook"));
     let (path, removals) = (format!("{MUTATING}/hook"), AtomicUsize::new(0));
@@ -290,8 +290,7 @@ fn an_owner_that_fights_makes_it_contested_and_render_is_the_cure() {
     assert!((5..=16).contains(&removals.load(Ordering::Relaxed)), "{removals:?}");
     assert_eq!(guard.metric("protected", &[("state", "contested")]), Some(1.0));
     assert_has(&cluster.get("/api/v1/namespaces/kube-system/events").text(), &["Contested"]);
-    cluster.create_pod("kube-system", "once").ok();
-    assert_eq!(webhook.seen_for("once").len(), 1);
+    assert!(cluster.try_pod("kube-system", "deny-me").is_denial());
 
     let values: Value = serde_saphyr::from_str(
         &cluster.run("admin", &["render", "hook", "--only", "values"]).success().stdout,

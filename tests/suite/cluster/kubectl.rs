@@ -286,7 +286,7 @@ fn as_a_plugin_it_logs_in_once_and_suggests_itself_by_that_name() {
     );
     assert_eq!(laptop.home.read("runs").lines().count(), 1);
     assert_has(&laptop.home.read("runs"), &["\"interactive\":false", "certificate-authority-data"]);
-    assert_has(&plugin("doctor -o json").stdout, &["kubectl webhook-guard release hook"]);
+    assert_has(&plugin("doctor -o json").stdout, &["kubectl webhook-guard rescue --undo hook"]);
     let help = plugin("status --help").success().stdout;
     assert_has(
         &help,

@@ -79,7 +79,12 @@ fn states(outputs: &Outputs) -> Vec<String> {
 }
 
 fn reaches(trouble: Option<&str>) -> Sight {
-    Sight::Reaches { trouble: trouble.map(Into::into), is_down: false, verdict_at: None }
+    Sight::Reaches {
+        trouble: trouble.map(Into::into),
+        is_down: false,
+        verdict_at: None,
+        has_failed_calls: false,
+    }
 }
 
 fn listed() -> Watched {

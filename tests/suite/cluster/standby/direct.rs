@@ -55,10 +55,13 @@ fn hints_on_six_mutating_webhooks_shorten_no_wait_and_are_no_outage() {
 
     names.iter().for_each(|name| cluster.forge_failed_call("kube-system", &format!("{name}.x.y")));
     wait_until("all six have engaged", || guard.metric("engaged", &[]) == Some(7.0));
-    cluster.await_admission();
-    assert!(cluster.try_pod("kube-system", "deny-me").is_denial());
-    assert!(cluster.try_controllers_pod("kube-system", "deny-me").is_denial());
-    assert_eq!(guard.count("denied"), 2.0);
+    for send in [Cluster::try_pod, Cluster::try_controllers_pod] {
+        let before = guard.count("denied");
+        wait_until("the guard relays the slow denial", || {
+            assert!(send(&cluster, "kube-system", "deny-me").is_denial());
+            guard.count("denied") > before
+        });
+    }
     guard.process.signal("TERM");
     guard.await_line("\"stopped\"");
     let outages = cluster.report(&[])["outages"].take();
@@ -81,14 +84,22 @@ fn a_callers_short_timeout_gets_no_pod_past_a_working_webhook() {
         });
         for (delay, timeout) in [(800, "2s"), (800, "1500ms"), (1500, "1s"), (2500, "2s")] {
             webhook.answer(move |seen| by_name(seen).after(Duration::from_millis(delay)));
-            let path = format!("/api/v1/namespaces/kube-system/pods?timeout={timeout}");
-            assert!(
-                !cluster.request(None, "POST", &path, &pod("deny-me")).is_ok(),
-                "{mode} {timeout}"
-            );
+            let file = cluster.folder.write("pod.json", pod("deny-me").to_string());
+            let create = [
+                "create",
+                "-n",
+                "kube-system",
+                "--validate=false",
+                "-f",
+                &file,
+                "--request-timeout",
+                timeout,
+            ];
+            assert_ne!(cluster.tool("kubectl", &create).code, 0, "{mode} {timeout}");
         }
         assert_eq!(cluster.get("/api/v1/namespaces/kube-system/pods/deny-me").status, 404);
         assert_eq!(guard.count("bypassed"), 0.0);
+        assert!(webhook.seen().iter().any(|seen| seen.review()["request"]["dryRun"] == false));
     }
 }
 

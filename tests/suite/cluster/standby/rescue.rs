@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{await_bypass, await_rest, on_standby, setup};
-use crate::support::apiserver::{Cluster, VALIDATING};
+use crate::support::apiserver::{Cluster, VALIDATING, entry};
 use crate::support::webhook::{Fault, Webhook};
 use crate::support::{assert_has, under_traffic, wait_until};
 
@@ -47,6 +47,20 @@ fn after_a_guard_is_killed_in_an_outage_rescue_makes_its_twin_direct_and_the_und
     assert!(is_judged(&cluster));
     cluster.run("admin", &["rescue", "hook", "--until-healthy"]).success();
     assert_eq!(cluster.condition(VALIDATING, "hook"), lifeline);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn until_healthy_leaves_in_place_the_rescue_of_an_entry_that_no_dry_run_can_ask() {
+    let (cluster, webhook) = (Cluster::start(), Webhook::start());
+    let on = |resource: &str| {
+        let more = json!({"rules": [{"resources": [resource]}]});
+        entry(&format!("{}.a.b", resource.replace('/', "-")), webhook.client_config("/"), more)
+    };
+    cluster.configure(VALIDATING, "hook", &[on("pods"), on("pods/binding")]);
+    let said = cluster.run("admin", &["rescue", "hook", "--until-healthy"]);
+    assert_has(&said.stdout, &["No dry run is sure to reach"]);
+    assert_eq!((said.code, cluster.stage(VALIDATING, "hook").as_deref()), (1, Some("rescued")));
 }
 
 #[test]
