@@ -144,7 +144,8 @@ impl Case<'_> {
             .filter(|record| record.made_by == Maker::Guard)
             .map(|record| record.position.stage);
         let stage = if hold.is_some() { stored.unwrap_or_default() } else { stage };
-        let is_fighting = memory.reverts.get(key).is_some_and(|reverts| reverts.is_fighting(now));
+        let is_fighting =
+            !is_shipped && memory.reverts.get(key).is_some_and(|reverts| reverts.is_fighting(now));
         decided
             .desired
             .shortfalls

@@ -8,6 +8,7 @@ mod changes;
 mod denials;
 mod doctor;
 mod drill;
+mod drill_referee;
 mod fleet;
 mod gitops;
 mod independence;
