@@ -41,7 +41,7 @@ fn the_plugin_frees_a_node_and_install_yaml_protects_the_webhook_until_it_is_del
         lab.join(2);
         assert_has(
             &kubectl(&format!("webhook-guard rescue {GMSA}")),
-            &["To undo: kubectl webhook-guard release"],
+            &["To undo: kubectl webhook-guard rescue --undo"],
         );
         lab.await_ready(2);
 
