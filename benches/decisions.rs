@@ -39,7 +39,7 @@ fn verdict(criterion: &mut Criterion) {
 }
 
 fn rules(criterion: &mut Criterion) {
-    let rules = Critical::default().rules(None);
+    let rules = Critical::default().rules(&webhook_guard::policy::Installed::everything());
     for (label, namespace) in [("critical", "kube-system"), ("ordinary", "shop")] {
         let request = Envelope::read(review::pod(namespace, 0).as_bytes()).unwrap();
         criterion.bench_function(&format!("rules, {label}"), |b| {

@@ -1,6 +1,6 @@
 //! What standby and `split` cost the apiserver, how soon standby engages, and what an idle guard costs.
 //!
-//! It runs real apiservers, which `make bench` obtains. Arguments pick from cpu, engage, scale and idle.
+//! It runs real apiservers, which `make bench` obtains. Arguments pick from cpu, engage, churn, scale and idle.
 
 #![allow(clippy::unwrap_used, clippy::panic, dead_code)]
 
@@ -22,8 +22,8 @@ fn main() {
         return println!("standby: left out, since it needs kube-apiserver; run `make bench`");
     }
     let chosen: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
-    let sections: [(&str, fn()); 4] =
-        [("cpu", cpu), ("engage", engage), ("scale", scale), ("idle", idle)];
+    let sections: [(&str, fn()); 5] =
+        [("cpu", cpu), ("engage", engage), ("churn", churn), ("scale", scale), ("idle", idle)];
     for (name, section) in sections {
         if chosen.is_empty() || chosen.iter().any(|it| it == name) {
             section();
@@ -146,6 +146,51 @@ fn engage() {
             println!("  a controller's pod was admitted at the first try {first_tries} times of 5");
         }
     }
+}
+
+/// In a large cluster, with and without updates that a tenant can make.
+fn churn() {
+    let cluster = Cluster::with("kube-apiserver", |_| Vec::new());
+    let (steady, mut webhook) = (Webhook::start(), Webhook::start());
+    (0..5000).for_each(|at| cluster.namespace(&format!("tenant-{at}")));
+    for at in 1..500 {
+        let on_widgets =
+            json!({"rules": [{"apiGroups": ["example.com"], "resources": ["widgets"]}]});
+        let entries = [entry(&format!("e{at}.b.c"), steady.client_config("/"), on_widgets)];
+        cluster.configure(VALIDATING, &format!("other-{at}"), &entries);
+    }
+    cluster.install("hook", &webhook, &json!({}));
+    let guard = discovering(&cluster, "disengageAfter=2s");
+    for is_churning in [false, true] {
+        let update = || {
+            sleep(Duration::from_millis(200));
+            let mark = json!({"at": fastrand::u32(..).to_string()});
+            let patch = json!({"metadata": {"labels": mark, "annotations": mark}});
+            if is_churning {
+                cluster.patch("/api/v1/namespaces/shop", &patch);
+            }
+        };
+        let mut once = |_| {
+            webhook.cure();
+            wait_until("it stands by", || {
+                cluster.stage(VALIDATING, "hook").as_deref() == Some("resting")
+            });
+            sleep(Duration::from_millis(fastrand::u64(..2000)));
+            webhook.inject(Fault::Refused);
+            let failed = Instant::now();
+            wait_until("a critical pod is admitted", || {
+                cluster.try_pod("kube-system", "cni").is_ok()
+            });
+            failed.elapsed().as_secs_f64()
+        };
+        under_traffic(update, || {
+            let updates =
+                if is_churning { "five updates of a namespace a second" } else { "no updates" };
+            let times = summary((0..7).map(&mut once).collect());
+            println!("500 configurations, 5,000 namespaces and {updates}: engaged in {times} s");
+        });
+    }
+    println!("  the guard's memory: {:.0} MiB", guard.process.peak_mib());
 }
 
 fn scale() {

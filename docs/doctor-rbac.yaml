@@ -15,7 +15,7 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [list]
-  # Selectors, installed CNIs, and which workloads and nodes are blocked.
+  # Selectors, and which workloads and nodes are blocked.
   - apiGroups: [""]
     resources: [events, namespaces, nodes, pods]
     verbs: [list]
@@ -30,7 +30,7 @@ rules:
   - apiGroups: [apps]
     resources: [daemonsets, replicasets]
     verbs: [list]
-  # Whether webhooks that gate each other would heal.
+  # Which CNI and platform are installed, and whether webhooks that gate each other would heal.
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterrolebindings]
     verbs: [list]

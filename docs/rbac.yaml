@@ -29,20 +29,21 @@ rules:
     resources: [installations]
     resourceNames: [webhook-guard]
     verbs: [get]
-  # To find webhooks without DNS or kube-proxy. It watches only their namespaces.
+  # To find webhooks without DNS or kube-proxy. It watches only their own Services.
   - apiGroups: [""]
     resources: [services]
     verbs: [list, watch]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
-  # To see which CNI is installed, and which entries' selectors could block a cold start.
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list]
+  # The evidence of which CNI and platform are installed.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterrolebindings]
+    verbs: [list, watch]
+  # To see which entries' selectors could block a cold start. It reads only the critical ones and the webhooks' own.
   - apiGroups: [""]
     resources: [namespaces]
-    verbs: [get, list, watch]
+    verbs: [list, watch]
   # For an Event on an object that got in, and that the webhook then denies.
   - apiGroups: [""]
     resources: [events]
@@ -56,23 +57,6 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, mutatingadmissionpolicies]
     verbs: [list, watch]
-  # To find the platform, where its version does not show it.
-  - apiGroups: [rbac.authorization.k8s.io]
-    resources: [clusterrolebindings]
-    resourceNames:
-      - "eks:node-manager"
-      - aks-service-rolebinding
-      - aks-cluster-admin-binding
-      - openshift-dns
-      - k3s-cloud-controller-manager
-      - rke2-cloud-controller-manager
-      - "system:rke2-controller"
-      - ebs-csi-attacher-binding
-      - azuredisk-csi-attacher-binding
-      - csi-attacher-binding
-      - csi-gce-pd-controller-attacher-binding
-      - vsphere-csi-controller-binding
-    verbs: [get]
   # To notice a hang or an error after the handshake.
   - apiGroups: [""]
     resources: [events]

@@ -19,10 +19,6 @@ rules:
   - apiGroups: [apps]
     resources: [deployments, statefulsets]
     verbs: [list]
-  # Which platform this is.
-  - apiGroups: [rbac.authorization.k8s.io]
-    resources: [clusterrolebindings]
-    verbs: [get]
   # These two reach any pod. Only doctor uses them, and it can do without.
   - apiGroups: [""]
     resources: [pods/portforward]

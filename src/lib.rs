@@ -6,6 +6,8 @@
 // Each module uses only those above it, and a test holds that. See docs/architecture.md.
 mod task;
 
+mod clock;
+
 mod text;
 
 mod shell;
@@ -43,6 +45,8 @@ mod proxy;
 mod controller;
 
 mod admin;
+
+mod operations;
 
 mod app;
 

@@ -22,8 +22,7 @@ protect: []
 lifeline: true
 
 # The rights to see whether the apiserver itself can call each webhook: witnesses, its metrics, Events
-# and admission policies; and the ClusterRoleBindings that show a platform. Where null,
-# they come with discovery, a pattern or any name on standby.
+# and admission policies. Where null, they come with discovery, a pattern or any name on standby.
 witness: null
 
 # How long standby stays engaged after the last fault. 2m, where empty.

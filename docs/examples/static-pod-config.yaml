@@ -7,3 +7,5 @@ routes:
     prefix: /gmsa
     # The Service's ClusterIP: a static pod has no cluster DNS.
     backend: {url: "https://10.96.0.20", ca: webhook-ca.crt, serverName: gmsa.gmsa.svc}
+# A static route sees no cluster. Name your CNI if it runs outside kube-system, as in [core, calico].
+critical: {presets: [core, cni]}

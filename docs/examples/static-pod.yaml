@@ -24,6 +24,9 @@ spec:
       # Name the repository that you pushed the image to, or load it into the node's image.
       image: webhook-guard:0.1.0
       args: [serve, --config, /etc/webhook-guard/config.yaml]
+      env:
+        # /status and /bypasses name users and objects. This keeps them off the node's port.
+        - {name: WEBHOOK_GUARD_SOCKET, value: /var/run/webhook-guard/admin/socket}
       livenessProbe:
         httpGet: {host: 127.0.0.1, port: 10690, path: /livez}
         timeoutSeconds: 5
@@ -38,6 +41,9 @@ spec:
         capabilities: {drop: [ALL]}
       volumeMounts:
         - {name: config, mountPath: /etc/webhook-guard, readOnly: true}
+        - {name: socket, mountPath: /var/run/webhook-guard/admin}
   volumes:
+    - name: socket
+      emptyDir: {}
     - name: config
       hostPath: {path: /etc/kubernetes/webhook-guard, type: Directory}

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Status;
+use crate::audit::DenialLoop;
 use crate::audit::record::{Heartbeat, earlier, is_silent};
 
 /// One key of the status ConfigMap, which is its run's id.
@@ -36,6 +37,7 @@ impl Replica {
                 .unwrap_or_default()
         };
         let fits = |text: &String| text.len() <= room.min(MAX_BYTES);
+        status.denial_loops.iter_mut().for_each(DenialLoop::forget_text);
         status.routes.iter_mut().for_each(|route| route.certificate.chain.clear());
         if let Some(whole) = Some(text(Some(&status), false)).filter(fits) {
             return whole;

@@ -22,18 +22,21 @@ const CONNECTION_LIMIT: Duration = Duration::from_secs(60);
 /// After a failed accept: out of descriptors, most likely.
 const PAUSE: Duration = Duration::from_millis(50);
 
-pub async fn serve_port(guard: Arc<Guard>, listener: TcpListener) -> Infallible {
+/// On the host's network, every process on the node is a loopback peer. So a guard that has a socket
+/// shows users and objects only there.
+pub async fn serve_port(guard: Arc<Guard>, listener: TcpListener, has_socket: bool) -> Infallible {
     loop {
         match listener.accept().await {
             Ok((stream, peer)) => {
-                serve_connection(guard.clone(), stream, peer.ip().to_canonical().is_loopback())
+                let is_trusted = !has_socket && peer.ip().to_canonical().is_loopback();
+                serve_connection(guard.clone(), stream, is_trusted)
             }
             Err(_) => tokio::time::sleep(PAUSE).await,
         }
     }
 }
 
-/// Whoever may open the socket's file counts as a loopback peer.
+/// Whoever may open the socket's file sees everything.
 #[cfg(unix)]
 pub async fn serve_socket(guard: Arc<Guard>, listener: tokio::net::UnixListener) -> Infallible {
     loop {
@@ -47,10 +50,10 @@ pub async fn serve_socket(guard: Arc<Guard>, listener: tokio::net::UnixListener)
 fn serve_connection(
     guard: Arc<Guard>,
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    is_local: bool,
+    is_trusted: bool,
 ) {
     let service = hyper::service::service_fn(move |request| {
-        let reply = answer(&guard, request.method(), request.uri().path(), is_local);
+        let reply = answer(&guard, request.method(), request.uri().path(), is_trusted);
         std::future::ready(Ok::<_, Infallible>(reply))
     });
     let mut builder = http1::Builder::new();
@@ -63,7 +66,7 @@ fn serve_connection(
     tokio::spawn(tokio::time::timeout(CONNECTION_LIMIT, connection));
 }
 
-fn answer(guard: &Guard, method: &Method, path: &str, is_local: bool) -> Response<Full<Bytes>> {
+fn answer(guard: &Guard, method: &Method, path: &str, is_trusted: bool) -> Response<Full<Bytes>> {
     const TEXT: &str = "text/plain; charset=utf-8";
     const JSON: &str = "application/json";
     let refuse = |status, message: &str| (status, JSON, reply::status(status, message));
@@ -88,9 +91,9 @@ fn answer(guard: &Guard, method: &Method, path: &str, is_local: bool) -> Respons
             encoded(prometheus::TEXT_FORMAT, metrics(guard).map_err(|error| error.to_string()))
         }
         // These name users and objects.
-        "/status" | "/bypasses" if !is_local => refuse(
+        "/status" | "/bypasses" if !is_trusted => refuse(
             StatusCode::FORBIDDEN,
-            "this is for loopback peers only; use `webhook-guard status --cluster`, or `kubectl exec … -- webhook-guard status`",
+            "this is only for the guard's own socket or, where it has none, for loopback peers; use `webhook-guard status --cluster`, or `kubectl exec … -- webhook-guard status`",
         ),
         "/status" => json(serde_json::to_string(&guard.status())),
         "/bypasses" => json(serde_json::to_string(&guard.proxy.bypasses.list())),
@@ -119,7 +122,7 @@ mod tests {
     use crate::telemetry::Metrics;
 
     #[test]
-    fn only_loopback_peers_see_users_and_objects() {
+    fn only_trusted_peers_see_users_and_objects() {
         let guard = Guard {
             proxy: Arc::new(Proxy::new(&File::default(), Metrics::new().unwrap())),
             listen: File::default().listen.0,
@@ -129,9 +132,9 @@ mod tests {
             record: Default::default(),
             cluster: Default::default(),
         };
-        let statuses = |is_local| {
+        let statuses = |is_trusted| {
             ["/status", "/bypasses", "/metrics", "/readyz"]
-                .map(|path| answer(&guard, &Method::GET, path, is_local).status().as_u16())
+                .map(|path| answer(&guard, &Method::GET, path, is_trusted).status().as_u16())
         };
         assert_eq!(statuses(true), [200; 4]);
         assert_eq!(statuses(false), [403, 403, 200, 200]);

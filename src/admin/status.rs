@@ -14,6 +14,7 @@ use super::idle_overrides;
 use crate::analysis::{Digest, Report};
 use crate::audit::DenialLoop;
 use crate::backend::BackendStatus;
+use crate::clock;
 use crate::controller::ClusterStatus;
 use crate::policy::Override;
 use crate::proxy::{Proxy, ServingStatus};
@@ -80,7 +81,7 @@ impl Guard {
     }
 
     pub fn status(&self) -> Status {
-        let (proxy, now) = (&self.proxy, Timestamp::now());
+        let (proxy, now) = (&self.proxy, clock::now());
         let overrides = proxy.overrides.load();
         let backends = proxy.router.backends();
         let cluster = self.cluster.lock().clone();

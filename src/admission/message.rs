@@ -33,6 +33,37 @@ pub fn denial(message: &str) -> Option<(&str, &str)> {
     Some((entry, text.trim_start_matches([':', ' '])))
 }
 
+/// How the errors start that Go's HTTP client gives before it has read any answer.
+const BEFORE_AN_ANSWER: [&str; 6] =
+    ["dial ", "tls: ", "x509: ", "no endpoints ", "no service port ", "service \""];
+
+/// The message without anything that the webhook sent, which may quote an object.
+pub fn without_answer(message: &str) -> String {
+    // A denial's text may hold anything, even the words of a failed call.
+    let is_denial = message.find(DENIED).is_some_and(|at| !is_failed_call(&message[..at]));
+    let Some(entry) = failed_entry(message).filter(|_| !is_denial) else {
+        let (before, rest) = message.split_at(message.find(DENIED).unwrap_or(0));
+        return format!("{before}{}", rest.split(": ").next().unwrap_or_default());
+    };
+    let cause = failure_of(message, entry).unwrap_or_default();
+    let cause = cause.strip_prefix("failed to call webhook: ").unwrap_or(cause);
+    // Go's HTTP client puts the method and the URL before each of its own errors.
+    let cause = match cause.strip_prefix("Post \"").and_then(|rest| rest.split_once("\": ")) {
+        Some((_, why)) if BEFORE_AN_ANSWER.iter().any(|start| why.starts_with(start)) => {
+            cause.into()
+        }
+        Some((url, why)) => {
+            format!("Post \"{url}\": {}", why.split('"').next().unwrap_or_default())
+        }
+        None if cause.starts_with("could not get REST client") => cause.into(),
+        None if cause.starts_with("context deadline exceeded") => {
+            "context deadline exceeded".into()
+        }
+        None => "it answered with an error, or with no valid review".to_owned(),
+    };
+    format!("{FAILED} \"{entry}\": {cause}")
+}
+
 /// The ValidatingAdmissionPolicy that denied.
 pub fn denying_policy(message: &str) -> Option<&str> {
     let (policy, rest) = message.split_once("ValidatingAdmissionPolicy '")?.1.split_once('\'')?;
@@ -42,4 +73,28 @@ pub fn denying_policy(message: &str) -> Option<&str> {
 /// The apiserver's own limit on a write, which names no webhook.
 pub fn is_timeout(message: &str) -> bool {
     message.contains("request did not complete within")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_that_a_webhook_sent_is_left_and_all_that_tells_of_the_path_is() {
+        let failed =
+            r#"Internal error occurred: failed calling webhook "e": failed to call webhook:"#;
+        for said in [
+            r#"admission webhook "e" denied the request: MARK: failed calling webhook "MARK""#
+                .into(),
+            format!(r#"{failed} an error on the server ("MARK") has prevented the request"#),
+            format!("{failed} MARK"),
+            format!(r#"{failed} Post "https://h/": malformed HTTP response "MARK""#),
+            r#"failed calling webhook "e": received invalid webhook response: got "MARK""#.into(),
+        ] {
+            let left = without_answer(&said);
+            assert!(left.contains(r#"webhook "e""#) && !left.contains("MARK"), "{left}");
+        }
+        let path = r#"Post "https://h/": no endpoints available for service "h""#;
+        assert!(without_answer(&format!("{failed} {path}")).ends_with(path));
+    }
 }

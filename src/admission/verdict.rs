@@ -33,6 +33,7 @@ pub enum Verdict {
 pub struct Denial {
     pub message: String,
     pub reason: String,
+    pub code: i32,
 }
 
 /// A review does not say which kind of webhook it is for, and the two may answer differently.
@@ -244,7 +245,7 @@ impl<'a> Response<'a> {
         match key {
             "message" => set(&mut self.denial.message, value.string()?.map(Cow::into_owned)),
             "reason" => set(&mut self.denial.reason, value.string()?.map(Cow::into_owned)),
-            "code" => drop(value.scalar::<i32>()?),
+            "code" => set(&mut self.denial.code, value.scalar()?),
             "status" | "kind" | "apiVersion" => drop(value.string()?),
             "metadata" | "details" => drop(value.members()?),
             _ => {}

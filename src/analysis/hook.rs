@@ -16,7 +16,6 @@ use crate::model::timeouts::Wait;
 use crate::model::{
     CallTarget, Condition, Configuration, Entry, Key, Object, ServiceRef, Snapshot,
 };
-use crate::policy::presets::InstalledCnis;
 use crate::policy::{Installed, Policy, Rules};
 use crate::text::excerpt;
 
@@ -28,7 +27,7 @@ pub struct Hook {
     pub is_twin: bool,
     /// The requests that our own condition keeps away from it.
     excluded: Option<Rules>,
-    /// Its `namespaceSelector` matches some namespace.
+    /// Its `namespaceSelector` matches some namespace, or may match one that was not read.
     selects_any: bool,
 }
 
@@ -44,8 +43,7 @@ impl Hook {
             snapshot.configurations.values().filter(|c| annotations::original_key(c).is_some());
         let configurations = snapshot.originals().chain(twins.map(|twin| (**twin).clone()));
         // Without a twin there is no record, but the condition may still be the usual one.
-        let none = Installed { cnis: Some(InstalledCnis::new()), ..Installed::default() };
-        let usual = [snapshot.rules(policy), policy.rules(None), policy.rules(Some(&none))];
+        let usual = [snapshot.rules(policy), policy.rules(&Installed::default())];
         let usual = usual.map(|rules| Scope { own_namespace: true, rules, ..Scope::default() });
         let short = usual.clone().map(|scope| Scope { per_entry: true, ..scope });
         let hooks = configurations.flat_map(|configuration| {
@@ -83,7 +81,12 @@ impl Hook {
                     .split_whitespace()
                     .eq(conditions::unsigned(live).split_whitespace())
             };
-            Some(scopes.iter().find(is_it)?.rules_for(&entry.client_config))
+            let scope = scopes.iter().find(is_it)?;
+            let mut rules = scope.rules_for(&entry.client_config);
+            let awaited = scope.awaited.iter();
+            let bound = awaited.filter(|it| snapshot.installed.namespaces.contains(&it.namespace));
+            rules.list.extend(bound.flat_map(|awaited| awaited.rules.list.clone()));
+            Some(rules)
         });
         let selector = &matcher.namespace_selector;
         let mut selected = snapshot.namespaces.iter().filter(|(name, namespace)| {
@@ -94,7 +97,8 @@ impl Hook {
             }
         });
         let selects_default = selector.matches(&snapshot.labels_of("default"));
-        let selects_any = selects_default || selected.next().is_some();
+        let is_any_unseen = snapshot.is_live && !snapshot.has_all_namespaces;
+        let selects_any = is_any_unseen || selects_default || selected.next().is_some();
         Self {
             object: (&configuration.key).into(),
             phase: configuration.key.phase,

@@ -54,7 +54,6 @@ pub struct Criteria {
     pub has_config: bool,
     /// What that config protects, to be taken as in force.
     pub coverage: Option<Coverage>,
-    pub has_static_routes: bool,
     pub expiry_window: Duration,
     pub commands: Commands,
 }

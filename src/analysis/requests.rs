@@ -8,7 +8,8 @@ use serde::Deserialize;
 use crate::admission::{Envelope, Operation};
 use crate::model::Snapshot;
 use crate::model::matching::{Attributes, OperationRule, split_subresource};
-use crate::policy::{Pattern, Patterns, Policy, Rule, Rules, platforms};
+use crate::policy::builtin::PLATFORMS;
+use crate::policy::{Pattern, Patterns, Policy, Rule, Rules};
 use crate::text::embedded;
 
 #[derive(Clone)]
@@ -62,7 +63,7 @@ pub fn critical(
 /// What the cluster's platforms write, under their own names, so that a node can join.
 pub fn of_platforms(snapshot: &Snapshot) -> Vec<Request> {
     let mut requests = Vec::new();
-    for platform in platforms::ALL.iter().filter(|it| snapshot.platforms.names.contains(&it.name)) {
+    for platform in PLATFORMS.iter().filter(|it| snapshot.installed.platforms.contains(&it.name)) {
         let rules = platform.rules.iter().filter(|rule| rule.resources.is_some());
         for request in rules.flat_map(|rule| of_rule(rule, &BTreeSet::new())) {
             let why = format!("add a node on {}", platform.name);
@@ -211,7 +212,7 @@ mod tests {
 
     #[test]
     fn the_presets_call_every_listed_request_critical() {
-        let rules = Critical::default().rules(None);
+        let rules = Critical::default().rules(&crate::policy::Installed::everything());
         let namespaces = ["kube-system".into()].into();
         let requests: Vec<_> = LISTED.iter().flat_map(|l| l.requests(&namespaces)).collect();
         assert!(!requests.is_empty());

@@ -9,7 +9,7 @@ use super::hook::Hook;
 use super::start::{self, Write};
 use crate::admission::Phase;
 use crate::model::coverage::Coverage;
-use crate::model::objects::{Pod, Service, Workload};
+use crate::model::objects::Pod;
 use crate::model::record::Starting;
 use crate::model::selector::Labels;
 use crate::model::{Configuration, ServiceRef, Snapshot};
@@ -77,7 +77,7 @@ impl Rings {
         links.map(|gated| &gated.service).unique_by(|service| service.id())
     }
 
-    /// For `Scope::starting`. `bound` holds the Services for which [`is_bound`] holds.
+    /// For `Scope::starting`. `bound` is as from [`Self::bound_in`].
     pub fn starting(
         &self,
         original: &Configuration,
@@ -102,33 +102,21 @@ impl Rings {
         services.filter(|service| has_no_pod(service)).map(namespaces).collect()
     }
 
-    /// Those of [`Self::unvouched`] for which [`is_bound`] holds.
+    /// Those of [`Self::unvouched`] whose pods' account a ClusterRoleBinding names.
     pub fn bound_in(&self, snapshot: &Snapshot) -> BTreeSet<String> {
-        let holds = |reference: &&ServiceRef| {
+        let is_bound = |reference: &&ServiceRef| {
             let service = snapshot.backend(reference).and_then(|backend| backend.service.as_ref());
-            service.is_some_and(|it| {
-                is_bound(reference, it, &snapshot.workloads, &snapshot.bound_accounts)
+            let namespace = &reference.namespace;
+            // A chart's output may leave the namespace to the installer.
+            let nearby = snapshot
+                .workloads
+                .iter()
+                .filter(|it| ["", namespace].contains(&&*it.metadata.namespace));
+            let mut accounts = nearby.filter_map(|it| it.account_behind(&service?.spec.selector));
+            accounts.any(|name| {
+                snapshot.evidence.bound_accounts.contains(&(namespace.clone(), name.into()))
             })
         };
-        self.unvouched().filter(holds).map(ServiceRef::id).collect()
+        self.unvouched().filter(is_bound).map(ServiceRef::id).collect()
     }
-}
-
-/// Whether a ClusterRoleBinding, which only an administrator can write, names the account of this Service's pods.
-pub fn is_bound<'a>(
-    reference: &ServiceRef,
-    service: &Service,
-    workloads: impl IntoIterator<Item = &'a Workload>,
-    bound_accounts: &BTreeSet<(String, String)>,
-) -> bool {
-    workloads.into_iter().any(|Workload { metadata, spec, .. }| {
-        let account = match &*spec.template.spec.service_account_name {
-            "" => "default",
-            name => name,
-        };
-        // A chart's output may leave the namespace to the installer.
-        ["", &reference.namespace].contains(&&*metadata.namespace)
-            && service.selects(&spec.template.metadata.labels)
-            && bound_accounts.contains(&(reference.namespace.clone(), account.into()))
-    })
 }

@@ -99,13 +99,13 @@ fn risky(context: &Context<'_>, hooks: &[&Hook]) -> BTreeSet<Key> {
 }
 
 fn lifelines(context: &Context<'_>, hooks: &[&Hook], coverage: &Coverage) -> BTreeMap<Key, Need> {
-    let (snapshot, installed) = (context.snapshot, context.snapshot.installed());
-    let usual = coverage.policy.lifeline(Some(&installed));
+    let (snapshot, installed) = (context.snapshot, &context.snapshot.installed);
+    let usual = coverage.policy.lifeline(installed);
     let has_own_rules =
         |name: &&String| coverage.named(name).is_some_and(|named| named.critical.is_some());
     let names = hooks.iter().map(|hook| &hook.object.name).filter(has_own_rules);
     let own =
-        BTreeMap::from_iter(names.map(|name| (name, coverage.lifeline_rules(name, &installed))));
+        BTreeMap::from_iter(names.map(|name| (name, coverage.lifeline_rules(name, installed))));
     // Naming a webhook says that system pods may opt in to its objectSelector.
     let selects_object = |hook: &Hook| {
         coverage.named(&hook.object.name).is_some()

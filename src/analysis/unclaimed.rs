@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Code, Context, Finding, Severity, grouped};
 use crate::model::Object;
-use crate::policy::presets::claimable;
+use crate::policy::installed::claimable;
 use crate::shell::shell_word;
 use crate::text::first_few;
 
@@ -18,19 +18,16 @@ pub fn namespaces(context: &Context<'_>) -> Option<Finding> {
             original.entries.iter().map(|e| record.settings.scope.rules_for(&e.client_config));
         trusting.extend(rules.map(|rules| (Some(Object::from(&original.key)), rules)));
     }
-    match context.criteria {
-        // A static route knows no cluster, so its `cni` does not narrow.
-        criteria if criteria.has_static_routes => {
-            trusting.push((None, criteria.policy.rules(None)))
-        }
-        criteria if criteria.has_config => trusting.push((None, context.rules.clone())),
-        _ => {}
+    if context.criteria.has_config {
+        trusting.push((None, context.rules.clone()));
     }
+    let is_open = |name: &&str| {
+        !snapshot.namespaces.contains_key(*name) && !snapshot.installed.reserves(name)
+    };
     let (mut absent, mut configurations) = (BTreeMap::new(), Vec::new());
     for (object, rules) in trusting.iter().filter(|_| snapshot.has_all_namespaces) {
         for rule in &rules.list {
-            for namespace in claimable(rule).filter(|name| !snapshot.namespaces.contains_key(*name))
-            {
+            for namespace in claimable(rule).filter(is_open) {
                 absent.entry(namespace).or_insert(rule.name.as_str());
                 configurations.extend(object.clone());
             }
@@ -54,7 +51,7 @@ pub fn namespaces(context: &Context<'_>) -> Option<Finding> {
             .evidence(by_rule.into_iter().map(|(rule, names)| format!("the rule {rule}: {}", first_few(names, 8))))
             .consequences(["whoever may create namespaces can claim it, and get past a webhook that is down".into()])
             .cure(
-                "Name only your own CNI in critical.presets and drop the rules you do not need, or claim each yourself:",
+                "Drop the rule, the named preset or the leftover ClusterRoleBinding that makes it trusted. Or create it yourself:",
                 creatable.map(create),
             ),
     )

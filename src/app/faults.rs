@@ -1,22 +1,28 @@
 //! What counts as an outage in the record, from the guard's view and the apiserver's. No I/O.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
+use itertools::Itertools;
 use jiff::Timestamp;
 
 use crate::audit::outages::Fault;
 use crate::audit::record::{earlier, later};
 use crate::audit::webhook_of;
+use crate::backend::Failure;
 use crate::controller::{ClusterStatus, View};
+use crate::telemetry::Reason;
 
 pub struct FaultWatch {
     started: Timestamp,
     was_reached: bool,
 }
 
-/// A route, why it fails, and since when.
-pub type Down = (String, String, Timestamp);
+/// A route that the guard itself finds down.
+pub struct Down {
+    pub route: String,
+    pub failure: Failure,
+    pub since: Timestamp,
+}
 
 /// How late a lost canary can show that the apiserver does not reach the guard.
 const CANARY_LAG: Duration = Duration::from_secs(15);
@@ -26,33 +32,31 @@ impl FaultWatch {
         Self { started, was_reached: false }
     }
 
-    /// By webhook, given the routes that the guard itself finds `down`. The apiserver's count of failed
-    /// calls is no outage, since a tenant can raise it.
-    pub fn webhooks(
-        mut down: Vec<Down>,
-        cluster: &ClusterStatus,
-        now: Timestamp,
-    ) -> BTreeMap<String, Fault> {
-        let seen_as = |state| {
-            let views = cluster.apiserver.iter().filter(move |it| it.state == state);
-            views.map(move |it| (it.route.clone(), it.cause.clone().unwrap_or_default(), now))
-        };
-        let is_engaged = |route: &str| {
-            cluster.protection.iter().any(|it| it.engaged && it.configuration == webhook_of(route))
+    /// One for each webhook and cause. The apiserver's count of failed calls is no outage, since a
+    /// tenant can raise it.
+    pub fn webhooks(down: Vec<Down>, cluster: &ClusterStatus, now: Timestamp) -> Vec<Fault> {
+        let seen_as = |state| cluster.apiserver.iter().filter(move |view| view.state == state);
+        let fault = |route: &str, since, why, reason| {
+            let webhook = webhook_of(route).to_owned();
+            let is_engaged =
+                cluster.protection.iter().any(|it| it.engaged && it.configuration == webhook);
+            Fault { webhook, since, why, reason, is_engaged }
         };
         // A webhook that only the apiserver can call is working.
-        down.retain(|it| seen_as(View::Alone).all(|alone| alone.0 != it.0));
-        down.extend(seen_as(View::Unreachable));
-        let mut faults = BTreeMap::new();
-        for (route, why, since) in down {
-            let fault = Fault { since, why, is_engaged: is_engaged(&route) };
-            faults.entry(webhook_of(&route).into()).or_insert(fault);
+        let down = down.iter().filter(|it| seen_as(View::Alone).all(|view| view.route != it.route));
+        let mut faults = Vec::from_iter(down.map(|Down { route, failure, since }| {
+            fault(route, *since, failure.to_string(), Some(kind(failure)))
+        }));
+        for view in seen_as(View::Unreachable) {
+            if faults.iter().all(|known| known.webhook != webhook_of(&view.route)) {
+                faults.push(fault(&view.route, now, view.cause.clone().unwrap_or_default(), None));
+            }
         }
-        faults
+        faults.into_iter().unique_by(|it| (it.webhook.clone(), it.reason.clone())).collect()
     }
 
-    /// That of the path from the apiserver to the guard.
-    pub fn unreached(&mut self, cluster: &ClusterStatus, now: Timestamp) -> Option<Fault> {
+    /// Since when the apiserver has not reached the guard.
+    pub fn unreached(&mut self, cluster: &ClusterStatus, now: Timestamp) -> Option<Timestamp> {
         self.was_reached |= cluster.reachable == Some(true);
         let since = if self.was_reached {
             earlier(now, CANARY_LAG)
@@ -61,8 +65,18 @@ impl FaultWatch {
             Some(self.started).filter(|it| now > later(*it, 2 * CANARY_LAG))?
         };
         let is_lost = cluster.reachable == Some(false) && !cluster.released;
-        is_lost.then_some(Fault { since, why: String::new(), is_engaged: false })
+        is_lost.then_some(since)
     }
+}
+
+fn kind(failure: &Failure) -> String {
+    match failure.reason() {
+        // A pod that is killed resets its connections, and then refuses new ones.
+        Reason::Reset => Reason::Connect,
+        reason => reason,
+    }
+    .as_ref()
+    .into()
 }
 
 #[cfg(test)]
@@ -90,20 +104,21 @@ mod tests {
             (true, "failing", true, true),
             (false, "unreachable", false, true),
         ] {
-            let down = Vec::from_iter(
-                is_down.then(|| ("hook/validating/e".into(), "refused".into(), at(1))),
-            );
+            let down = Vec::from_iter(is_down.then(|| Down {
+                route: "hook/validating/e".into(),
+                failure: Failure::TooLarge,
+                since: at(1),
+            }));
             let faults = FaultWatch::webhooks(down, &cluster(view, engaged, true), at(2));
-            assert_eq!(faults.contains_key("hook"), is_outage, "{is_down} {view} {engaged}");
+            assert_eq!(faults.len(), usize::from(is_outage), "{is_down} {view} {engaged}");
         }
     }
 
     #[test]
     fn a_start_is_no_loss_of_reach_unless_it_lasts() {
         let mut watch = FaultWatch::new(at(0));
-        let mut since = |reachable, now| {
-            watch.unreached(&cluster("reaches", false, reachable), at(now)).map(|it| it.since)
-        };
+        let mut since =
+            |reachable, now| watch.unreached(&cluster("reaches", false, reachable), at(now));
         let seen = [since(false, 3), since(false, 31), since(true, 40), since(false, 100)];
         assert_eq!(seen, [None, Some(at(0)), None, Some(at(85))]);
     }

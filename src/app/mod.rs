@@ -1,13 +1,12 @@
 //! Wires a guard together, and runs it until it is told to stop.
 
-pub mod doctor;
+mod doctor_timer;
 mod faults;
 mod live_bundles;
 mod recorder;
 mod reload;
 #[cfg(unix)]
 pub mod socket;
-pub mod trials;
 mod wiring;
 
 use std::convert::Infallible;
@@ -24,6 +23,7 @@ use self::recorder::Recorder;
 use self::reload::Reloader;
 use self::wiring::Wiring;
 use crate::admin::{self, Guard};
+use crate::clock;
 use crate::config::{ConfigError, Loader, Source};
 use crate::controller::ClusterStatus;
 use crate::k8s::{Access, ApiError};
@@ -99,7 +99,10 @@ impl App {
         let rechecks =
             async move { proxy.bypasses.run_rechecks(|route| proxy.router.backend(route)).await };
         let tasks = vec![
-            task::spawn("admin port", serve_admin(guard.clone(), admin, admin_address)),
+            task::spawn(
+                "admin port",
+                serve_admin(guard.clone(), admin, admin_address, own_socket.is_some()),
+            ),
             task::spawn("reload", reloader.run()),
             task::spawn("rechecks", rechecks),
             task::spawn("housekeeping", keep_house(guard.proxy.clone())),
@@ -158,13 +161,14 @@ async fn serve_admin(
     guard: Arc<Guard>,
     mut listener: Option<TcpListener>,
     address: SocketAddr,
+    has_socket: bool,
 ) -> Infallible {
     if listener.is_none() {
         tracing::info!(admin = %address, "the admin port is in use; waiting to take it over");
     }
     loop {
         if let Some(listener) = listener {
-            return admin::serve_port(guard, listener).await;
+            return admin::serve_port(guard, listener, has_socket).await;
         }
         tokio::time::sleep(Duration::from_millis(250)).await;
         listener = listen(address, false).ok();
@@ -176,7 +180,7 @@ async fn keep_house(proxy: Arc<Proxy>) -> Infallible {
     let (mut reported, mut seconds) = (Vec::new(), 0_u64);
     loop {
         let mut expired = Vec::clone(&proxy.overrides.load());
-        expired.retain(|it| it.is_expired(jiff::Timestamp::now()));
+        expired.retain(|it| it.is_expired(clock::now()));
         for new in expired.iter().filter(|it| !reported.contains(*it)) {
             tracing::warn!(name = %crate::text::printable(&new.name), expires = %new.expires, "an override has expired, and admits nothing; remove it from the config");
         }

@@ -12,13 +12,14 @@ use serde_json::json;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::faults::FaultWatch;
+use super::faults::{Down, FaultWatch};
 use crate::admin::replicas::Replica;
 use crate::admin::{Guard, RecordStatus};
 use crate::audit::Listing;
 use crate::audit::outages::Fault;
-use crate::audit::record::{HEARTBEAT, Heartbeat, Record, Run, earlier, later};
+use crate::audit::record::{HEARTBEAT, Heartbeat, Record, Run, earlier};
 use crate::audit::store::{self, Home, OwnWrites};
+use crate::clock;
 use crate::config::{Cluster, Recording};
 use crate::k8s::{ApiError, events, list_configurations, raw};
 use crate::task::{self, Task};
@@ -35,7 +36,6 @@ pub struct Recorder {
     /// The earliest start of the next write, to either ConfigMap.
     next_turn: Mutex<Instant>,
     has_news: Notify,
-    began: (Instant, Timestamp),
 }
 
 const PACE: Duration = Duration::from_secs(2);
@@ -63,7 +63,6 @@ impl Recorder {
             silent,
             next_turn,
             has_news,
-            began: (Instant::now(), Timestamp::now()),
         }
     }
 
@@ -123,7 +122,7 @@ impl Recorder {
         while !self.guard.is_ready() {
             sleep(TICK / 10).await;
         }
-        let started = Timestamp::now();
+        let started = clock::now();
         self.run.lock().started = started;
         let mut watch = FaultWatch::new(started);
         loop {
@@ -137,16 +136,15 @@ impl Recorder {
     /// Says whether an outage has begun, changed or ended.
     fn observe(&self, watch: &mut FaultWatch) -> bool {
         let backends = self.guard.proxy.router.backends();
-        let now = Timestamp::now();
-        let down = backends.iter().filter_map(|it| {
-            it.fault().map(|(why, since)| (it.route().name.clone(), why.to_string(), since))
+        let now = clock::now();
+        let down = backends.iter().filter_map(|backend| {
+            let (failure, since) = backend.fault()?;
+            Some(Down { route: backend.route().name.clone(), failure, since })
         });
         let (down, cluster) = (down.collect(), self.guard.cluster.lock());
         let Some(cluster) = &*cluster else { return false };
-        let unreached = watch.unreached(cluster, now).map(|it| (String::new(), it));
-        let gap = |name: &String, since| {
-            (name.clone(), Fault { since, why: String::new(), is_engaged: false })
-        };
+        let unreached = watch.unreached(cluster, now).map(|since| Fault::span("", since));
+        let gap = |name: &String, since| Fault::span(name, since);
         let failed_open = cluster.gaps.failed_open.iter().map(|(name, since)| gap(name, *since));
         let copied = cluster.gaps.copied.iter().map(|policy| gap(policy, earlier(now, 2 * TICK)));
         let mut run = self.run.lock();
@@ -183,11 +181,9 @@ impl Recorder {
         // Read first, so that it never claims more than the ledger's copy holds.
         let revision = self.revision();
         let Listing { bypasses, dropped } = self.guard.proxy.bypasses.list();
-        let (now, silent) = (Timestamp::now(), self.silent.lock().clone());
+        let (now, silent) = (clock::now(), self.silent.lock().clone());
         let own = Run { seen: now, revision, bypasses, dropped, ..self.run.lock().clone() };
-        // A clock that jumps ahead must not expire the record.
-        let steady_now = now.min(later(self.began.1, self.began.0.elapsed()));
-        let cutoff = earlier(steady_now, self.settings.lock().retention.0);
+        let cutoff = earlier(now, self.settings.lock().retention.0);
         let was_saved = self.guard.record.lock().iter().any(|it| it.saved_at.is_some());
         let refresh = |record: &mut Record| {
             if was_saved && record.runs.iter().all(|it| it.id != own.id) {
@@ -212,7 +208,7 @@ impl Recorder {
     }
 
     fn publish(&self, result: Result<Record, store::Error>) {
-        let (mut status, now) = (self.guard.record.lock(), Timestamp::now());
+        let (mut status, now) = (self.guard.record.lock(), clock::now());
         let status: &mut RecordStatus = status.get_or_insert_default();
         let shown = self.home.shown(&self.home.record_name());
         let problem = result
@@ -257,18 +253,15 @@ impl Recorder {
         let mut stored = self.home.read(&self.client, self.home.status_name()).await?;
         let Run { id, pod, started, .. } = self.run.lock().clone();
         stored.data.remove(&id);
-        *self.silent.lock() = Replica::prune(&mut stored.data, Timestamp::now());
+        *self.silent.lock() = Replica::prune(&mut stored.data, clock::now());
         let status = self.guard.status();
         let unsaved = status
             .record
             .as_ref()
             .filter(|it| it.problem.is_some())
             .map(|it| it.saved_at.unwrap_or(started));
-        let text = Replica::encode(
-            &Heartbeat { pod, seen: Timestamp::now(), unsaved },
-            status,
-            stored.room(),
-        );
+        let text =
+            Replica::encode(&Heartbeat { pod, seen: clock::now(), unsaved }, status, stored.room());
         stored.data.insert(id, text);
         stored.write(&self.client).await
     }

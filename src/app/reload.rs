@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::doctor::Timer;
+use super::doctor_timer::Timer;
 use super::recorder::Recorder;
 use super::wiring::Wiring;
 use super::{AppError, live_bundles};

@@ -10,7 +10,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use arc_swap::ArcSwapOption;
-use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::AuditedRequest;
@@ -19,9 +18,10 @@ use super::ledger::{Class, Entry, Key, Ledger, Listing, Recheck};
 use super::log::BypassLog;
 use super::recheck::RecheckQueue;
 use super::store::OwnWrites;
-use super::subject::{MAX_NAME, denial_text};
+use super::subject::{MAX_NAME, denial_note, entry_of};
 use crate::admission::{Denial, Envelope, ObjectName, Verdict};
 use crate::backend::{Backend, Failure};
+use crate::clock;
 use crate::config::Rechecks;
 use crate::telemetry::{Outcome, RecheckResult};
 use crate::text::excerpt;
@@ -53,7 +53,6 @@ pub struct Ticket {
     partition: usize,
     key: Key,
     count: u64,
-    is_sensitive: bool,
 }
 
 struct Partition {
@@ -102,12 +101,11 @@ impl Bypasses {
         ledger.fold(&key, &mut entry);
         log.write(&entry, now);
         let count = entry.count;
-        let is_sensitive = event.request.envelope.is_sensitive();
         if let Some(evicted) = ledger.insert(key.clone(), entry) {
             rechecks.remove(&evicted);
         }
         self.changes.fetch_add(1, Relaxed);
-        Ticket { partition, key, count, is_sensitive }
+        Ticket { partition, key, count }
     }
 
     /// Settles it, counts the result, and flags the object in `review` where the webhook objects.
@@ -129,9 +127,10 @@ impl Bypasses {
             }
             Verdict::Allowed { mutated: false } => (RecheckResult::Allowed, None),
             Verdict::Allowed { mutated: true } => (RecheckResult::Mutated, None),
-            Verdict::Denied(denial) => {
-                (RecheckResult::Denied, Some(denial_text(denial, ticket.is_sensitive)))
-            }
+            Verdict::Denied(denial) => (
+                RecheckResult::Denied,
+                Some(denial_note(entry_of(&ticket.key.0.route), denial.code)),
+            ),
             Verdict::Unread => {
                 (RecheckResult::Unknown, Some("the guard cannot read the webhook's answer".into()))
             }
@@ -174,13 +173,13 @@ impl Bypasses {
 impl BypassEvent<'_> {
     fn entry(&self) -> Entry {
         let AuditedRequest { envelope, call, .. } = self.request;
-        let now = Timestamp::now();
+        let now = clock::now();
         let (outcome, rule, cause) = match self.grounds {
             Grounds::Failure { rule, failure } => {
                 (Outcome::Bypassed, rule, excerpt(&failure.to_string(), 1024))
             }
             Grounds::Override { name, denial } => {
-                (Outcome::Overridden, name, denial_text(denial, envelope.is_sensitive()))
+                (Outcome::Overridden, name, denial_note(entry_of(self.request.route), denial.code))
             }
         };
         let subject = match envelope.name.as_str() {
@@ -289,7 +288,10 @@ mod tests {
             Some(RecheckResult::Allowed)
         );
         assert_eq!(bypasses.list().bypasses[0].count, 2);
-        assert_eq!(recheck_of(&bypasses, "p").unwrap().detail.as_deref(), Some(r"no\u{1b}"));
+        assert_eq!(
+            recheck_of(&bypasses, "p").unwrap().detail.as_deref(),
+            Some("r answered with code 400")
+        );
         assert!(next(&bypasses).is_none());
     }
 

@@ -1,6 +1,5 @@
 //! An Event on each object that got in, and that the webhook would have denied or changed.
 
-use jiff::Timestamp;
 use kube::Client;
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -8,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Recheck, Subject};
 use crate::admission::parse_review;
+use crate::clock;
 use crate::k8s::{ApiError, events};
 use crate::telemetry::RecheckResult;
 use crate::text::{digest, excerpt};
@@ -60,6 +60,11 @@ impl Flag {
         })
     }
 
+    /// The same for two flags that say the same of one object.
+    pub fn identity(&self) -> String {
+        format!("{} {}", self.reason, self.object)
+    }
+
     pub fn of_object(subject: &Subject, recheck: &Recheck, object: &Value) -> Option<Self> {
         Self::new(subject, recheck, || Head::deserialize(object).ok())
     }
@@ -68,7 +73,10 @@ impl Flag {
         let (reason, verdict) = match recheck.result? {
             RecheckResult::Denied => (
                 "BypassDenied",
-                format!("denies it: {}", recheck.detail.as_deref().unwrap_or_default()),
+                format!(
+                    "denies it ({}). `webhook-guard report --recheck` shows why",
+                    recheck.detail.as_deref().unwrap_or_default()
+                ),
             ),
             RecheckResult::Mutated => ("BypassMutated", "would have changed it".into()),
             RecheckResult::Allowed | RecheckResult::Unknown => return None,
@@ -97,7 +105,7 @@ impl Flag {
     pub async fn raise(&self, client: &Client) -> Result<(), ApiError> {
         let Self { reason, message, object } = self;
         // An Event lasts an hour, and until then the same news has the same name.
-        let id = digest(&format!("{object} {message} {}", Timestamp::now().as_second() / 3600), 20);
+        let id = digest(&format!("{object} {message} {}", clock::now().as_second() / 3600), 20);
         let event = json!({"involvedObject": object, "type": "Warning", "reason": reason, "message": message, "action": "Recheck"});
         events::create(client, &id, event).await
     }

@@ -27,7 +27,7 @@ pub struct Entry {
     pub count: u64,
     /// The critical rule, or the override.
     pub rule: String,
-    /// Why the webhook failed, or the denial that was overridden.
+    /// Why the webhook failed, or the code of the denial that was overridden.
     pub cause: String,
     /// None where there is nothing to recheck.
     pub recheck: Option<Recheck>,
@@ -50,7 +50,7 @@ pub enum Class {
 pub struct Recheck {
     /// `null` while it is pending.
     pub result: Option<RecheckResult>,
-    /// The denial's text, or why the result is unknown.
+    /// Who denied it and with which code, or why the result is unknown.
     pub detail: Option<String>,
     /// When `report --recheck` asked about the live object.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -6,11 +6,12 @@ use kube::Client;
 use serde_json::Value;
 
 use super::flags::Flag;
-use super::subject::MAX_TEXT;
+use super::subject::{MAX_TEXT, denial_note, entry_of};
 use super::{Class, Entry, Recheck, Subject};
 use crate::admission::message;
 use crate::admission::reply::{BYPASSED, OVERRIDDEN};
 use crate::admission::{Envelope, Operation};
+use crate::clock;
 use crate::k8s::{ApiError, raw};
 use crate::model;
 use crate::model::conditions::is_guards;
@@ -43,33 +44,75 @@ pub fn applies_to(entry: &Entry) -> bool {
         && (entry.class != Class::Routine || resource == "pods")
 }
 
-/// `webhook` is the entry to ask, or why an admitted dry run would not show that it was asked.
-pub async fn ask(
-    client: &Client,
-    entry: &Entry,
-    webhook: Result<&model::Entry, &str>,
-) -> (Recheck, Option<Flag>) {
-    let subject = &entry.subject;
+/// One object, and the entries that it may have skipped.
+pub struct Question<'a> {
+    pub subject: Subject,
+    /// When it was first and last written.
+    pub written: (Timestamp, Timestamp),
+    /// By route: the entry, or why an admitted dry run would not show that it was asked.
+    pub webhooks: Vec<(String, Result<&'a model::Entry, &'static str>)>,
+}
+
+pub struct Answer {
+    /// It holds nothing that the webhook said.
+    pub recheck: Recheck,
+    /// It may quote the object, so it is only for the person who asked.
+    pub denial_text: Option<String>,
+    pub flag: Option<Flag>,
+}
+
+impl Answer {
+    /// For the person who asked, and never to be stored.
+    pub fn shown(&self) -> Recheck {
+        let detail = self.denial_text.clone().or(self.recheck.detail.clone());
+        Recheck { detail, ..self.recheck.clone() }
+    }
+}
+
+impl Question<'_> {
+    fn routes(&self) -> impl Iterator<Item = &str> {
+        self.webhooks.iter().map(|(route, _)| route.as_str())
+    }
+
+    fn has_entry(&self, name: &str) -> bool {
+        self.routes().any(|route| [name, original_name(name)].contains(&entry_of(route)))
+    }
+
+    fn is_mutating(&self) -> bool {
+        self.routes().any(|route| route.split('/').nth(1) == Some("mutating"))
+    }
+}
+
+pub async fn ask(client: &Client, question: &Question<'_>) -> Answer {
+    let subject = &question.subject;
     let asking = async {
         if Envelope::sample("", subject.operation, &subject.resource, "").is_sensitive() {
             return Err("the bodies of Secrets, tokens and reviews are never read".into());
         }
-        let (collection, live) = find(client, entry).await.map_err(|error| match error {
+        let (collection, live) = find(client, question).await.map_err(|error| match error {
             ApiError::NotFound(_) => "the object no longer exists".into(),
             error => error.to_string(),
         })?;
-        let (method, path, sent) = request(subject, collection, &live);
+        let (method, path, sent) = request(question, collection, &live);
         let answer =
             raw::dry_run(client, method, &path, &sent).await.map_err(|it| it.to_string())?;
-        let doubt = match webhook {
-            Ok(webhook) => unselected(client, subject, webhook, &live).await,
-            Err(doubt) => Some(doubt),
-        };
-        Ok::<_, String>((judge(subject, &sent, &answer, doubt), live))
+        let mut doubt = None;
+        for (_, webhook) in &question.webhooks {
+            doubt = match webhook {
+                _ if doubt.is_some() => break,
+                Ok(webhook) => unselected(client, subject, webhook, &live).await,
+                Err(doubt) => Some(*doubt),
+            };
+        }
+        let recheck = judge(question, &sent, &answer, doubt);
+        let said = answer.body()["message"].as_str().filter(|_| recheck.is_denial());
+        let text = said.map(|said| message::denial(said).map_or(said, |(_, text)| text));
+        Ok::<_, String>((recheck, text.map(|text| excerpt(text, MAX_TEXT)), live))
     };
-    let (recheck, live) = asking.await.unwrap_or_else(|why| (Recheck::unknown(why), Value::Null));
+    let (recheck, denial_text, live) =
+        asking.await.unwrap_or_else(|why| (Recheck::unknown(why), None, Value::Null));
     let flag = Flag::of_object(subject, &recheck, &live);
-    (Recheck { live: Some(Timestamp::now()), ..recheck }, flag)
+    Answer { recheck: Recheck { live: Some(clock::now()), ..recheck }, denial_text, flag }
 }
 
 /// Whoever made the object may since have labelled it out of the webhook's sight.
@@ -101,18 +144,12 @@ async fn unselected(
 }
 
 /// Its collection's path, and the object. For a generated name, the last one that was made at the time.
-async fn find(
-    client: &Client,
-    Entry { subject, first, last, .. }: &Entry,
-) -> Result<(String, Value), ApiError> {
-    let group = match subject.resource.split_once('.') {
-        Some((_, group)) => raw::get(client, &format!("/apis/{}", raw::segment(group))).await?,
-        None => Value::Null,
-    };
-    let version = group["preferredVersion"]["version"].as_str().unwrap_or("v1");
-    let collection = raw::collection_at(version, &subject.resource, &subject.namespace);
+async fn find(client: &Client, question: &Question<'_>) -> Result<(String, Value), ApiError> {
+    let Question { subject, written: (first, last), .. } = question;
+    let collection =
+        raw::preferred_collection(client, &subject.resource, &subject.namespace).await?;
     // An object gets its creation time after the mutating webhooks, which may take the whole 34s.
-    let end = last.as_second() + if is_mutating(subject) { 34 } else { CLOCK_SKEW };
+    let end = last.as_second() + if question.is_mutating() { 34 } else { CLOCK_SKEW };
     let created =
         |it: &Value| Some(it["creationTimestamp"].as_str()?.parse::<Timestamp>().ok()?.as_second());
     let mut name = subject.name.clone();
@@ -136,7 +173,8 @@ async fn find(
 
 /// The same operation again. The apiserver finds that a name is taken only after admission, so a
 /// verdict needs no other name; but the mutated object comes back only under a free one.
-fn request(subject: &Subject, collection: String, live: &Value) -> (Method, String, Value) {
+fn request(question: &Question<'_>, collection: String, live: &Value) -> (Method, String, Value) {
+    let subject = &question.subject;
     let mut object = live.clone();
     let name = live["metadata"]["name"].as_str().unwrap_or_default();
     if subject.operation == Operation::Update {
@@ -144,7 +182,7 @@ fn request(subject: &Subject, collection: String, live: &Value) -> (Method, Stri
     }
     if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
         metadata.retain(|key, _| !SERVER_SET.contains(&key.as_str()));
-        if is_mutating(subject) {
+        if question.is_mutating() {
             let stem = name[..name.floor_char_boundary(44)].trim_end_matches(['-', '.']);
             metadata.insert("name".into(), format!("{stem}-recheck").into());
         }
@@ -178,15 +216,15 @@ fn remove_keys(value: &mut Value, keys: &[&str]) {
 }
 
 fn judge(
-    subject: &Subject,
+    question: &Question<'_>,
     sent: &Value,
     answer: &http::Response<Value>,
     doubt: Option<&str>,
 ) -> Recheck {
+    let subject = &question.subject;
     let known = |result, detail| Recheck { result: Some(result), detail, live: None };
     let (body, status) = (answer.body(), answer.status());
     let message = body["message"].as_str().filter(|_| !status.is_success()).unwrap_or_default();
-    let bypassed = format!("{PREFIX} {BYPASSED} {} ", subject.route);
     let warns = |text: &str| {
         answer
             .headers()
@@ -194,6 +232,8 @@ fn judge(
             .iter()
             .any(|it| String::from_utf8_lossy(it.as_bytes()).contains(text))
     };
+    let is_bypassed =
+        question.routes().any(|route| warns(&format!("{PREFIX} {BYPASSED} {route} ")));
     let is_admitted = status.is_success() || body["reason"] == "AlreadyExists";
     let content = |it: &Value| {
         let mut it = it.clone();
@@ -209,8 +249,9 @@ fn judge(
         )
     };
     match message::denial(message) {
-        Some((by, text)) if is_own_entry(subject, by) => {
-            known(RecheckResult::Denied, Some(excerpt(text, MAX_TEXT)))
+        Some((by, _)) if question.has_entry(by) => {
+            let note = denial_note(original_name(by), status.as_u16().into());
+            known(RecheckResult::Denied, Some(note))
         }
         Some((by, _)) => {
             Recheck::unknown(format!("another webhook, {}, denies the dry run", excerpt(by, 253)))
@@ -220,9 +261,7 @@ fn judge(
             RecheckResult::Denied,
             Some(format!("the admission policy {} denies it", excerpt(policy, 253))),
         ),
-        None if message::is_failed_call(message) || warns(&bypassed) => {
-            Recheck::unknown(STILL_FAILING)
-        }
+        None if message::is_failed_call(message) || is_bypassed => Recheck::unknown(STILL_FAILING),
         None if warns(OVERRIDDEN) => {
             Recheck::unknown("a webhook denies the dry run, and an override lifts that")
         }
@@ -236,21 +275,9 @@ fn judge(
             status.as_u16()
         )),
         None if let Some(doubt) = doubt => Recheck::unknown(doubt),
-        None if is_mutating(subject) && status.is_success() && content(sent) != content(body) => {
+        None if question.is_mutating() && status.is_success() && content(sent) != content(body) => {
             known(RecheckResult::Mutated, None)
         }
         None => known(RecheckResult::Allowed, None),
     }
-}
-
-fn is_own_entry(subject: &Subject, name: &str) -> bool {
-    subject
-        .route
-        .rsplit('/')
-        .next()
-        .is_some_and(|entry| [name, original_name(name)].contains(&entry))
-}
-
-fn is_mutating(subject: &Subject) -> bool {
-    subject.route.split('/').nth(1) == Some("mutating")
 }

@@ -10,12 +10,14 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::cures::{self, Known};
-use super::subject::{MAX_TEXT, denial_text};
+use super::subject::{MAX_TEXT, denial_note, entry_of};
 use super::{AuditedRequest, Subject};
 use crate::admission::{Denial, Envelope, ObjectName, Operation, Verdict};
 use crate::backend::{Lane, Lanes};
+use crate::clock;
 use crate::config::DenialLoops;
 use crate::telemetry::Throttle;
+use crate::text::excerpt;
 
 pub struct Loops {
     settings: DenialLoops,
@@ -33,8 +35,24 @@ pub struct DenialLoop {
     pub since: Timestamp,
     pub last: Timestamp,
     pub count: u64,
+    /// Its client has seen this text. It may quote the object, so it stays in this replica's memory.
     pub denial: String,
     pub cure: Option<String>,
+    #[serde(skip)]
+    note: String,
+    /// Its cure is one of `cures.yaml`, and does not quote the denial.
+    #[serde(skip)]
+    is_known: bool,
+}
+
+impl DenialLoop {
+    /// As it may be stored.
+    pub fn forget_text(&mut self) {
+        self.denial = self.note.clone();
+        if !self.is_known {
+            self.cure = Some(ASK_THE_REPLICA.into());
+        }
+    }
 }
 
 struct Table {
@@ -63,6 +81,8 @@ struct Streak {
     known: Option<&'static Known>,
 }
 
+const WITHHELD: &str = "(withheld: it may quote a credential)";
+const ASK_THE_REPLICA: &str = "Only the replica has the denial's text, and any override for it. Run `kubectl exec … -- webhook-guard status` in its pod.";
 const MAX_SUSPECTS: usize = 1000;
 const MAX_LOOPS: usize = 100;
 
@@ -104,18 +124,31 @@ impl Loops {
         let earlier =
             table.remove(&key).filter(|(streak, _)| self.is_recent(streak.times.back(), now));
         let (mut streak, was_loop) = earlier.unwrap_or_else(|| {
-            let (subject, since) = (request.subject(&name), Timestamp::now());
+            let (subject, since) = (request.subject(&name), clock::now());
             let steady = steady_parts(text).into_iter().max_by_key(|part| part.len());
             let steady = steady.filter(|_| !is_sensitive).unwrap_or_default().trim().to_owned();
             let known = cures::known(&subject.resource, denial);
             let critical = request.lane != Lane::Ordinary;
-            let (count, denial, cure) = Default::default();
-            let found = DenialLoop { subject, critical, since, last: since, count, denial, cure };
+            let (count, denial, note, cure) = Default::default();
+            let is_known = known.is_some();
+            let found = DenialLoop {
+                subject,
+                critical,
+                since,
+                last: since,
+                count,
+                denial,
+                note,
+                cure,
+                is_known,
+            };
             (Streak { found, times: VecDeque::new(), steady, known }, false)
         });
         streak.found.count += 1;
-        streak.found.last = Timestamp::now();
-        streak.found.denial = denial_text(denial, is_sensitive);
+        streak.found.last = clock::now();
+        streak.found.note = denial_note(entry_of(request.route), denial.code);
+        streak.found.denial =
+            if is_sensitive { WITHHELD.into() } else { excerpt(denial.text(), MAX_TEXT) };
         if streak.times.len() == self.settings.threshold {
             streak.times.pop_front();
         }
@@ -125,7 +158,7 @@ impl Loops {
                 && self.is_recent(streak.times.front(), now);
         if is_loop && !was_loop && table.lines.allows(now) {
             let subject = &streak.found.subject;
-            tracing::warn!(route = subject.route, user = subject.user, object = %subject, denial = streak.found.denial, "the webhook keeps denying the same request");
+            tracing::warn!(route = subject.route, user = subject.user, object = %subject, denial = streak.found.note, "the webhook keeps denying the same request");
         }
         table.insert(key, streak, is_loop);
     }
@@ -200,7 +233,7 @@ impl Streak {
     fn cure(&self) -> Option<String> {
         match self.known {
             Some(known) => Some(known.advice(&self.found.subject)),
-            None => cures::ready_override(&self.found.subject, &self.steady, Timestamp::now())
+            None => cures::ready_override(&self.found.subject, &self.steady, clock::now())
                 .filter(|_| self.found.critical),
         }
     }

@@ -1,7 +1,5 @@
 //! When each webhook failed, as one replica saw it. No I/O.
 
-use std::collections::BTreeMap;
-
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -15,14 +13,19 @@ pub struct Outage {
     /// `null` while it lasts.
     pub to: Option<Timestamp>,
     pub why: String,
+    /// The kind of fault, such as `certificate`. Absent where only the apiserver saw it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
     /// When standby applied the split. `null` where it did not, or a permanent split was in place.
     pub engaged_at: Option<Timestamp>,
 }
 
 /// What is wrong with a webhook now.
 pub struct Fault {
+    pub webhook: String,
     pub since: Timestamp,
     pub why: String,
+    pub reason: Option<String>,
     pub is_engaged: bool,
 }
 
@@ -39,32 +42,48 @@ const MAX_OUTAGES: usize = 200;
 /// A webhook that fails again this soon has not recovered. That keeps one that flaps from filling the list.
 pub const RELAPSE_SECONDS: i64 = 10;
 
+impl Fault {
+    /// For a list of gaps, which have no causes.
+    pub fn span(name: &str, since: Timestamp) -> Self {
+        Self { webhook: name.into(), since, why: String::new(), reason: None, is_engaged: false }
+    }
+}
+
+impl Outage {
+    /// A fault of unknown kind may be any outage of its webhook.
+    pub(super) fn has_cause(&self, webhook: &str, reason: &Option<String>) -> bool {
+        self.webhook == webhook
+            && (self.reason == *reason || self.reason.is_none() || reason.is_none())
+    }
+}
+
 impl Outages {
-    /// Takes the faults of this moment, by webhook, and says whether anything changed.
-    pub fn observe(&mut self, mut faults: BTreeMap<String, Fault>, now: Timestamp) -> bool {
+    /// Takes the faults of this moment, and says whether anything changed. Each cause gets an outage of its own.
+    pub fn observe(&mut self, mut faults: Vec<Fault>, now: Timestamp) -> bool {
         let mut has_changed = false;
         for outage in self.list.iter_mut().rev() {
-            let goes_on = |it: &Fault| {
-                outage.to.is_none_or(|to| it.since.duration_since(to).as_secs() < RELAPSE_SECONDS)
+            let before = outage.clone();
+            let goes_on = |fault: &Fault| {
+                outage.has_cause(&fault.webhook, &fault.reason)
+                    && outage.to.is_none_or(|to| now.duration_since(to).as_secs() < RELAPSE_SECONDS)
             };
-            let before = (outage.to, outage.engaged_at);
-            if let Some(fault) = faults.get(&outage.webhook).filter(|it| goes_on(it)) {
+            if let Some(fault) = faults.iter().position(goes_on).map(|at| faults.remove(at)) {
                 outage.to = None;
+                outage.reason = outage.reason.take().or(fault.reason);
                 outage.engaged_at = outage.engaged_at.or(fault.is_engaged.then_some(now));
-                faults.remove(&outage.webhook);
             } else {
                 outage.to.get_or_insert(now);
             }
-            has_changed |= before != (outage.to, outage.engaged_at);
+            has_changed |= before != *outage;
         }
         has_changed |= !faults.is_empty();
-        self.list.extend(faults.into_iter().map(|(webhook, fault)| Outage {
-            webhook,
-            from: fault.since,
-            to: None,
-            why: excerpt(&fault.why, 300),
-            engaged_at: fault.is_engaged.then_some(now),
-        }));
+        for Fault { webhook, since, why, reason, is_engaged } in faults {
+            // A webhook that fails in a new way has been down since its first fault.
+            let earlier = self.list.iter().filter(|outage| outage.webhook == webhook);
+            let from = earlier.filter_map(|outage| outage.to).fold(since, Timestamp::max);
+            let (why, engaged_at) = (excerpt(&why, 300), is_engaged.then_some(now));
+            self.list.push(Outage { webhook, from, to: None, why, reason, engaged_at });
+        }
         while self.list.len() > MAX_OUTAGES && self.drop_oldest() {}
         has_changed
     }
@@ -95,8 +114,31 @@ mod tests {
         Timestamp::from_second(second).unwrap()
     }
 
-    fn down(since: i64, is_engaged: bool) -> BTreeMap<String, Fault> {
-        [("hook".into(), Fault { since: at(since), why: "refused".into(), is_engaged })].into()
+    fn down(since: i64, is_engaged: bool) -> Vec<Fault> {
+        vec![Fault { is_engaged, ..Fault::span("hook", at(since)) }]
+    }
+
+    #[test]
+    fn each_cause_is_kept_however_soon_the_next_begins_and_a_flapping_one_is_listed_once() {
+        let mut outages = Outages::default();
+        let steps = [
+            (10, 10, None),
+            (10, 11, Some("certificate")),
+            (22, 22, Some("connect")),
+            (22, 40, Some("timeout")),
+            (22, 42, Some("connect")),
+            (22, 43, Some("timeout")),
+        ];
+        for (since, now, reason) in steps {
+            if now == 22 {
+                outages.observe(Vec::new(), at(20));
+            }
+            let (why, reason) = (reason.unwrap_or("x509").into(), reason.map(Into::into));
+            outages.observe(vec![Fault { why, reason, ..Fault::span("hook", at(since)) }], at(now));
+        }
+        let spans = Vec::from_iter(outages.list.iter().map(|it| (&*it.why, it.from, it.to)));
+        let expected = [("x509", 10, Some(20)), ("connect", 22, Some(43)), ("timeout", 40, None)];
+        assert_eq!(spans, expected.map(|(why, from, to)| (why, at(from), to.map(at))));
     }
 
     #[test]
@@ -105,10 +147,10 @@ mod tests {
         assert!(outages.observe(down(10, false), at(11)));
         assert!(!outages.observe(down(10, false), at(12)));
         assert!(outages.observe(down(10, true), at(13)));
-        assert!(outages.observe(BTreeMap::new(), at(20)));
+        assert!(outages.observe(Vec::new(), at(20)));
         assert!(outages.observe(down(25, true), at(25)));
-        outages.observe(BTreeMap::new(), at(30));
-        assert!(!outages.observe(BTreeMap::new(), at(31)));
+        outages.observe(Vec::new(), at(30));
+        assert!(!outages.observe(Vec::new(), at(31)));
         outages.observe(down(100, false), at(100));
         let spans = Vec::from_iter(outages.list.iter().map(|it| (it.from, it.engaged_at, it.to)));
         assert_eq!(spans, [(at(10), Some(at(13)), Some(at(30))), (at(100), None, None)]);
@@ -119,7 +161,7 @@ mod tests {
         let mut outages = Outages::default();
         for second in (0..1000).map(|it| it * 60) {
             outages.observe(down(second, false), at(second));
-            outages.observe(BTreeMap::new(), at(second + 1));
+            outages.observe(Vec::new(), at(second + 1));
         }
         assert_eq!((outages.list.len(), outages.dropped), (200, 800));
         assert_eq!(outages.list[0].from, at(800 * 60));

@@ -7,13 +7,14 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::outages::{Outage, RELAPSE_SECONDS};
 use super::record::{HEARTBEAT, Record, Run, earlier, later};
 use super::{Dropped, Entry, Listing, Recheck, live_recheck};
-use crate::telemetry::RecheckResult;
+use crate::telemetry::{Outcome, RecheckResult};
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -84,6 +85,11 @@ pub struct Made {
     pub namespace: String,
     pub name: String,
     pub created: Timestamp,
+    /// `null` unless `--recheck` got an answer.
+    pub recheck: Option<Recheck>,
+    /// The entries that it may have skipped.
+    #[serde(skip)]
+    pub routes: Vec<String>,
 }
 
 /// The longest that a bypass stays in memory alone, while the apiserver takes writes.
@@ -138,6 +144,39 @@ impl Report {
             running: runs().filter(|run| run.is_alive(now)).map(|run| run.pod.clone()).collect(),
             stray: folded(stray),
         }
+    }
+}
+
+/// What the rechecks said of the listed bypasses, and of the objects made in gaps.
+#[derive(Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Totals {
+    pub made_in_gaps: usize,
+    pub denied: usize,
+    pub mutated: usize,
+    pub allowed: usize,
+    /// No recheck was made, or it gave no verdict.
+    pub not_known: usize,
+}
+
+impl Report {
+    pub fn totals(&self) -> Totals {
+        let made = self.gaps.iter().flat_map(|gap| &gap.objects);
+        let made = made.unique_by(|made| (&made.resource, &made.namespace, &made.name));
+        let made = Vec::from_iter(made.map(|made| made.recheck.as_ref()?.result));
+        // A dry run changed nothing, and an override was for a denial that is known.
+        let unasked = |entry: &&Entry| !entry.dry_run && entry.outcome == Outcome::Bypassed;
+        let bypasses = self.listing.bypasses.iter().filter(unasked).map(Entry::result);
+        let mut totals = Totals { made_in_gaps: made.len(), ..Totals::default() };
+        for result in bypasses.chain(made) {
+            *match result {
+                Some(RecheckResult::Denied) => &mut totals.denied,
+                Some(RecheckResult::Mutated) => &mut totals.mutated,
+                Some(RecheckResult::Allowed) => &mut totals.allowed,
+                Some(RecheckResult::Unknown) | None => &mut totals.not_known,
+            } += 1;
+        }
+        totals
     }
 }
 
@@ -203,7 +242,7 @@ fn nearest(outages: &[Incident], entry: &Entry, time: Timestamp) -> Option<usize
     let own =
         outages.iter().enumerate().filter(|(_, it)| it.outage.webhook == entry.subject.webhook());
     let (distance, at) = own.map(|(at, it)| (distance(&it.outage), at)).min()?;
-    (distance <= SLACK && entry.outcome == crate::telemetry::Outcome::Bypassed).then_some(at)
+    (distance <= SLACK && entry.outcome == Outcome::Bypassed).then_some(at)
 }
 
 /// One for each span in which any replica saw it, the oldest first. A replica's view ends with the replica.
@@ -219,8 +258,9 @@ fn merged(record: &Record, now: Timestamp, list: fn(&Run) -> &Vec<Outage>) -> Ve
         let touches = |it: &&mut Outage| {
             it.to.is_none_or(|to| view.from.duration_since(to).as_secs() < RELAPSE_SECONDS)
         };
-        match all.iter_mut().rfind(|it| it.webhook == view.webhook).filter(touches) {
+        match all.iter_mut().rfind(|it| it.has_cause(&view.webhook, &view.reason)).filter(touches) {
             Some(one) => {
+                one.reason = one.reason.take().or(view.reason);
                 one.to = one.to.zip(view.to).map(|(one, other)| one.max(other));
                 one.engaged_at = one.engaged_at.into_iter().chain(view.engaged_at).min();
             }

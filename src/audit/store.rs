@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::record::{MAX_BYTES, Record};
 use crate::admission::Envelope;
+use crate::clock;
 use crate::k8s::write::IF_ABSENT;
 use crate::k8s::{ApiError, raw};
 use crate::model::annotations::{self, Unreadable};
@@ -123,7 +124,7 @@ impl Home {
 
     pub async fn note_release(&self, client: &Client) -> Result<(), Error> {
         let change = |record: &mut Record| {
-            record.released = Some(Timestamp::now());
+            record.released = Some(clock::now());
             !record.runs.is_empty()
         };
         self.update_record(client, change).await.map(drop)
@@ -138,7 +139,7 @@ impl Home {
     ) -> Result<(), Error> {
         let change = |record: &mut Record| {
             let before = record.rescues.clone();
-            record.note_rescues(rescued(cluster), from, Timestamp::now());
+            record.note_rescues(rescued(cluster), from, clock::now());
             record.rescues != before
         };
         self.update_record(client, change).await.map(drop)
@@ -160,7 +161,15 @@ impl Stored {
     pub async fn write(&self, client: &Client) -> Result<(), ApiError> {
         let version = self.version.as_deref().unwrap_or(IF_ABSENT);
         let metadata = json!({"name": self.name, "resourceVersion": version, "labels": {"app.kubernetes.io/part-of": FIELD_MANAGER}});
-        let object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": self.data});
+        let mut object = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": self.data});
+        if self.data.contains_key(RECORD) {
+            // A record that a chart once made has its release's labels, by which these tools would prune it.
+            object["metadata"]["annotations"] = json!({
+                "helm.sh/resource-policy": "keep",
+                "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+                "argocd.argoproj.io/compare-options": "IgnoreExtraneous",
+            });
+        }
         raw::apply(client, &self.path(), &object).await.map(drop)
     }
 
@@ -174,7 +183,7 @@ impl Stored {
 
     /// The text of a damaged one is set aside, as far as it fits beside a new one.
     fn take_record(&mut self) -> Result<Record, Error> {
-        let new = Record::new(Timestamp::now());
+        let new = Record::new(clock::now());
         let Some(mut text) = self.data.remove(RECORD) else { return Ok(new) };
         match Record::parse(&text) {
             Err(Unreadable::Newer) => Err(Error::Newer),

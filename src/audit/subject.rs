@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::admission::{Denial, Envelope, Operation};
+use crate::admission::{Envelope, Operation};
 use crate::backend::{Call, Lane};
 use crate::text::excerpt;
 
@@ -51,13 +51,10 @@ impl AuditedRequest<'_> {
     }
 }
 
-/// A webhook may quote what it denies, so the text is withheld where that is a credential.
-pub(super) fn denial_text(denial: &Denial, is_sensitive: bool) -> String {
-    if is_sensitive {
-        "(withheld: it may quote a credential)".into()
-    } else {
-        excerpt(denial.text(), MAX_TEXT)
-    }
+/// All that a trace says of a denial, whose text may quote the object.
+pub(super) fn denial_note(entry: &str, code: i32) -> String {
+    // The apiserver raises any lower code to this one.
+    format!("{} answered with code {}", excerpt(entry, MAX_NAME), code.max(400))
 }
 
 impl Subject {
@@ -69,6 +66,11 @@ impl Subject {
 /// A cluster's route starts with its configuration's name, and a static one is its own webhook.
 pub fn webhook_of(route: &str) -> &str {
     route.split('/').next().unwrap_or_default()
+}
+
+/// A cluster's route ends with its entry's name.
+pub(super) fn entry_of(route: &str) -> &str {
+    route.rsplit('/').next().unwrap_or_default()
 }
 
 impl fmt::Display for Subject {

@@ -81,7 +81,11 @@ impl Peer {
 impl Connector {
     pub fn new(peer: Peer) -> Self {
         let problem = peer.bundle.clone().err();
-        let assessment = problem.is_some().then(|| Assessment { chain: Vec::new(), problem });
+        let assessment = problem.is_some().then(|| Assessment {
+            chain: Vec::new(),
+            problem,
+            untrusted: Vec::new(),
+        });
         Self { peer, assessment: assessment.into() }
     }
 

@@ -17,6 +17,7 @@ use super::probe::{ProbeState, Probers, Subscriber};
 use super::sight::{Probed, Sight};
 use super::status::EndpointStatus;
 use super::{Failure, Lane};
+use crate::clock;
 use crate::model::{Probe, Route};
 use crate::telemetry::{Reason, RouteMetrics, Throttle};
 use crate::trust::TrustStatus;
@@ -43,7 +44,7 @@ const SPARE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Endpoints {
     pub fn new(name: &str, metrics: RouteMetrics, changed: Arc<Notify>) -> Arc<Self> {
-        let since = (Instant::now(), Timestamp::now());
+        let since = (Instant::now(), clock::now());
         let failure_lines = Throttle::new(1, Duration::from_secs(30));
         Arc::new(Self {
             name: name.to_owned(),
@@ -179,7 +180,7 @@ impl Endpoints {
         if reported.is_up == cause.is_none() {
             return;
         }
-        (reported.is_up, reported.since) = (cause.is_none(), (Instant::now(), Timestamp::now()));
+        (reported.is_up, reported.since) = (cause.is_none(), (Instant::now(), clock::now()));
         match cause {
             Some(failure) => {
                 tracing::warn!(route, healthy = false, reason = failure.reason().as_ref(), cause = %failure, "the webhook is down; critical requests that it fails bypass it")

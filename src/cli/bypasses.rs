@@ -5,9 +5,12 @@ use crate::telemetry::RecheckResult;
 
 /// What the webhook makes of it, or why it is not asked.
 pub fn verdict(entry: &Entry) -> String {
-    let Some(Recheck { result, detail, .. }) = &entry.recheck else {
-        return format!("- ({})", if entry.dry_run { "a dry run" } else { entry.outcome.as_ref() });
-    };
+    let unasked =
+        || format!("- ({})", if entry.dry_run { "a dry run" } else { entry.outcome.as_ref() });
+    entry.recheck.as_ref().map_or_else(unasked, recheck)
+}
+
+pub fn recheck(Recheck { result, detail, .. }: &Recheck) -> String {
     match (result, detail) {
         (None, _) => "pending".into(),
         (Some(RecheckResult::Mutated), _) => "mutated: it lacks the webhook's changes".into(),

@@ -8,7 +8,7 @@ use super::output::{labelled, read_config, read_input, say};
 use crate::admission::{Envelope, Operation};
 use crate::analysis::{implied_groups, known_resources};
 use crate::model::matching::split_subresource;
-use crate::policy::{Installed, Policy, Rules, cel, platforms, presets};
+use crate::policy::{Installed, Policy, Rules, builtin, cel};
 use crate::text::{self, printable};
 
 /// Say whether a request is critical, and by which rule (exit 0 critical, 1 ordinary)
@@ -95,7 +95,7 @@ pub fn run(args: Args) -> Outcome {
     let coverage = read_config(args.config.as_deref())?.unwrap_or_default().coverage();
     let own = args.webhook.as_ref().and_then(|name| coverage.named(name)?.critical.clone());
     let policy = Policy { critical: own.unwrap_or(coverage.policy.critical), ..coverage.policy };
-    let rules = policy.rules(None);
+    let rules = policy.rules(&Installed::default());
     let request = match (&args.review, &args.user) {
         (Some(path), _) => {
             let bytes = read_input(path)?;
@@ -108,7 +108,7 @@ pub fn run(args: Args) -> Outcome {
             say(&if args.cel {
                 cel::critical(&rules)
             } else {
-                presets::source().trim_end().to_owned()
+                builtin::source().trim_end().to_owned()
             });
             return Ok(true);
         }
@@ -139,11 +139,11 @@ pub fn run(args: Args) -> Outcome {
             None => format!("ordinary, since no rule matches: {described}"),
         },
     });
-    if let Some(rule) = on_a_platform(&policy, &request).filter(|_| criticality.is_none()) {
+    if let Some(rule) = where_installed(&policy, &request).filter(|_| criticality.is_none()) {
         say(&labelled(
             "",
             &format!(
-                "It is critical by the rule {rule} in a cluster where that platform is found, or if critical.presets names it."
+                "It is critical by the rule {rule} in a cluster where that CNI or platform is found, or if critical.presets names it."
             ),
         ));
     }
@@ -186,12 +186,8 @@ fn spelled_out(typed: &str, rules: &Rules) -> String {
     format!("{}{rest}", known.iter().find(is_meant).unwrap_or(&name))
 }
 
-/// The rule that would hold where some platform is found.
-fn on_a_platform(policy: &Policy, request: &Envelope) -> Option<String> {
-    let mut everything = Installed::default();
-    everything.platforms.names = platforms::ALL.iter().map(|it| it.name.clone()).collect();
-    everything.platforms.namespaces =
-        platforms::ALL.iter().flat_map(|it| it.namespaces()).map(str::to_owned).collect();
-    let rules = policy.rules(Some(&everything));
+/// The rule that would hold where some CNI or platform is found.
+fn where_installed(policy: &Policy, request: &Envelope) -> Option<String> {
+    let rules = policy.rules(&Installed::everything());
     rules.classify(request).map(|it| rules.name(it).to_owned())
 }

@@ -47,12 +47,14 @@ impl Which {
         };
         match &homes(&cluster, self.guard.as_deref(), self.namespace.as_deref())[..] {
             [home] => Ok(home.clone()),
-            all => Err(format!(
-                "this cluster has several guards; choose one with --guard: {}",
-                all.iter().map(|it| &it.guard).join(", ")
-            )),
+            all => Err(several_guards(all.iter().map(|home| &home.guard))),
         }
     }
+}
+
+pub fn several_guards<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    let names = names.into_iter().join(", ");
+    format!("this cluster has several guards; choose one with --guard: {names}")
 }
 
 /// Those of the guards in the cluster; where there is none, the one that a guard would have by default.

@@ -1,11 +1,10 @@
 //! `release`: undoes the guard's changes to other people's configurations.
 
-use jiff::Timestamp;
-
 use super::Outcome;
 use super::home::{homes, note_rescues};
 use super::output::{labelled, say, say_warnings, say_write};
 use crate::audit::store::{self, Home};
+use crate::clock;
 use crate::controller::secret_name;
 use crate::controller::session::{self, Session};
 use crate::k8s::{Access, ApiError, workloads};
@@ -191,7 +190,7 @@ impl Release {
         if !store::rescued(&session.cluster).is_empty() && !args.dry_run && !args.delete_record {
             let (_, after, _) = crate::plan::rehearse(&session.cluster, desired);
             let before = std::mem::replace(&mut session.cluster, after);
-            note_rescues(session, Timestamp::now()).await;
+            note_rescues(session, clock::now()).await;
             session.cluster = before;
         }
     }

@@ -5,10 +5,12 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use super::Outcome;
+use super::home::several_guards;
 use super::output::{complain, read_config, say};
 use crate::controller::session::{Request, Session, Wish};
 use crate::k8s::Access;
 use crate::k8s::write::manifest;
+use crate::model::annotations::Canary;
 use crate::model::conditions::{CONDITION, RENDERED, unsigned};
 use crate::model::record::Record;
 use crate::model::{Condition, Configuration, Entry};
@@ -24,6 +26,9 @@ pub struct Args {
     /// Take the rules, and the guard's address, from this config
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// The cluster.name of the guard that the twin should call, where the cluster has several
+    #[arg(long, value_name = "NAME")]
+    guard: Option<String>,
     /// Print one part only
     #[arg(long, value_name = "PART")]
     only: Option<Part>,
@@ -49,14 +54,25 @@ Examples:
 
 pub async fn run(args: Args) -> Outcome {
     let file = read_config(args.config.as_deref())?;
-    let session = Session::open(args.access.connect().await?, true).await?;
+    let mut session = Session::open(args.access.connect().await?, true).await?;
+    let guards = Vec::from_iter(Canary::all(&session.cluster).map(|(canary, _)| canary.guard));
+    let configured = file.as_ref().and_then(|file| Some(&file.cluster.as_ref()?.name));
+    match args.guard.as_ref() {
+        Some(name) if !guards.contains(name) => return Err(no_such_guard(name, &guards).into()),
+        Some(name) => session.see_only_guard(name),
+        None if guards.len() < 2 => {}
+        None if let Some(name) = configured.filter(|name| guards.contains(name)) => {
+            session.see_only_guard(name)
+        }
+        None => return Err(several_guards(&guards).into()),
+    }
     let keys = session.find(&[args.name])?;
     let (desired, unread) = session
         .protection(&Request { keys: &keys, file: file.as_ref(), wish: Wish::Render })
         .await?;
     if let Some(error) = &unread {
         complain(&format!(
-            "warning: the rules may lack a platform or another webhook's namespace: {error}"
+            "warning: the rules may lack a CNI, a platform or another webhook's namespace: {error}"
         ))
     }
     let pairs = session.render(&desired)?;
@@ -87,6 +103,15 @@ pub async fn run(args: Args) -> Outcome {
     };
     say(documents.into_iter().map(yaml).collect::<Result<Vec<_>, _>>()?.join("---\n").trim_end());
     Ok(true)
+}
+
+fn no_such_guard(name: &str, guards: &[String]) -> String {
+    match guards {
+        [] => format!(
+            "there is no guard named {name} in this cluster; drop --guard, or give --config"
+        ),
+        _ => format!("there is no guard named {name}; this cluster has {}", guards.join(", ")),
+    }
 }
 
 fn patch(original: &Configuration) -> Value {

@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 use super::file::{RouteSection, TlsSection};
 use super::{ConfigError, File, Flaw, Kind, values};
 use crate::model::{Mount, Route, Target, Webhook};
+use crate::policy::Installed;
 use crate::policy::Rules;
 use crate::policy::waits::Waits;
 use crate::text::printable;
@@ -159,7 +160,8 @@ impl Loader {
         file.check_for_serving()?;
         self.inline_files = file.from_values.clone().unwrap_or_default();
         let tls = self.tls(&file.tls)?;
-        let rules = Arc::new(file.policy().rules(None));
+        // A static route sees no cluster, so nothing there vouches for a namespace.
+        let rules = Arc::new(file.policy().rules(&Installed::default()));
         let routes =
             file.routes.iter().enumerate().map(|(at, route)| self.route(at, route, &rules));
         let routes = routes.collect::<Result<_, _>>()?;

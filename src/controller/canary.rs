@@ -87,9 +87,9 @@ pub async fn send(client: &Client, cluster: &Cluster) -> Result<(), String> {
 
 fn judge(refusal: Option<ApiError>) -> Result<(), String> {
     match refusal {
-        Some(ApiError::Refused(message)) if message.contains(CANARY_DENIAL) => Ok(()),
+        Some(ApiError::Webhook(message)) if message.contains(CANARY_DENIAL) => Ok(()),
         // The canary is the first webhook and fails open, so a request that got further missed the guard.
-        None | Some(ApiError::Refused(_)) => Err(UNREACHED.into()),
+        None | Some(ApiError::Refused(_) | ApiError::Webhook(_)) => Err(UNREACHED.into()),
         Some(error @ ApiError::Away(_)) => Err(format!(
             "the canary did not come back ({error}); check cluster.advertise if this lasts"
         )),

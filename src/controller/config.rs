@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::config::{Cluster, Config};
 use crate::model::coverage::Coverage;
-use crate::policy::{Override, Policy};
+use crate::policy::{Installed, Override, Policy};
 use crate::text::digest;
 use crate::trust::{Bundle, Identity};
 
@@ -40,8 +40,12 @@ impl ControllerConfig {
     /// Equal for replicas that would write the same, and so need not tell which is newer.
     pub(super) fn fingerprint(&self) -> String {
         // The rules too, since another release's presets may differ.
-        let written =
-            (self.policy.rules(None), self.coverage(), self.cluster.address(), &self.overrides);
+        let written = (
+            self.policy.rules(&Installed::everything()),
+            self.coverage(),
+            self.cluster.address(),
+            &self.overrides,
+        );
         digest(&serde_json::to_string(&written).unwrap_or_default(), 16)
     }
 }

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
 use kube::Client;
 use serde_json::json;
 
 use super::{ClusterStatus, Protection};
+use crate::clock;
 use crate::k8s::events;
 use crate::model::{Configurations, Key, kind};
 use crate::plan::State;
@@ -67,7 +67,7 @@ impl Reporter {
             tracing::warn!(configuration = %key, state, why, "protection changed")
         }
         let Some(uid) = uid.filter(|_| self.events.allows(Instant::now())) else { return };
-        let id = digest(&format!("{uid} {why} {}", Timestamp::now().as_second() / 30), 20);
+        let id = digest(&format!("{uid} {why} {}", clock::now().as_second() / 30), 20);
         let event = json!({
             "involvedObject": {"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind(key.phase), "name": key.name, "uid": uid},
             "type": if is_fine { "Normal" } else { "Warning" },

@@ -11,6 +11,7 @@ mod events;
 mod reconcile;
 pub mod session;
 mod status;
+mod surveyor;
 mod suspicion;
 mod tasks;
 pub mod temporary;
@@ -23,7 +24,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
 use tokio::sync::{Notify, watch};
 
 pub use self::authority::secret_name;
@@ -34,6 +34,7 @@ pub use self::status::{ApiserverView, ClusterStatus, Protection, View};
 use self::tasks::Tasks;
 use self::writer::Writer;
 use crate::backend::Sight;
+use crate::clock;
 use crate::k8s::{Access, ConfigurationCache, Connection, ServiceCache, Watches};
 use crate::model::Route;
 use crate::trust::{Expectation, Identity};
@@ -108,7 +109,7 @@ pub async fn run(
             is_stopping: host.is_stopping(),
             seed: &seed,
             now,
-            wall_clock: Timestamp::now(),
+            wall_clock: clock::now(),
         };
         let outputs;
         (outputs, memory) = reconcile(&inputs, memory);
@@ -122,8 +123,8 @@ pub async fn run(
             is_ready: outputs.is_ready,
             may_exit: outputs.may_exit,
         });
-        services.watch_only(outputs.service_namespaces);
-        watches.look_for_evidence(&outputs.unvouched_namespaces);
+        services.watch_only(outputs.services);
+        watches.want(outputs.wanted);
         tasks.request(outputs.requests);
         writer.submit(outputs.writes, &inputs.configurations, now);
         let tick = if outputs.is_under_way || ticks < TICKS_TO_IDLE { TICK } else { IDLE_TICK };

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kube::Client;
@@ -12,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::authority::{self, Authorities};
 use super::canary::{self, Reach};
+use super::surveyor::{SurveyInput, Surveyed};
 use super::suspicion::Suspicions;
 use super::waker::Wake;
 use super::witness::{Summons, Testimony};
@@ -20,13 +22,12 @@ use crate::k8s::detect::{self, Detection};
 use crate::k8s::installation::{self, OwnInstallation};
 use crate::k8s::{Access, ApiError, apiservers};
 use crate::model::annotations::Address;
-use crate::policy::presets::InstalledCnis;
 use crate::task::{self, Task};
 
 pub struct Tasks {
     requests: watch::Sender<Requests>,
     published: watch::Receiver<Published>,
-    _tasks: [Task; 10],
+    _tasks: [Task; 9],
 }
 
 /// What the loop wants of the tasks. Each is idle while its field is unset.
@@ -35,11 +36,9 @@ pub struct Requests {
     pub ca_validity: Option<Duration>,
     /// Where the live canary points.
     pub canary_address: Option<Address>,
-    pub wants_cnis: bool,
     pub wants_platforms: bool,
     pub wants_installation: bool,
-    /// Those of named webhooks, where no Service shows that they exist.
-    pub doubtful_namespaces: BTreeSet<String>,
+    pub survey: Option<Arc<SurveyInput>>,
     /// By witness.
     pub summons: BTreeMap<String, Summons>,
     /// Those whose failed calls matter.
@@ -55,11 +54,10 @@ pub struct Requests {
 pub struct Published {
     pub authorities: Option<Authorities>,
     pub reach: Reach,
-    pub cnis: Option<Result<Option<InstalledCnis>, ApiError>>,
+    /// What the apiserver's version and API groups show.
     pub platforms: Option<Detection>,
     pub installation: Option<OwnInstallation>,
-    /// Whether each of the doubtful ones exists.
-    pub namespaces: BTreeMap<String, bool>,
+    pub surveyed: Arc<Surveyed>,
     /// By witness.
     pub testimony: BTreeMap<String, Testimony>,
     pub suspicions: Suspicions,
@@ -105,8 +103,7 @@ impl Tasks {
             task::spawn("waking", context.clone().wake_workloads()),
             task::spawn("platform detection", context.clone().detect_platforms()),
             task::spawn("installation", context.clone().check_installation()),
-            task::spawn("namespaces", context.clone().look_up_namespaces()),
-            task::spawn("CNI detection", context.detect_cnis()),
+            task::spawn("survey", context.survey()),
         ];
         Self { requests, published, _tasks: tasks }
     }
@@ -207,20 +204,11 @@ impl Context {
         });
     }
 
-    async fn detect_cnis(mut self) -> Infallible {
-        loop {
-            self.wait_for(|requests| requests.wants_cnis.then_some(())).await;
-            let cnis = detect::cnis(&self.client).await;
-            self.published.send_if_modified(|it| it.cnis.replace(cnis.clone()) != Some(cnis));
-            sleep(STEADY).await;
-        }
-    }
-
-    /// A volume driver or Karpenter may be installed later.
+    /// Karpenter may be installed later.
     async fn detect_platforms(mut self) -> Infallible {
         loop {
             self.wait_for(|requests| requests.wants_platforms.then_some(())).await;
-            let found = detect::platforms(&self.client).await;
+            let found = detect::server(&self.client).await;
             let is_passing = found.error.iter().any(|it| !matches!(it, ApiError::Forbidden(_)));
             self.published
                 .send_if_modified(|it| it.platforms.replace(found.clone()) != Some(found));
@@ -250,24 +238,6 @@ impl Context {
                 std::mem::replace(&mut it.installation, next) != it.installation
             });
             sleep(if (1..TRIES).contains(&failures) { AFTER_LOSS } else { STEADY }).await;
-        }
-    }
-
-    async fn look_up_namespaces(mut self) -> Infallible {
-        loop {
-            let wanted =
-                |it: &Requests| Some(it.doubtful_namespaces.clone()).filter(|it| !it.is_empty());
-            let names = self.wait_for(wanted).await;
-            if let Ok(found) =
-                detect::namespaces(&self.client, names.iter().map(String::as_str).collect()).await
-            {
-                let all: BTreeMap<_, _> =
-                    names.iter().map(|it| (it.clone(), found.contains(it))).collect();
-                self.published.send_if_modified(|it| {
-                    std::mem::replace(&mut it.namespaces, all) != it.namespaces
-                });
-            }
-            sleep(STEADY).await;
         }
     }
 

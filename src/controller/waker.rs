@@ -37,8 +37,10 @@ impl Wake {
 impl Context {
     pub(super) async fn wake_workloads(mut self) -> Infallible {
         loop {
-            let wake = self.wait_for(|it| it.wake.clone()).await;
+            self.wait_for(|it| it.wake.clone()).await;
             sleep(SETTLE).await;
+            // The outage may be over by now, and the guard released.
+            let Some(wake) = self.wait_for(|it| Some(it.wake.clone())).await else { continue };
             // Each still retries by itself, so this is only a warning.
             if let Err(error) = self.wake(&wake).await {
                 tracing::warn!(%error, "cannot wake the workloads that are backing off");

@@ -184,22 +184,22 @@ impl Testimony {
 
 /// Only an error that names the witness counts.
 fn judge(refusal: Option<ApiError>, name: &str) -> Result<Outcome, String> {
-    let message = match refusal {
-        None => return Ok(Outcome::Routed),
-        Some(error) => error.to_string(),
-    };
+    let Some(refusal) = refusal else { return Ok(Outcome::Routed) };
+    // The webhook's own words tell how far the call got. They are not kept.
+    let (message, kept) = (refusal.quoted(), refusal.to_string());
     let Some(cause) = message::failure_of(&message, name) else {
         let is_denial = message::is_denial_by(&message, name);
-        let why = format!("its dry run ended elsewhere: {}", excerpt(&message, 400));
+        let why = format!("its dry run ended elsewhere: {}", excerpt(&kept, 400));
         return if is_denial { Ok(Outcome::Routed) } else { Err(why) };
     };
     let cause = cause.strip_prefix("failed to call webhook: ").unwrap_or(cause);
+    let kept = message::failure_of(&kept, name).unwrap_or_default();
     let is_any = |starts: &[&str]| starts.iter().any(|start| cause.starts_with(start));
     // Go's HTTP client puts the method and the URL before each of its own errors.
-    if let Some((_, why)) = cause.strip_prefix("Post \"").and_then(|rest| rest.split_once("\": ")) {
+    if let Some((_, why)) = kept.strip_prefix("Post \"").and_then(|rest| rest.split_once("\": ")) {
         Ok(Outcome::Failed(excerpt(why, 300)))
     } else if is_any(&["could not get REST client", "context deadline exceeded"]) {
-        Ok(Outcome::Failed(excerpt(cause, 300)))
+        Ok(Outcome::Failed(excerpt(kept, 300)))
     } else if is_any(&[
         "the server could not find",
         "the server rejected",
@@ -223,7 +223,7 @@ mod tests {
 
     #[test]
     fn only_an_error_that_names_the_witness_counts() {
-        let judged = |text: &str| judge(Some(ApiError::Refused(text.into())), "w");
+        let judged = |text: &str| judge(Some(ApiError::Webhook(text.into())), "w");
         let failed = |cause| {
             judged(&format!("failed calling webhook \"w\": failed to call webhook: {cause}"))
         };

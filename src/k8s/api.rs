@@ -25,8 +25,8 @@ pub const API_SERVICE: Kind<'_> = ("apiregistration.k8s.io", "v1", "APIService")
 pub const CLUSTER_ROLE_BINDING: Kind<'_> =
     ("rbac.authorization.k8s.io", "v1", "ClusterRoleBinding");
 pub const CRD: Kind<'_> = ("apiextensions.k8s.io", "v1", "CustomResourceDefinition");
-/// One CRD can be a megabyte, and the guard's memory is small.
-pub const CRD_PAGE: u32 = 20;
+/// A CRD, or anything that a tenant writes, can be over a megabyte. The guard's memory is small.
+pub const SMALL_PAGE: u32 = 10;
 /// The label that ties an EndpointSlice to its Service.
 pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
 
@@ -75,6 +75,13 @@ pub async fn list_page<K: Resource + View>(
 /// The few fields of an object that the model reads.
 pub fn view<T: DeserializeOwned>(object: DynamicObject) -> Option<T> {
     serde_json::to_value(object).and_then(T::deserialize).ok()
+}
+
+/// Whether a namespace or a Service could have this name. A configuration may give any text.
+pub fn is_dns_label(name: &str) -> bool {
+    (1..64).contains(&name.len())
+        && name.trim_matches('-') == name
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
 
 pub fn policy_kind(kind: &str) -> Kind<'_> {

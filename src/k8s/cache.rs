@@ -50,6 +50,9 @@ type Read<K, T> = Box<dyn Fn(K, Option<&T>) -> Option<T> + Send + Sync>;
 #[derive(Clone, Default)]
 pub struct Query {
     pub fields: Option<String>,
+    pub labels: Option<String>,
+    /// Where tenants can add objects: how many are kept at most.
+    pub room: Option<usize>,
     /// 500, where `None`.
     pub page: Option<u32>,
     /// The guard works without it, so a missing right or kind is tried again only now and then.
@@ -82,8 +85,8 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_max_delay(Duration::from_secs(2))
     .without_max_times();
 
-impl<T: Send + Sync + 'static> Cache<T> {
-    /// Keeps what `read` makes of each object, and notifies `changed`.
+impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
+    /// Keeps what `read` makes of each object, and notifies `changed` when that changes.
     pub fn start<K: Kind>(
         api: Api<K>,
         query: Query,
@@ -106,7 +109,7 @@ impl<T: Send + Sync + 'static> Cache<T> {
     }
 }
 
-impl<K: Kind, T> Reflector<K, T> {
+impl<K: Kind, T: PartialEq> Reflector<K, T> {
     async fn run(self) -> Infallible {
         let mut backoff = BACKOFF.build();
         loop {
@@ -140,11 +143,13 @@ impl<K: Kind, T> Reflector<K, T> {
     async fn list(&self) -> Result<String, ApiError> {
         let mut params = ListParams::default().limit(self.query.page.unwrap_or(500));
         params.field_selector = self.query.fields.clone();
+        params.label_selector = self.query.labels.clone();
         let mut objects = BTreeMap::new();
         loop {
             let (items, metadata) =
                 within(CALL_SECONDS, api::list_page(&self.api, &params)).await?;
-            objects.extend(items.into_iter().filter_map(|object| self.read(object)));
+            let room = self.room() - objects.len();
+            objects.extend(items.into_iter().filter_map(|object| self.read(object)).take(room));
             params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 self.publish(|it| {
@@ -160,8 +165,11 @@ impl<K: Kind, T> Reflector<K, T> {
         mut version: String,
         has_worked: &mut bool,
     ) -> Result<Infallible, ApiError> {
-        let params =
-            WatchParams { field_selector: self.query.fields.clone(), ..WatchParams::default() };
+        let params = WatchParams {
+            field_selector: self.query.fields.clone(),
+            label_selector: self.query.labels.clone(),
+            ..WatchParams::default()
+        };
         let seconds = self.query.on_silence.as_ref().map_or(WATCH_SECONDS, |_| SHORT_WATCH_SECONDS);
         let params = params.timeout(seconds);
         let silence = Duration::from_secs(seconds.into()) + LATENESS;
@@ -202,13 +210,24 @@ impl<K: Kind, T> Reflector<K, T> {
         };
         let (name, version) = (object.name_any(), object.resource_version());
         let kept = self.read(object).filter(|_| exists);
-        if kept.is_some() || self.contents.borrow().objects.contains_key(&name) {
+        let is_news = {
+            let objects = &self.contents.borrow().objects;
+            match objects.get(&name) {
+                Some(before) => kept.as_ref().is_none_or(|(_, now)| now != before),
+                None => kept.is_some() && objects.len() < self.room(),
+            }
+        };
+        if is_news {
             self.publish(|contents| {
                 contents.objects.remove(&name);
                 contents.objects.extend(kept);
             });
         }
         Ok(version.unwrap_or_default())
+    }
+
+    fn room(&self) -> usize {
+        self.query.room.unwrap_or(usize::MAX)
     }
 
     fn read(&self, object: K) -> Option<(String, Arc<T>)> {

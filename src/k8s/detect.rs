@@ -1,4 +1,4 @@
-//! Finds which CNIs and platforms a cluster has, so that nobody can claim the names of the others.
+//! Reads the evidence of which CNIs and platforms a cluster has.
 
 use std::collections::BTreeSet;
 
@@ -7,55 +7,53 @@ use kube::Client;
 use kube::api::ListParams;
 use serde::de::IgnoredAny;
 
-use super::api::{CLUSTER_ROLE_BINDING, Kind, NAMESPACE, NODE, Partial, api};
+use super::api::{self, CLUSTER_ROLE_BINDING, NAMESPACE, Partial};
 use super::{ApiError, within};
-use crate::model::objects::Node;
-use crate::policy::platforms::{self, Platforms, Signs};
-use crate::policy::presets::{self, InstalledCnis};
+use crate::model::objects::ClusterRoleBinding;
+use crate::policy::Installed;
+use crate::policy::installed::Evidence;
 
-/// What was found, and why there may be more.
+/// What was read, and why there may be more.
 #[derive(Clone, Default, PartialEq)]
 pub struct Detection {
-    pub platforms: Platforms,
+    pub evidence: Evidence,
     pub error: Option<ApiError>,
 }
 
-pub const UNSEEN: &str = "some of the signs of a platform, whose preset then has to be named";
+pub const UNSEEN: &str = "which CNI and platform are installed, so critical.presets must name them";
 
-/// `None` until a node is Ready: before that, the CNI may be yet to be installed.
-pub async fn cnis(client: &Client) -> Result<Option<InstalledCnis>, ApiError> {
-    if !is_any_node_ready(client).await? {
-        return Ok(None);
-    }
-    let existing = namespaces(client, presets::cni_namespaces()).await?;
-    Ok(Some(presets::installed_cnis(|name| existing.contains(name))))
-}
-
-/// A sign that cannot be read adds nothing.
-pub async fn platforms(client: &Client) -> Detection {
-    let bindings = platforms::ALL.iter().flat_map(|it| &it.detect.cluster_role_bindings);
-    let (version, groups, bindings) = tokio::join!(
-        within(10, client.apiserver_version()),
-        within(10, client.list_api_groups()),
-        existing(client, CLUSTER_ROLE_BINDING, bindings.map(String::as_str).collect()),
-    );
-    let error = [version.as_ref().err(), groups.as_ref().err(), bindings.as_ref().err()];
-    let mut found =
-        Detection { error: error.into_iter().flatten().next().cloned(), ..Detection::default() };
-    let seen = Signs {
-        versions: version.into_iter().map(|it| it.git_version).collect(),
-        api_groups: groups.into_iter().flat_map(|it| it.groups).map(|it| it.name).collect(),
-        cluster_role_bindings: bindings.into_iter().flatten().collect(),
-    };
-    for platform in platforms::ALL.iter().filter(|it| it.is_shown_by(&seen)) {
-        match namespaces(client, platform.namespaces().collect()).await {
-            Ok(namespaces) => found
-                .platforms
-                .add(&Platforms { names: [platform.name.clone()].into(), namespaces }),
-            Err(error) => found.error = Some(error),
+impl Detection {
+    /// `recorded` is what a guard found earlier.
+    pub fn installed(&self, recorded: &Installed) -> Installed {
+        match self.error {
+            None => recorded.after(&self.evidence),
+            Some(_) => recorded.after_some(&self.evidence),
         }
     }
+}
+
+/// For a command. A guard watches the bindings instead.
+pub async fn everything(client: &Client) -> Detection {
+    let bindings = api::api::<Partial<ClusterRoleBinding>>(client, CLUSTER_ROLE_BINDING, "");
+    let params = ListParams::default();
+    let (mut found, listed) = tokio::join!(server(client), within(30, bindings.list(&params)));
+    match listed {
+        Ok(all) => all.iter().for_each(|binding| binding.object.add_to(&mut found.evidence)),
+        Err(error) => found.error = Some(error),
+    }
     found
+}
+
+/// The apiserver's version and API groups, which anyone may read.
+pub async fn server(client: &Client) -> Detection {
+    let (version, groups) =
+        tokio::join!(within(10, client.apiserver_version()), within(10, client.list_api_groups()));
+    let error = version.as_ref().err().or(groups.as_ref().err()).cloned();
+    let mut evidence = Evidence::default();
+    evidence.signs.versions.extend(version.map(|version| version.git_version));
+    let groups = groups.into_iter().flat_map(|list| list.groups);
+    evidence.signs.api_groups.extend(groups.map(|group| group.name));
+    Detection { evidence, error }
 }
 
 /// Those of `names` that exist.
@@ -63,32 +61,9 @@ pub async fn namespaces(
     client: &Client,
     names: BTreeSet<&str>,
 ) -> Result<BTreeSet<String>, ApiError> {
-    existing(client, NAMESPACE, names).await
-}
-
-async fn existing(
-    client: &Client,
-    kind: Kind<'_>,
-    names: BTreeSet<&str>,
-) -> Result<BTreeSet<String>, ApiError> {
-    let api = api::<Partial<IgnoredAny>>(client, kind, "");
+    let api = api::api::<Partial<IgnoredAny>>(client, NAMESPACE, "");
     let found =
         join_all(Vec::from_iter(names.iter().map(|name| within(10, api.get_opt(name))))).await;
     let named = names.iter().zip(found).map(|(name, it)| Ok(it?.map(|_| (*name).to_owned())));
     named.filter_map(Result::transpose).collect()
-}
-
-async fn is_any_node_ready(client: &Client) -> Result<bool, ApiError> {
-    let nodes = api::<Partial<Node>>(client, NODE, "");
-    let mut page = ListParams::default().limit(50);
-    loop {
-        let listed = within(10, nodes.list(&page)).await?;
-        if listed.iter().any(|node| node.object.is_ready()) {
-            return Ok(true);
-        }
-        page.continue_token = listed.metadata.continue_.filter(|token| !token.is_empty());
-        if page.continue_token.is_none() {
-            return Ok(false);
-        }
-    }
 }

@@ -30,6 +30,19 @@ pub enum ApiError {
     Unavailable(u16, String),
     #[error("the apiserver refused: {0}")]
     Refused(String),
+    /// A webhook denied it, or could not be called. Only [`Self::quoted`] has what the webhook said.
+    #[error("the apiserver refused: {}", message::without_answer(.0))]
+    Webhook(String),
+}
+
+impl ApiError {
+    /// For the person who made the request. It may quote the object, so it never goes to a log.
+    pub fn quoted(&self) -> String {
+        match self {
+            Self::Webhook(message) => format!("the apiserver refused: {message}"),
+            other => other.to_string(),
+        }
+    }
 }
 
 impl From<kube::Error> for ApiError {
@@ -46,12 +59,12 @@ impl From<kube::Error> for ApiError {
             _ => return Self::Away(excerpt(&causes(&error), 500)),
         };
         let message = excerpt(&status.message, 500);
-        // A webhook's denial may have any code, and a failed call to one is a 500.
-        let is_from_webhook = message::is_about_a_webhook(&message);
         match status.code {
-            401 if !is_from_webhook => Self::Unauthorized(message),
-            403 if !is_from_webhook && message.contains(" cannot ") => Self::Forbidden(message),
-            code @ (429 | 500..) if !is_from_webhook => Self::Unavailable(code, message),
+            // A webhook's denial may have any code, and a failed call to one is a 500.
+            _ if message::is_about_a_webhook(&message) => Self::Webhook(message),
+            401 => Self::Unauthorized(message),
+            403 if message.contains(" cannot ") => Self::Forbidden(message),
+            code @ (429 | 500..) => Self::Unavailable(code, message),
             404 => Self::NotFound(message),
             409 => Self::Conflict(message),
             _ => Self::Refused(message),

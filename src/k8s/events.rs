@@ -1,16 +1,16 @@
 //! Kubernetes Events from the guard.
 
-use jiff::Timestamp;
 use kube::Client;
 use serde_json::{Value, json};
 
 use super::{ApiError, raw};
+use crate::clock;
 use crate::model::FIELD_MANAGER;
 
 /// Replicas choose the same `id` for the same news, so it mostly appears once.
 pub async fn create(client: &Client, id: &str, mut event: Value) -> Result<(), ApiError> {
     event["metadata"] = json!({"name": format!("webhook-guard.{id}")});
-    event["eventTime"] = format!("{:.6}", Timestamp::now()).into();
+    event["eventTime"] = format!("{:.6}", clock::now()).into();
     event["reportingComponent"] = FIELD_MANAGER.into();
     event["reportingInstance"] = instance().into();
     // For a cluster-scoped object, `default` would do too. Only kube-system gets past a dead webhook.

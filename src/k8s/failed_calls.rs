@@ -7,13 +7,13 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::AsyncBufReadExt;
-use jiff::Timestamp;
 use kube::Client;
 use kube::api::DynamicObject;
 
 use super::cache::{Cache, Query};
 use super::{ApiError, api, within};
 use crate::admission::{Phase, message};
+use crate::clock;
 use crate::model::Calls;
 use crate::model::objects::Event;
 
@@ -112,7 +112,7 @@ impl EventWatch {
     ) -> Self {
         let read = move |object: DynamicObject, _: Option<&()>| {
             let event: Event = api::view(object)?;
-            let age = Timestamp::now().duration_since(event.time()?).as_secs();
+            let age = clock::now().duration_since(event.time()?).as_secs();
             let entry = message::failed_entry(&event.message)?;
             if age.abs() < EVENT_SECONDS {
                 on_failure(entry);

@@ -23,5 +23,5 @@ pub use api::list_configurations;
 pub use cache::ConfigurationCache;
 pub use deadline::within;
 pub use error::ApiError;
-pub use services::{ServiceCache, Services};
-pub use watches::{Watched, Watches};
+pub use services::{ServiceCache, ServiceName, Services};
+pub use watches::{Namespaces, Wanted, Watched, Watches};

@@ -16,7 +16,21 @@ pub fn collection(resource: &str, namespace: &str) -> String {
     collection_at("v1", resource, namespace)
 }
 
-pub fn collection_at(version: &str, resource: &str, namespace: &str) -> String {
+/// As [`collection`], in the version that the apiserver prefers.
+pub async fn preferred_collection(
+    client: &Client,
+    resource: &str,
+    namespace: &str,
+) -> Result<String, ApiError> {
+    let group = match resource.split_once('.') {
+        Some((_, group)) => get(client, &format!("/apis/{}", segment(group))).await?,
+        None => Value::Null,
+    };
+    let version = group["preferredVersion"]["version"].as_str().unwrap_or("v1");
+    Ok(collection_at(version, resource, namespace))
+}
+
+fn collection_at(version: &str, resource: &str, namespace: &str) -> String {
     let (plural, root) = match resource.split_once('.') {
         Some((plural, group)) => {
             (segment(plural), format!("/apis/{}/{}", segment(group), segment(version)))

@@ -7,23 +7,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
+use itertools::Itertools;
 use jiff::Timestamp;
 use kube::Client;
 use kube::api::{DynamicObject, ListParams};
 use parking_lot::Mutex;
 
 use super::api::{
-    self, API_SERVICE, CRD, CRD_PAGE, ENDPOINT_SLICE, Kind, NAMESPACE, NODE, Partial, SERVICE,
-    SERVICE_NAME, View,
+    self, API_SERVICE, CRD, ENDPOINT_SLICE, Kind, NAMESPACE, NODE, Partial, SERVICE, SERVICE_NAME,
+    SMALL_PAGE, View,
 };
 use super::{ApiError, detect, installation, within};
 use crate::admission::Phase;
 use crate::model::annotations::Canary;
 use crate::model::installation::Installation;
-use crate::model::objects::{
-    AdmissionPolicy, ClusterRoleBinding, ConfigMap, Crd, Namespace, Pod, Service,
-};
+use crate::model::objects::{AdmissionPolicy, ConfigMap, Crd, Namespace, Pod, Service};
 use crate::model::selector::Selector;
+use crate::model::standby::Shared;
 use crate::model::{Configuration, Gap, ServiceBackend, ServiceRef, Snapshot, Unchecked};
 use crate::policy::Policy;
 
@@ -70,8 +70,7 @@ pub async fn load(
     if purpose != Purpose::Repair {
         progress("reading critical workloads");
         loader.installations(&mut snapshot).await;
-        loader.platforms(&mut snapshot).await;
-        loader.bound_accounts(&mut snapshot).await;
+        loader.installed(&mut snapshot).await;
         loader.workloads(&mut snapshot, policy).await;
     }
     match purpose {
@@ -126,18 +125,12 @@ impl<'a> Loader<'a> {
         let crds = async {
             let is_wanted = |crd: &Crd| crd.converts() || crd.metadata.name == RESOURCE_SETS;
             let listed =
-                self.pages(CRD, "", page().limit(CRD_PAGE), |crd| Some(crd).filter(is_wanted));
+                self.pages(CRD, "", page().limit(SMALL_PAGE), |crd| Some(crd).filter(is_wanted));
             self.noted("CustomResourceDefinitions, for their conversion webhooks", listed.await)
         };
-        let (mutating, validating, namespaces, api_services, crds, nodes) = tokio::join!(
+        let (mutating, validating, api_services, crds, nodes) = tokio::join!(
             configurations(Phase::Mutating),
             configurations(Phase::Validating),
-            self.list::<Namespace>(
-                "namespaces, so selectors saw only names",
-                NAMESPACE,
-                "",
-                page()
-            ),
             only_if(has_targets, self.list("APIServices", API_SERVICE, "", page())),
             only_if(has_targets, crds),
             only_if(has_nodes, self.list("nodes", NODE, "", page())),
@@ -156,9 +149,7 @@ impl<'a> Loader<'a> {
                 .extend((self.purpose == Purpose::Repair).then(|| ((&live.key).into(), metadata)));
             snapshot.configurations.insert(live.key.clone(), Arc::new(live));
         }
-        snapshot.has_all_namespaces = namespaces.is_some();
-        snapshot.namespaces =
-            namespaces.into_iter().flatten().map(|ns| (ns.metadata.name.clone(), ns)).collect();
+        self.namespaces(snapshot).await;
         snapshot.api_services = api_services.unwrap_or_default();
         snapshot.nodes = nodes.unwrap_or_default();
         snapshot.crds = crds.unwrap_or_default();
@@ -170,6 +161,29 @@ impl<'a> Loader<'a> {
         Ok(version)
     }
 
+    /// Tenants may write these, so only what a check reads is kept.
+    async fn namespaces(&self, snapshot: &mut Snapshot) {
+        let entries = snapshot.configurations.values().flat_map(|live| &live.entries);
+        let selectors = entries.flat_map(|entry| {
+            ["namespaceSelector", "objectSelector"].map(|key| entry.rest.get(key))
+        });
+        let selectors = selectors.flatten().join(" ");
+        let lean = |mut namespace: Namespace| {
+            namespace.metadata.annotations.clear();
+            if self.purpose == Purpose::Timer {
+                namespace
+                    .metadata
+                    .labels
+                    .retain(|key, _| selectors.contains(&format!("\"{key}\"")));
+            }
+            Some((namespace.metadata.name.clone(), namespace))
+        };
+        let listed = self.pages(NAMESPACE, "", page(), lean).await;
+        let listed = self.noted("namespaces, so selectors saw only names", listed);
+        snapshot.has_all_namespaces = listed.is_some();
+        snapshot.namespaces = listed.into_iter().flatten().collect();
+    }
+
     /// Findings say where this could not be told, so it is no gap.
     async fn installations(&self, snapshot: &mut Snapshot) {
         let entries = snapshot.configurations.values().flat_map(|live| &live.entries);
@@ -177,17 +191,6 @@ impl<'a> Loader<'a> {
         for it in all {
             let holds = installation::holds(self.client, &it).await;
             snapshot.installations.extend(holds.map(|holds| (it, holds)));
-        }
-    }
-
-    /// Without them a ring of webhooks is taken not to heal, which errs on the safe side. So it is no gap.
-    async fn bound_accounts(&self, snapshot: &mut Snapshot) {
-        let namespaces =
-            BTreeSet::from_iter(snapshot.backends.keys().map(|(namespace, _)| namespace));
-        if namespaces.len() > 1 {
-            let accounts = |binding: ClusterRoleBinding| Some(Vec::from_iter(binding.accounts()));
-            let listed = self.pages(api::CLUSTER_ROLE_BINDING, "", page(), accounts).await;
-            snapshot.bound_accounts = listed.into_iter().flatten().flatten().collect();
         }
     }
 
@@ -250,15 +253,11 @@ impl<'a> Loader<'a> {
         self.further("Services in other namespaces", listed).unwrap_or_default()
     }
 
-    async fn platforms(&self, snapshot: &mut Snapshot) {
-        if self.purpose != Purpose::Timer {
-            let found = detect::platforms(self.client).await;
-            self.further(detect::UNSEEN, found.error.map_or(Ok(()), Err));
-            snapshot.platforms = found.platforms;
-        }
-        for (canary, _) in Canary::all(&snapshot.configurations) {
-            snapshot.platforms.add(&canary.platforms);
-        }
+    async fn installed(&self, snapshot: &mut Snapshot) {
+        let found = detect::everything(self.client).await;
+        snapshot.installed = found.installed(&Shared::installed(&snapshot.configurations));
+        snapshot.evidence = found.evidence;
+        self.further(detect::UNSEEN, found.error.map_or(Ok(()), Err));
     }
 
     /// A ClusterResourceSet leaves no mark on what it applies, so the sets themselves are searched.
@@ -309,6 +308,9 @@ impl<'a> Loader<'a> {
     ) -> Result<Vec<U>, ApiError> {
         let api = api::api::<Partial<T>>(self.client, kind, namespace);
         let mut kept = Vec::new();
+        if self.purpose == Purpose::Timer {
+            params.limit = Some(SMALL_PAGE);
+        }
         loop {
             let (items, metadata) = self.call(api::list_page(&api, &params)).await?;
             kept.extend(items.into_iter().filter_map(|item| keep(item.object)));

@@ -1,30 +1,49 @@
 //! What the controller watches beside configurations and Services. It works without any of it.
+//!
+//! Nothing here reads a tenant's namespace, unless a webhook lives there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use itertools::Itertools;
 use kube::Client;
 use kube::api::DynamicObject;
 use kube::core::{NotUsed, Object};
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
-use super::ApiError;
-use super::api::{self, API_SERVICE, CLUSTER_ROLE_BINDING, CRD, CRD_PAGE, Kind, NAMESPACE};
+use super::api::{self, API_SERVICE, CLUSTER_ROLE_BINDING, CRD, Kind, NAMESPACE, SMALL_PAGE};
 use super::cache::{Cache, Query};
+use super::detect::Detection;
+use super::{ApiError, ServiceName};
 use crate::model::objects::{
-    AdmissionPolicy, ApiService, ClusterRoleBinding, Crd, CrdSpec, Meta, Namespace, Workload,
+    AdmissionPolicy, ApiService, ClusterRoleBinding, Crd, CrdSpec, Meta, Workload,
 };
+use crate::model::selector::Labels;
 
 pub struct Watches {
     client: Client,
     changed: Arc<Notify>,
-    policies: Option<[Cache<AdmissionPolicy>; 2]>,
-    namespaces: Option<Cache<Namespace>>,
+    protection: Option<([Cache<AdmissionPolicy>; 2], Cache<ClusterRoleBinding>)>,
     discovery: Option<(Cache<ApiService>, Cache<Crd>)>,
-    bindings: Option<Cache<ClusterRoleBinding>>,
-    /// By namespace.
-    workloads: BTreeMap<String, [Cache<Workload>; 3]>,
+    namespaces: Option<(Namespaces, Vec<Cache<Labels>>)>,
+    /// By a Service and its selector, the accounts of the workloads behind it.
+    accounts: BTreeMap<(ServiceName, Labels), [Cache<String>; 3]>,
+}
+
+/// What to watch that depends on the cluster's webhooks.
+#[derive(Default)]
+pub struct Wanted {
+    pub namespaces: Option<Namespaces>,
+    /// The Services whose pods' accounts matter, with their selectors.
+    pub accounts_behind: BTreeSet<(ServiceName, Labels)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Namespaces {
+    Named(BTreeSet<String>),
+    /// For a rule with a pattern.
+    All,
 }
 
 /// What they held at one moment.
@@ -32,112 +51,137 @@ pub struct Watches {
 pub struct Watched {
     /// With their kinds.
     pub policies: Vec<(&'static str, Arc<AdmissionPolicy>)>,
-    /// `None` until their first list has come, or has failed.
-    pub namespaces: Option<Vec<Arc<Namespace>>>,
+    /// Those that were asked for, and the labels of each that exists. `None` until they are listed.
+    pub namespaces: Option<(Namespaces, BTreeMap<String, Arc<Labels>>)>,
     pub api_services: Vec<Arc<ApiService>>,
     /// Those with a conversion webhook.
     pub crds: Vec<Arc<Crd>>,
-    /// The namespace and name of each service account that a ClusterRoleBinding names.
-    pub bound_accounts: BTreeSet<(String, String)>,
-    /// Each has only its pods' labels and account.
-    pub workloads: Vec<Arc<Workload>>,
+    /// What ClusterRoleBindings show. `None` until their first list has come, or has failed.
+    pub bindings: Option<Detection>,
+    /// Each Service with each account of the workloads behind it.
+    pub accounts_behind: BTreeSet<(ServiceName, String)>,
     /// What cannot be read, and why.
     pub unseen: BTreeMap<&'static str, ApiError>,
 }
 
+/// Keeps a watch's URL within what proxies accept.
+const NAMES_PER_WATCH: usize = 100;
+const MAX_WORKLOADS: usize = 100;
+
+impl Namespaces {
+    pub fn include(&self, name: &str) -> bool {
+        match self {
+            Self::Named(names) => names.contains(name),
+            Self::All => true,
+        }
+    }
+}
+
 impl Watches {
     pub fn new(client: Client, changed: Arc<Notify>) -> Self {
-        let (policies, namespaces, discovery, bindings, workloads) = Default::default();
-        Self { client, changed, policies, namespaces, discovery, bindings, workloads }
+        let (protection, discovery, namespaces, accounts) = Default::default();
+        Self { client, changed, protection, discovery, namespaces, accounts }
     }
 
     pub fn set(&mut self, protects: bool, discovers: bool) {
         let policies = || AdmissionPolicy::KINDS.map(|kind| self.start(api::policy_kind(kind)));
-        if protects != self.policies.is_some() {
-            self.policies = protects.then(policies);
-            self.namespaces = protects.then(|| self.start(NAMESPACE));
+        if protects != self.protection.is_some() {
+            self.protection = protects.then(|| (policies(), self.start(CLUSTER_ROLE_BINDING)));
         }
         if discovers != self.discovery.is_some() {
             self.discovery = discovers.then(|| (self.start(API_SERVICE), self.crds()));
         }
     }
 
-    /// Looks for an administrator's evidence on the webhooks in these namespaces.
-    pub fn look_for_evidence(&mut self, namespaces: &BTreeSet<String>) {
-        if namespaces.is_empty() == self.bindings.is_some() {
-            self.bindings = (!namespaces.is_empty()).then(|| self.start(CLUSTER_ROLE_BINDING));
+    pub fn want(&mut self, wanted: Wanted) {
+        if self.namespaces.as_ref().map(|(which, _)| which) != wanted.namespaces.as_ref() {
+            self.namespaces = wanted.namespaces.map(|which| (which.clone(), self.labels(which)));
         }
-        // Only where a binding names some account, so that no tenant's namespace is read for nothing.
-        let accounts = self.bound_accounts(&mut BTreeMap::new());
-        let bound =
-            &BTreeSet::from_iter(accounts.into_iter().map(|(namespace, _)| namespace)) & namespaces;
-        self.workloads.retain(|namespace, _| bound.contains(namespace));
-        for namespace in bound {
-            if !self.workloads.contains_key(&namespace) {
+        self.accounts.retain(|behind, _| wanted.accounts_behind.contains(behind));
+        for behind in wanted.accounts_behind {
+            if !self.accounts.contains_key(&behind) {
+                let ((namespace, _), selector) = &behind;
                 let caches = ["Deployment", "StatefulSet", "DaemonSet"]
-                    .map(|kind| self.workloads(kind, &namespace));
-                self.workloads.insert(namespace, caches);
+                    .map(|kind| self.accounts(kind, namespace, selector.clone()));
+                self.accounts.insert(behind, caches);
             }
         }
-    }
-
-    fn bound_accounts(
-        &self,
-        unseen: &mut BTreeMap<&'static str, ApiError>,
-    ) -> BTreeSet<(String, String)> {
-        let what = "the ClusterRoleBindings that let webhooks which gate each other come back";
-        let bindings = self.bindings.as_ref().and_then(|cache| read(cache, what, unseen));
-        bindings.iter().flatten().flat_map(|binding| binding.accounts()).collect()
-    }
-
-    fn workloads(&self, kind: &str, namespace: &str) -> Cache<Workload> {
-        let read = |object: DynamicObject, _: Option<&Workload>| {
-            let whole: Workload = api::view(object)?;
-            let mut kept = Workload::default();
-            kept.metadata.namespace = whole.metadata.namespace;
-            kept.spec.template.metadata.labels = whole.spec.template.metadata.labels;
-            kept.spec.template.spec.service_account_name =
-                whole.spec.template.spec.service_account_name;
-            Some(kept)
-        };
-        let query = Query { page: Some(CRD_PAGE), is_optional: true, ..Query::default() };
-        Cache::start(
-            api::api(&self.client, ("apps", "v1", kind), namespace),
-            query,
-            &self.changed,
-            Box::new(read),
-        )
     }
 
     pub fn get(&self) -> Watched {
         let mut all = Watched::default();
         let unseen = &mut all.unseen;
-        for (kind, cache) in AdmissionPolicy::KINDS.into_iter().zip(self.policies.iter().flatten())
-        {
-            let listed = read(cache, "admission policies that copy the condition", unseen);
-            all.policies.extend(listed.into_iter().flatten().map(|policy| (kind, policy)));
+        if let Some((policies, bindings)) = &self.protection {
+            for (kind, cache) in AdmissionPolicy::KINDS.into_iter().zip(policies) {
+                let listed = read(cache, "admission policies that copy the condition", unseen);
+                let listed = listed.unwrap_or_default().into_values();
+                all.policies.extend(listed.map(|policy| (kind, policy)));
+            }
+            let bindings = bindings.contents();
+            let mut found = Detection { error: bindings.error().cloned(), ..Detection::default() };
+            bindings.objects.values().for_each(|binding| binding.add_to(&mut found.evidence));
+            all.bindings = (bindings.is_synced || found.error.is_some()).then_some(found);
         }
-        let what = "the labels of namespaces, for selectors";
-        all.namespaces = self.namespaces.as_ref().and_then(|cache| read(cache, what, unseen));
-        all.bound_accounts = self.bound_accounts(unseen);
-        for cache in self.workloads.values().flatten() {
+        if let Some((which, caches)) = &self.namespaces {
+            let what = "the labels of namespaces, for selectors";
+            let listed: Option<Vec<_>> = caches.iter().map(|it| read(it, what, unseen)).collect();
+            all.namespaces = listed.map(|it| (which.clone(), it.into_iter().flatten().collect()));
+        }
+        for ((service, _), caches) in &self.accounts {
             let what = "the accounts of webhooks that gate each other";
-            all.workloads.extend(read(cache, what, unseen).into_iter().flatten());
+            let listed = caches.iter().filter_map(|cache| read(cache, what, unseen)).flatten();
+            all.accounts_behind.extend(listed.map(|(_, name)| (service.clone(), (*name).clone())));
         }
         if let Some((api_services, crds)) = &self.discovery {
-            all.api_services = read(api_services, "APIServices", unseen).unwrap_or_default();
-            all.crds = read(crds, "conversion webhooks", unseen).unwrap_or_default();
+            let api_services = read(api_services, "APIServices", unseen).unwrap_or_default();
+            all.api_services = api_services.into_values().collect();
+            let crds = read(crds, "conversion webhooks", unseen).unwrap_or_default();
+            all.crds = crds.into_values().collect();
         }
         all
     }
 
-    fn start<T: DeserializeOwned + Send + Sync + 'static>(&self, kind: Kind<'_>) -> Cache<T> {
+    fn start<T: DeserializeOwned + PartialEq + Send + Sync + 'static>(
+        &self,
+        kind: Kind<'_>,
+    ) -> Cache<T> {
         let read = |mut object: DynamicObject, _: Option<&T>| {
-            (object.metadata.annotations, object.metadata.managed_fields) = (None, None);
+            object.metadata.annotations = None;
+            object.metadata.managed_fields = None;
             api::view(object)
         };
         let query = Query { is_optional: true, ..Query::default() };
         Cache::start(api::api(&self.client, kind, ""), query, &self.changed, Box::new(read))
+    }
+
+    fn labels(&self, which: Namespaces) -> Vec<Cache<Labels>> {
+        let start = |labels| {
+            let read = |object: DynamicObject, _: Option<&Labels>| {
+                Some(object.metadata.labels.unwrap_or_default())
+            };
+            let query = Query { labels, ..in_small_pages() };
+            Cache::start(
+                api::api(&self.client, NAMESPACE, ""),
+                query,
+                &self.changed,
+                Box::new(read),
+            )
+        };
+        let Namespaces::Named(names) = which else { return vec![start(None)] };
+        let chunks = names.iter().filter(|name| api::is_dns_label(name)).chunks(NAMES_PER_WATCH);
+        let selector = |mut names: itertools::Chunk<'_, _>| {
+            Some(format!("kubernetes.io/metadata.name in ({})", names.join(",")))
+        };
+        chunks.into_iter().map(selector).map(start).collect()
+    }
+
+    fn accounts(&self, kind: &str, namespace: &str, selector: Labels) -> Cache<String> {
+        let read = move |object: DynamicObject, _: Option<&String>| {
+            api::view::<Workload>(object)?.account_behind(&selector).map(str::to_owned)
+        };
+        let query = Query { room: Some(MAX_WORKLOADS), ..in_small_pages() };
+        let workloads = api::api(&self.client, ("apps", "v1", kind), namespace);
+        Cache::start(workloads, query, &self.changed, Box::new(read))
     }
 
     /// Their schemas are skipped while they are parsed.
@@ -146,20 +190,29 @@ impl Watches {
             let metadata = Meta { name: object.metadata.name?, ..Meta::default() };
             Some(Crd { metadata, spec: object.spec, ..Crd::default() }).filter(Crd::converts)
         };
-        let query = Query { page: Some(CRD_PAGE), is_optional: true, ..Query::default() };
-        Cache::start(api::api(&self.client, CRD, ""), query, &self.changed, Box::new(read))
+        Cache::start(
+            api::api(&self.client, CRD, ""),
+            in_small_pages(),
+            &self.changed,
+            Box::new(read),
+        )
     }
 }
 
-fn read<T: Send + Sync + 'static>(
+fn in_small_pages() -> Query {
+    Query { page: Some(SMALL_PAGE), is_optional: true, ..Query::default() }
+}
+
+/// `None` until the first list has come, or has been forbidden.
+fn read<T: PartialEq + Send + Sync + 'static>(
     cache: &Cache<T>,
     what: &'static str,
     unseen: &mut BTreeMap<&'static str, ApiError>,
-) -> Option<Vec<Arc<T>>> {
+) -> Option<BTreeMap<String, Arc<T>>> {
     let contents = cache.contents();
     // Where the cluster has no such kind, there is nothing to miss.
     let error = contents.error().filter(|error| !matches!(error, ApiError::NotFound(_)));
     unseen.extend(error.map(|error| (what, error.clone())));
     let is_known = contents.is_synced || matches!(error, Some(ApiError::Forbidden(_)));
-    is_known.then(|| contents.objects.values().cloned().collect())
+    is_known.then(|| contents.objects.clone())
 }

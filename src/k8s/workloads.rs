@@ -3,17 +3,20 @@
 //! Mending a webhook wakes nothing, and the back-off grows to minutes. Any change to the workload
 //! makes its controller try again at once; one outside the pod template restarts no pod.
 
+use std::collections::BTreeSet;
+
 use kube::Client;
 use kube::api::{ListParams, Patch, PatchParams};
 use serde_json::json;
 
-use super::api::{NAMESPACE, Partial, api};
-use super::{ApiError, within};
+use super::api::{Partial, api};
+use super::{ApiError, raw, within};
 use crate::admission::{Envelope, Operation};
 use crate::model::annotations::WOKEN;
-use crate::model::objects::{Namespace, Workload};
+use crate::model::objects::Workload;
 use crate::model::record::Record;
 use crate::model::{Configurations, FIELD_MANAGER, Key};
+use crate::policy::Rules;
 use crate::text::digest;
 
 /// The DaemonSets and ReplicaSets whose pods the twins of `keys` call critical.
@@ -30,10 +33,8 @@ pub async fn critical(
                 .extend(original.entries.iter().map(|entry| scope.rules_for(&entry.client_config)));
         }
     }
-    let (all, mut workloads) = (ListParams::default(), Vec::new());
-    for namespace in within(30, api::<Partial<Namespace>>(client, NAMESPACE, "").list(&all)).await?
-    {
-        let namespace = namespace.object.metadata.name;
+    let mut workloads = Vec::new();
+    for namespace in named_by(client, &rules).await? {
         for (kind, controller) in [("DaemonSet", "daemon-set"), ("ReplicaSet", "replicaset")] {
             let user = format!("system:serviceaccount:kube-system:{controller}-controller");
             let pod = Envelope::sample(&user, Operation::Create, "pods", &namespace);
@@ -43,6 +44,15 @@ pub async fn critical(
         }
     }
     Ok(workloads)
+}
+
+/// The namespaces that these rules name. Only a pattern makes it list all that exist.
+async fn named_by(client: &Client, rules: &[Rules]) -> Result<BTreeSet<String>, ApiError> {
+    if let Some(names) = rules.iter().map(Rules::named_namespaces).collect::<Option<Vec<_>>>() {
+        return Ok(names.into_iter().flatten().collect());
+    }
+    let all = raw::list_metadata(client, &raw::collection("namespaces", "")).await?;
+    Ok(all.iter().filter_map(|metadata| metadata["name"].as_str()).map(str::to_owned).collect())
 }
 
 pub async fn all(client: &Client) -> Result<Vec<Workload>, ApiError> {

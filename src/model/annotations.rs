@@ -9,8 +9,6 @@ use super::{
     ClientConfig, Configuration, Configurations, Entry, FIELD_MANAGER, Key, MANAGED_BY, ServiceRef,
 };
 use crate::admission::Phase;
-use crate::policy::platforms::Platforms;
-use crate::policy::presets::InstalledCnis;
 use crate::text::digest;
 
 /// Of every annotation but a twin's record.
@@ -87,10 +85,6 @@ pub struct Canary {
     pub fingerprint: String,
     /// The names that this config lists.
     pub protects: Vec<String>,
-    /// Recorded once, when a node is first seen Ready.
-    pub cnis: Option<InstalledCnis>,
-    #[serde(default, skip_serializing_if = "Platforms::is_empty")]
-    pub platforms: Platforms,
     /// Set by `release --all`: running guards stop writing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub released: bool,

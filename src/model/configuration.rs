@@ -124,6 +124,11 @@ pub fn kind(phase: Phase) -> &'static str {
 }
 
 impl Key {
+    /// What metrics, logs and the record call one of this configuration's entries.
+    pub fn route_name(&self, entry: &str) -> String {
+        format!("{}/{}/{entry}", self.name, self.phase.as_str())
+    }
+
     pub fn both(name: &str) -> [Self; 2] {
         Phase::BOTH.map(|phase| Self { phase, name: name.to_owned() })
     }

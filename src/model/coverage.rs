@@ -10,7 +10,8 @@ use super::annotations::{self, COVERAGE, Canary};
 use super::record::{Maker, Mode, Record, Scope};
 use super::{Configuration, Configurations};
 use crate::admission::Operation::{Create, Update};
-use crate::policy::presets::{Critical, SYSTEM_NAMESPACES};
+use crate::policy::installed::SYSTEM_NAMESPACES;
+use crate::policy::presets::Critical;
 use crate::policy::{Installed, Pattern, Policy, Rule, Rules};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,8 +75,12 @@ const NEEDED_TO_START: [&str; 13] = [
 impl Coverage {
     /// That of a guard which the apiserver has reached, and which has not been told to stand down.
     pub fn stored(cluster: &Configurations) -> Option<(Self, Canary)> {
-        let mut running = Canary::all(cluster).filter(|(canary, _)| !canary.released);
-        running.find_map(|(canary, live)| Some((annotations::read(live, COVERAGE).ok()?, canary)))
+        Self::all_stored(cluster).next()
+    }
+
+    pub fn all_stored(cluster: &Configurations) -> impl Iterator<Item = (Self, Canary)> {
+        let running = Canary::all(cluster).filter(|(canary, _)| !canary.released);
+        running.filter_map(|(canary, live)| Some((annotations::read(live, COVERAGE).ok()?, canary)))
     }
 
     pub fn named(&self, name: &str) -> Option<&Named> {
@@ -89,13 +94,14 @@ impl Coverage {
             .or(self.discover.as_ref().and_then(|it| it.mode_for(name)))
     }
 
-    pub fn any_critical(&self, holds: impl Fn(&Critical) -> bool) -> bool {
-        self.named.iter().flat_map(|it| &it.critical).chain([&self.policy.critical]).any(holds)
+    /// The top-level `critical`, and each name's own.
+    pub fn criticals(&self) -> impl Iterator<Item = &Critical> {
+        self.named.iter().flat_map(|named| &named.critical).chain([&self.policy.critical])
     }
 
     /// What is critical for the configuration `name`, where `peers` are the other webhooks' namespaces that count.
     pub fn scope(&self, name: &str, installed: &Installed, peers: &BTreeSet<String>) -> Scope {
-        let mut rules = self.policy_for(name).rules(Some(installed));
+        let mut rules = self.policy_for(name).rules(installed);
         rules.list.extend(Rule::for_namespaces(PEERS, peers.iter().map(String::as_str)));
         // A discovered webhook may live among tenants, so its namespace gets only `Scope::starting`.
         let own_namespace = self.named(name).is_some_and(|named| named.own_namespace);
@@ -103,7 +109,7 @@ impl Coverage {
     }
 
     pub fn lifeline_rules(&self, name: &str, installed: &Installed) -> Rules {
-        self.policy_for(name).lifeline(Some(installed))
+        self.policy_for(name).lifeline(installed)
     }
 
     /// Its `ownNamespace`.
@@ -115,7 +121,7 @@ impl Coverage {
         self.named(name).map_or(self.lifeline, |named| named.lifeline)
     }
 
-    fn policy_for(&self, name: &str) -> Policy {
+    pub fn policy_for(&self, name: &str) -> Policy {
         let own = self.named(name).and_then(|named| named.critical.as_ref());
         Policy { critical: own.unwrap_or(&self.policy.critical).clone(), ..self.policy.clone() }
     }

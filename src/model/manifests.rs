@@ -13,6 +13,7 @@ use super::objects::{
 };
 use super::{Configuration, Entry, Gap, ServiceBackend, ServiceRef, Snapshot, Unchecked, olm};
 use crate::admission::Phase;
+use crate::policy::Installed;
 use crate::text::{decode_strictly, excerpt};
 
 #[derive(Default)]
@@ -131,9 +132,7 @@ impl Reading {
                 self.document(olm::objects(&value).into()).into_iter().next().map_or(Ok(()), Err)?
             }
             ("rbac.authorization.k8s.io", "ClusterRoleBinding") => {
-                self.snapshot
-                    .bound_accounts
-                    .extend(typed::<ClusterRoleBinding>(&value)?.accounts());
+                typed::<ClusterRoleBinding>(&value)?.add_to(&mut self.snapshot.evidence)
             }
             ("", "Namespace") => {
                 let namespace: Namespace = typed(&value)?;
@@ -212,6 +211,7 @@ impl Reading {
     }
 
     fn finish(mut self) -> Snapshot {
+        self.snapshot.installed = Installed::default().after(&self.snapshot.evidence);
         let targets = self.snapshot.call_targets();
         let called = Vec::from_iter(targets.iter().filter_map(|it| it.config.service.as_ref()));
         for wanted @ ServiceRef { namespace, name, .. } in &called {

@@ -12,13 +12,14 @@ use serde::{Deserialize, Deserializer};
 use super::conditions::{guard_conditions, is_copy, unsigned};
 use super::selector::{Labels, Selector};
 use super::{ClientConfig, Entry, ServiceRef};
+use crate::policy::installed::Evidence;
 use crate::policy::{cel, lifeline};
 
 /// Every field may be absent, and the apiserver writes `null` for some empty lists.
 macro_rules! views {
     ($($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
         $(#[$doc])*
-        #[derive(Clone, Debug, Default, Deserialize)]
+        #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
         #[serde(rename_all = "camelCase", default)]
         pub struct $name {
             $($(#[$note])* #[serde(deserialize_with = "or_default")] pub $field: $type),*
@@ -48,7 +49,7 @@ views! {
     Conditions { conditions: Vec<Condition> }
 
     Namespace { metadata: Meta, status: Conditions }
-    ClusterRoleBinding { subjects: Vec<Reference> }
+    ClusterRoleBinding { metadata: Meta, subjects: Vec<Reference> }
 
     Node { metadata: Meta, spec: NodeSpec, status: Conditions }
     NodeSpec { taints: Vec<Taint> }
@@ -282,6 +283,16 @@ impl Workload {
         }
     }
 
+    /// The account of its pods, where a Service with this selector leads to them.
+    pub fn account_behind(&self, selector: &Labels) -> Option<&str> {
+        let Pod { metadata, spec, .. } = &self.spec.template;
+        let is_selected = !selector.is_empty() && Selector::of(selector).matches(&metadata.labels);
+        is_selected.then_some(match &*spec.service_account_name {
+            "" => "default",
+            name => name,
+        })
+    }
+
     pub fn shown(&self) -> String {
         format!("{} {}", self.kind, self.metadata.path())
     }
@@ -336,10 +347,17 @@ fn holds(theirs: &super::Condition, ours: &str) -> bool {
 }
 
 impl ClusterRoleBinding {
-    /// The namespace and name of each.
-    pub fn accounts(&self) -> impl Iterator<Item = (String, String)> {
-        let accounts = self.subjects.iter().filter(|subject| subject.kind == "ServiceAccount");
-        accounts.map(|account| (account.namespace.clone(), account.name.clone()))
+    pub fn add_to(&self, evidence: &mut Evidence) {
+        let account = |subject: &Reference| match &*subject.kind {
+            "ServiceAccount" => Some((subject.namespace.clone(), subject.name.clone())),
+            "User" => {
+                let account = subject.name.strip_prefix("system:serviceaccount:")?;
+                account.split_once(':').map(|(namespace, name)| (namespace.into(), name.into()))
+            }
+            _ => None,
+        };
+        evidence.signs.cluster_role_bindings.insert(self.metadata.name.clone());
+        evidence.bound_accounts.extend(self.subjects.iter().filter_map(account));
     }
 }
 

@@ -9,6 +9,7 @@ use super::annotations::{self, Address, Inlined, RECORD, Unreadable};
 use super::installation::{Installation, while_installed};
 use super::stage::{Path, Position, Reason, Stage};
 use super::{ClientConfig, Configuration, Configurations, Entry, Key, ServiceRef};
+use crate::policy::presets::Awaited;
 use crate::policy::{Rule, Rules, cel, lifeline, waits};
 
 /// A release that reads only format 1 would delete a lifeline, so it must leave these alone.
@@ -100,6 +101,12 @@ pub struct Scope {
     /// Nothing is critical once this is uninstalled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub installation: Option<Installation>,
+    /// Only `rescue` sets this, whose twins call no guard. So only CEL has to know it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub awaited: Option<Awaited>,
+    /// `rescue` made the rules with no `--config`, so a later run makes them anew.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_detected: bool,
 }
 
 /// By a webhook's Service that has no ready pod: the namespaces where controllers may start pods past it.
@@ -223,11 +230,14 @@ impl Scope {
     }
 
     pub fn rules_cel_for(&self, entry: &Entry) -> String {
-        let rules = self.rules_for(&entry.client_config);
-        match self.per_entry.then(|| entry.matcher()) {
-            Some(matcher) => cel::critical_among(&rules, |it, op| matcher.meets(it, op)),
-            None => cel::critical(&rules),
-        }
+        let compiled = |rules: &Rules| match self.per_entry.then(|| entry.matcher()) {
+            Some(matcher) => cel::critical_among(rules, |it, op| matcher.meets(it, op)),
+            None => cel::critical(rules),
+        };
+        let now = compiled(&self.rules_for(&entry.client_config));
+        let Some(Awaited { namespace, account, rules }) = &self.awaited else { return now };
+        let is_bound = cel::may_patch_node_status(namespace, account);
+        format!("({now}) ||\n({}) && {is_bound}", compiled(rules))
     }
 
     /// Whether a rule of its own already names this namespace as a whole.

@@ -9,7 +9,7 @@ use serde::Deserialize;
 pub type Labels = BTreeMap<String, String>;
 
 /// An empty one matches everything.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(try_from = "LabelSelector")]
 pub struct Selector(pub core::Selector);
 

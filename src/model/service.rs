@@ -27,6 +27,11 @@ pub struct Endpoint {
 }
 
 impl ServiceRef {
+    /// Its namespace and name.
+    pub fn key(&self) -> (String, String) {
+        (self.namespace.clone(), self.name.clone())
+    }
+
     /// `service` is `None` where it does not exist. `slices` are its own.
     pub fn resolve<'a>(
         &self,

@@ -18,8 +18,7 @@ use super::{
     ServiceRef, Target, inline,
 };
 use crate::admission::{Envelope, Operation};
-use crate::policy::platforms::Platforms;
-use crate::policy::presets::{self, SYSTEM_NAMESPACES};
+use crate::policy::installed::{Evidence, SYSTEM_NAMESPACES};
 use crate::policy::{Installed, Policy, Rules};
 use crate::text::printable;
 
@@ -41,15 +40,12 @@ pub struct Snapshot {
     pub api_services: Vec<ApiService>,
     /// Those with a conversion webhook.
     pub crds: Vec<Crd>,
-    pub platforms: Platforms,
-    /// What a guard has recorded. It counts instead of the namespaces, which a tenant may have made since.
-    pub recorded: Option<Installed>,
+    pub evidence: Evidence,
+    pub installed: Installed,
     /// Those of critical namespaces and of webhooks' own, and node agents wherever they are.
     pub workloads: Vec<Workload>,
     /// The resource, namespace and name of each thing that their pods need and that is known to exist.
     pub existing: BTreeSet<(&'static str, String, String)>,
-    /// The namespace and name of each service account that a ClusterRoleBinding names.
-    pub bound_accounts: BTreeSet<(String, String)>,
     /// `FailedCreate` events, where a workload lacks pods.
     pub refusals: Vec<Event>,
     /// By namespace, where a DaemonSet lacks pods.
@@ -134,16 +130,9 @@ impl Snapshot {
         labels
     }
 
-    pub fn installed(&self) -> Installed {
-        let cnis = presets::installed_cnis(|name| self.namespaces.contains_key(name));
-        self.recorded
-            .clone()
-            .unwrap_or_else(|| Installed { cnis: Some(cnis), platforms: self.platforms.clone() })
-    }
-
     /// What is critical here: the presets of what this cluster has, and the config's rules.
     pub fn rules(&self, policy: &Policy) -> Rules {
-        policy.rules(Some(&self.installed()))
+        policy.rules(&self.installed)
     }
 
     pub fn may_have_namespace(&self, name: &str) -> bool {

@@ -8,6 +8,7 @@ use super::annotations::{self, Canary, SHARED, SKIP};
 use super::installation::Installation;
 use super::{Configuration, Configurations, Key};
 use crate::admission::Phase;
+use crate::policy::Installed;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Shared {
@@ -21,6 +22,9 @@ pub struct Shared {
     /// For `render`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub installation: Option<Installation>,
+    /// What the rules are narrowed to. `None` until a replica has looked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub installed: Option<Installed>,
 }
 
 /// Why one configuration may not be split for good.
@@ -72,6 +76,11 @@ impl Shared {
     /// Of each guard.
     pub fn all(cluster: &Configurations) -> impl Iterator<Item = Self> {
         Canary::all(cluster).filter_map(|(_, live)| annotations::read(live, SHARED).ok())
+    }
+
+    /// What some guard has found installed, for whoever cannot read the evidence.
+    pub fn installed(cluster: &Configurations) -> Installed {
+        Self::all(cluster).find_map(|shared| shared.installed).unwrap_or_default()
     }
 }
 

@@ -33,7 +33,10 @@ pub fn object(
     let mut object = live.cloned().unwrap_or_else(|| Configuration::new(Canary::key(guard)));
     (object.entries, object.undecodable) = (vec![serde_json::from_value(entry).ok()?], None);
     object.annotations.insert(AKS_OPT_OUT.into(), "true".into());
-    annotations::write(&mut object, CANARY, canary);
+    // By value, so that two releases in one rollout do not rewrite each other's text for ever.
+    if annotations::read(&object, CANARY).as_ref() != Ok(canary) {
+        annotations::write(&mut object, CANARY, canary);
+    }
     Some(object)
 }
 

@@ -97,6 +97,14 @@ pub fn is_confined(expression: &str) -> bool {
     expression.contains(CONFINED)
 }
 
+/// Only a ClusterRoleBinding can grant that.
+pub fn may_patch_node_status(namespace: &str, account: &str) -> String {
+    let (namespace, account) = (quote(namespace), quote(account));
+    format!(
+        r#"authorizer.serviceAccount({namespace}, {account}).group("").resource("nodes").subresource("status").check("patch").allowed()"#
+    )
+}
+
 /// A CEL string literal.
 pub fn quote(text: &str) -> String {
     let mut quoted = String::from('"');
@@ -241,7 +249,8 @@ mod tests {
 
     #[test]
     fn an_entry_gets_only_the_rules_that_it_can_meet() {
-        let rules = crate::policy::presets::Critical::default().rules(None);
+        let rules = crate::policy::presets::Critical::default()
+            .rules(&crate::policy::Installed::everything());
         let on_pods =
             |it: Option<&str>, op| it.is_none_or(|it| it == "pods") && op == Operation::Create;
         let short = critical_among(&rules, on_pods);

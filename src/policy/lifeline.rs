@@ -2,7 +2,8 @@
 //!
 //! No person's request is among them, and none in a tenant's namespace.
 
-use super::presets::{self, SYSTEM_NAMESPACES};
+use super::installed::SYSTEM_NAMESPACES;
+use super::presets;
 use super::{Installed, Pattern, Patterns, Policy, Rule, Rules, cel};
 
 /// Those who make, place, run and replace a workload's pods.
@@ -49,7 +50,7 @@ const LEASES: &str = "leases.coordination.k8s.io";
 
 impl Policy {
     /// Always a part of [`Self::rules`].
-    pub fn lifeline(&self, installed: Option<&Installed>) -> Rules {
+    pub fn lifeline(&self, installed: &Installed) -> Rules {
         let critical = self.rules(installed);
         let presets = self.critical.preset_rules(installed);
         let whole = critical.list.iter().filter(|rule| {
@@ -147,7 +148,8 @@ mod tests {
     #[test]
     fn it_holds_a_cold_start_and_nothing_of_a_person_or_a_tenant() {
         let rules = json!([{"namespaces": ["net"]}, {"users": ["ann"], "resources": ["nodes"]}]);
-        let lifeline = policy(json!({"rules": rules})).lifeline(None);
+        let lifeline =
+            policy(json!({"rules": rules})).lifeline(&crate::policy::Installed::everything());
         for (user, resource, namespace, is_in) in [
             ("system:apiserver", "clusterroles.rbac.authorization.k8s.io", "", true),
             ("system:apiserver", "endpoints", "default", true),
@@ -185,13 +187,16 @@ mod tests {
             json!({"presets": [], "rules": [{"namespaces": ["kube-system"], "resources": ["secrets"]}]}),
             json!({"presets": [], "rules": [{"namespaces": ["kube-system"], "operations": ["DELETE"]}]}),
         ] {
-            assert_eq!(policy(critical).lifeline(None).classify(&pod), None);
+            assert_eq!(
+                policy(critical).lifeline(&crate::policy::Installed::everything()).classify(&pod),
+                None
+            );
         }
     }
 
     #[test]
     fn of_namespace_objects_only_its_own_are_in_it() {
-        let lifeline = policy(json!({})).lifeline(None);
+        let lifeline = policy(json!({})).lifeline(&crate::policy::Installed::everything());
         let operator = "system:serviceaccount:tigera-operator:tigera-operator";
         let is_in = |name: &str| {
             let request = Envelope { name: name.into(), ..request(operator, "namespaces", "") };
@@ -202,7 +207,8 @@ mod tests {
 
     #[test]
     fn a_copied_one_leaves_pods_to_the_policy_and_a_webhooks_start_is_the_controllers_alone() {
-        let mut rules = without_pods(policy(json!({})).lifeline(None));
+        let mut rules =
+            without_pods(policy(json!({})).lifeline(&crate::policy::Installed::everything()));
         let is_in = |rules: &Rules, user, resource, namespace| {
             rules.classify(&request(user, resource, namespace)).is_some()
         };

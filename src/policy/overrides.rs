@@ -114,8 +114,11 @@ mod tests {
         assert_eq!(it.expires.to_string(), "2030-01-01T00:00:00Z");
         let request = |user| Envelope::sample(user, Operation::Create, "namespaces", "");
         let by_reason = Denial { reason: "Unauthorized".into(), ..Denial::default() };
-        let by_message =
-            Denial { message: "you are Unauthorized here".into(), reason: "Forbidden".into() };
+        let by_message = Denial {
+            message: "you are Unauthorized here".into(),
+            reason: "Forbidden".into(),
+            code: 403,
+        };
         let before = it.expires - jiff::SignedDuration::from_secs(1);
 
         assert!(it.applies("r", &request("op"), &by_reason, before));

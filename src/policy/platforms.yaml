@@ -1,6 +1,7 @@
 # The identities and namespaces with which each platform starts a node, its network, DNS and volumes.
 # In a cluster, `platforms` stands for those with any match under `detect`: a part of the server's
-# version, an API group, or a ClusterRoleBinding. No tenant can write these.
+# version, an API group, or a ClusterRoleBinding. No tenant can write these. A namespace counts only
+# where the platform reserves its name, or a ClusterRoleBinding names one of these accounts in it.
 
 - name: eks
   # Binding. Source: awsdocs/amazon-eks-user-guide latest/ug/troubleshooting/troubleshooting.adoc
@@ -87,6 +88,8 @@
   # Group. Source: openshift/cluster-machine-approver manifests/01-rbac.yaml
   # Binding. Source: openshift/cluster-dns-operator pkg/manifests/assets/dns/cluster-role-binding.yaml
   detect: {apiGroups: [config.openshift.io], clusterRoleBindings: [openshift-dns]}
+  # A request for a project may not have this prefix. Second-hand: the apiserver's refusal, in published reports
+  reserves: openshift-*
   rules:
     # The control plane, machines, DNS and volume drivers keep their pods and locks here.
     # Source: openshift/cluster-kube-apiserver-operator pkg/operator/operatorclient/interfaces.go, and that file

@@ -1,15 +1,9 @@
-//! The built-in rules, which are data in `presets.yaml`.
-
-use std::collections::BTreeSet;
-use std::sync::LazyLock;
+//! From a config's `critical` section and what a cluster has installed, to the rules in force.
 
 use serde::{Deserialize, Serialize};
 
-use super::platforms::{self, Platforms};
-use super::{Pattern, Patterns, Rule, Rules};
-use crate::text::embedded;
-
-const SOURCE: &str = include_str!("presets.yaml");
+use super::builtin::{self, CNIS, GENERAL, PLATFORMS, Preset};
+use super::{Installed, Pattern, Patterns, Rule, Rules};
 
 /// The `critical` section of a config file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,15 +32,13 @@ pub struct Policy {
     pub guard_namespace: Option<String>,
 }
 
-/// The CNI presets whose namespaces a cluster has.
-pub type InstalledCnis = BTreeSet<String>;
-
-/// What was found in a cluster.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Installed {
-    /// `None` until a node is Ready: any CNI may be yet to come.
-    pub cnis: Option<InstalledCnis>,
-    pub platforms: Platforms,
+/// Rules for a CNI that its operator has yet to install. They hold once the apiserver finds that this
+/// account may patch the status of nodes, which takes a ClusterRoleBinding.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Awaited {
+    pub namespace: String,
+    pub account: String,
+    pub rules: Rules,
 }
 
 /// Kubernetes' own users. `system:admin` is a person, so the prefix alone would not do.
@@ -62,12 +54,8 @@ const MACHINES: [&str; 9] = [
     "system:addon-manager",
 ];
 
-/// Every cluster has these.
-pub const SYSTEM_NAMESPACES: [&str; 4] =
-    ["kube-system", "kube-node-lease", "kube-public", "default"];
-
 impl Policy {
-    pub fn rules(&self, installed: Option<&Installed>) -> Rules {
+    pub fn rules(&self, installed: &Installed) -> Rules {
         let mut rules = self.critical.rules(installed);
         let own = self.guard_namespace.iter();
         rules
@@ -75,48 +63,48 @@ impl Policy {
             .extend(own.filter_map(|namespace| Rule::for_namespace("guard-namespace", namespace)));
         rules
     }
+
+    /// For `rescue`, which does not stay to see the operator's bindings appear.
+    pub fn awaited(&self, installed: &Installed) -> Option<Awaited> {
+        let mut operators = CNIS.iter().flat_map(|cni| &cni.operator);
+        let operator = operators.find(|it| installed.namespaces.contains(&it.namespace))?;
+        let mut later = installed.clone();
+        later.namespaces.insert(operator.installs.clone());
+        let (now, mut rules) = (self.rules(installed), self.rules(&later));
+        rules.list.retain(|rule| !now.list.contains(rule));
+        let (namespace, account) = (operator.installs.clone(), operator.account.clone());
+        (!rules.list.is_empty()).then_some(Awaited { namespace, account, rules })
+    }
 }
 
 impl Critical {
-    /// Whether the rules depend on which CNIs a cluster has.
-    pub fn detects_cnis(&self) -> bool {
-        self.names("cni")
+    /// Whether the rules depend on what a cluster has installed.
+    pub fn detects(&self) -> bool {
+        self.names("cni") || self.names("platforms")
     }
 
-    pub fn detects_platforms(&self) -> bool {
-        self.names("platforms")
-    }
-
-    /// With `installed`, `cni` loses the rules that a tenant could step into by making a namespace,
-    /// and `platforms` stands for those that were found.
-    pub(super) fn preset_rules(&self, installed: Option<&Installed>) -> Vec<Rule> {
-        let of = |preset: &str, rule: &Rule| Rule {
-            name: format!("{preset}/{}", rule.name),
-            ..rule.clone()
-        };
-        let cnis = installed.and_then(|it| it.cnis.as_ref());
+    /// A preset that is named by itself is taken at the user's word. The others need evidence.
+    pub(super) fn preset_rules(&self, installed: &Installed) -> Vec<Rule> {
+        let is_found = |platform: &Preset| installed.platforms.contains(&platform.name);
+        let presets = (GENERAL.iter().map(|preset| (preset, false)))
+            .chain(CNIS.iter().map(|cni| (cni, self.names("cni"))))
+            .chain(PLATFORMS.iter().map(|it| (it, self.names("platforms") && is_found(it))));
         let mut list = Vec::new();
-        for Preset { name, rules } in PRESETS.iter() {
-            let is_cni = name != "core";
-            if self.names(name) || (is_cni && self.detects_cnis()) {
-                let whole = self.names(name) || cnis.is_none_or(|cnis| cnis.contains(name));
-                let kept = rules.iter().filter(|rule| whole || claimable(rule).next().is_none());
-                list.extend(kept.map(|rule| of(name, rule)));
-            }
-        }
-        let found = installed.map(|it| &it.platforms).filter(|_| self.detects_platforms());
-        for platform in platforms::ALL.iter() {
-            let rules = platform.rules.iter().map(|rule| of(&platform.name, rule));
-            if self.names(&platform.name) {
-                list.extend(rules);
-            } else if let Some(found) = found.filter(|it| it.names.contains(&platform.name)) {
-                list.extend(rules.filter_map(|rule| found.narrowed(&rule)));
+        for (preset, is_implied) in presets {
+            let named = |rule: &Rule| Rule {
+                name: format!("{}/{}", preset.name, rule.name),
+                ..rule.clone()
+            };
+            if self.names(&preset.name) {
+                list.extend(preset.rules.iter().map(named));
+            } else if is_implied {
+                list.extend(preset.rules.iter().filter_map(|it| installed.narrowed(&named(it))));
             }
         }
         list
     }
 
-    pub fn rules(&self, installed: Option<&Installed>) -> Rules {
+    pub fn rules(&self, installed: &Installed) -> Rules {
         let mut list = self.preset_rules(installed);
         let machines = if self.people { None } else { machines(&list) };
         list.extend(named("rules", &self.rules));
@@ -133,11 +121,6 @@ impl Default for Critical {
         let presets = ["core", "cni", "platforms"].map(|name| PresetName(name.into())).into();
         Self { presets, rules: Vec::new(), except: Vec::new(), people: true }
     }
-}
-
-/// The presets, with the reason for each rule.
-pub fn source() -> String {
-    format!("{SOURCE}\n{}", platforms::SOURCE)
 }
 
 fn named<'a>(key: &'a str, rules: &'a [Rule]) -> impl Iterator<Item = Rule> {
@@ -161,38 +144,8 @@ pub(super) fn machines(presets: &[Rule]) -> Option<Patterns> {
     all.try_into().ok()
 }
 
-/// Every namespace whose existence shows that some CNI is installed.
-pub fn cni_namespaces() -> BTreeSet<&'static str> {
-    PRESETS.iter().flat_map(|preset| &preset.rules).flat_map(claimable).collect()
-}
-
-/// A CNI counts as installed if any one of its namespaces exists, so that its operator can create
-/// the others again.
-pub fn installed_cnis(exists: impl Fn(&str) -> bool) -> InstalledCnis {
-    let installed =
-        PRESETS.iter().filter(|preset| preset.rules.iter().flat_map(claimable).any(&exists));
-    installed.map(|preset| preset.name.clone()).collect()
-}
-
-/// The namespaces that a rule trusts, but that Kubernetes does not make itself.
-pub fn claimable(rule: &Rule) -> impl Iterator<Item = &str> {
-    let exact = rule.namespaces.iter().flat_map(Patterns::iter).filter(|p| p.prefix().is_none());
-    let of_accounts = rule.users.iter().flat_map(Patterns::iter).filter_map(claimed_by);
-    exact.filter_map(|it| unless_built_in(it.as_str())).chain(of_accounts)
-}
-
-/// The namespace that one would make in order to become this user.
-pub(super) fn claimed_by(user: &Pattern) -> Option<&str> {
-    unless_built_in(user.as_str().strip_prefix("system:serviceaccount:")?.split_once(':')?.0)
-}
-
-pub(super) fn unless_built_in(namespace: &str) -> Option<&str> {
-    Some(namespace).filter(|it| !SYSTEM_NAMESPACES.contains(it))
-}
-
 fn preset_names() -> Vec<&'static str> {
-    let names = PRESETS.iter().map(|it| &it.name).chain(platforms::ALL.iter().map(|it| &it.name));
-    ["cni", "platforms"].into_iter().chain(names.map(String::as_str)).collect()
+    ["cni", "platforms"].into_iter().chain(builtin::all().map(|it| it.name.as_str())).collect()
 }
 
 impl TryFrom<String> for PresetName {
@@ -207,15 +160,6 @@ impl TryFrom<String> for PresetName {
         }
     }
 }
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Preset {
-    name: String,
-    rules: Vec<Rule>,
-}
-
-static PRESETS: LazyLock<Vec<Preset>> = LazyLock::new(|| embedded(SOURCE));
 
 #[cfg(test)]
 mod tests {
@@ -247,7 +191,7 @@ mod tests {
 
     #[test]
     fn what_a_cluster_needs_to_heal_is_critical() {
-        let rules = Critical::default().rules(None);
+        let rules = Critical::default().rules(&Installed::everything());
         for (user, operation, resource, namespace) in [
             ("SYSTEM:daemon-set-controller", Create, "pods", "kube-system"),
             ("SYSTEM:daemon-set-controller", Create, "pods", "kube-flannel"),
@@ -269,7 +213,7 @@ mod tests {
 
     #[test]
     fn tenants_and_those_who_act_for_them_are_not() {
-        let rules = Critical::default().rules(None);
+        let rules = Critical::default().rules(&Installed::everything());
         for (user, operation, resource, namespace) in [
             ("SYSTEM:daemon-set-controller", Create, "pods", "shop"),
             ("SYSTEM:replicaset-controller", Delete, "pods", "shop"),
@@ -294,7 +238,8 @@ mod tests {
     #[test]
     fn an_exception_wins_and_without_people_only_rules_that_name_them_let_them_in() {
         let critical = "{presets: [core, k3s], people: false, except: [{resources: [secrets]}], rules: [{groups: ['system:masters'], resources: [nodes]}]}";
-        let rules = serde_saphyr::from_str::<Critical>(critical).unwrap().rules(None);
+        let rules =
+            serde_saphyr::from_str::<Critical>(critical).unwrap().rules(&Installed::default());
         for (user, resource, expected) in [
             ("SYSTEM:daemon-set-controller", "pods", true),
             ("system:node:n1", "pods", true),
@@ -315,23 +260,14 @@ mod tests {
     }
 
     #[test]
-    fn cni_narrows_to_what_is_installed_and_a_named_preset_does_not() {
-        let cnis = Some(installed_cnis(|namespace| namespace == "tigera-operator"));
-        let installed = Installed { cnis, ..Installed::default() };
-        let narrowed = Critical::default().rules(Some(&installed));
-        assert!(is_critical(&narrowed, "ann", Create, "pods", "calico-system"));
-        assert!(is_critical(&narrowed, "SYSTEM:cilium", Update, "pods", "shop"));
-        assert!(!is_critical(&narrowed, "ann", Create, "pods", "kube-flannel"));
-        assert!(!is_critical(
-            &narrowed,
-            "system:serviceaccount:kube-flannel:flannel",
-            Create,
-            "pods",
-            "shop"
-        ));
-
-        let named: Critical = serde_saphyr::from_str("presets: [flannel]").unwrap();
-        assert!(is_critical(&named.rules(Some(&installed)), "ann", Create, "pods", "kube-flannel"));
-        assert!(!is_critical(&named.rules(None), "ann", Create, "pods", "kube-system"));
+    fn a_cni_is_awaited_only_while_its_operator_is_vouched_for_and_it_is_not() {
+        let awaited = |namespaces: &[&str]| {
+            let namespaces = namespaces.iter().map(|name| (*name).into()).collect();
+            Policy::default().awaited(&Installed { namespaces, ..Installed::default() })
+        };
+        assert_eq!((awaited(&[]), awaited(&["tigera-operator", "calico-system"])), (None, None));
+        let rules = awaited(&["tigera-operator"]).unwrap().rules;
+        assert!(is_critical(&rules, "ann", Create, "pods", "calico-system"));
+        assert!(!is_critical(&rules, "ann", Create, "pods", "calico-apiserver"));
     }
 }

@@ -82,6 +82,12 @@ impl Rules {
         }
     }
 
+    /// The namespaces that the rules name; `None` where one has a pattern.
+    pub fn named_namespaces(&self) -> Option<Vec<String>> {
+        let names = self.list.iter().flat_map(|rule| &rule.namespaces).flat_map(Patterns::iter);
+        names.map(|name| name.prefix().is_none().then(|| name.to_string())).collect()
+    }
+
     /// Adds a rule that holds in its own namespaces, whatever `within` was.
     pub fn add(&mut self, rule: Rule) {
         if let (Some(within), Some(namespaces)) = (&mut self.within, &rule.namespaces) {

@@ -138,7 +138,8 @@ mod tests {
         let [leases, nodes, rest] = [4, 5, 6].map(Duration::from_secs);
         let for_others = PartWaits { leases, nodes, rest };
         let for_lifeline = PartWaits { leases, nodes: Duration::from_millis(1750), rest: rest / 2 };
-        let lifeline = crate::policy::Policy::default().lifeline(None);
+        let lifeline =
+            crate::policy::Policy::default().lifeline(&crate::policy::Installed::everything());
         let twin = Some(TwinWaits { lifeline, for_lifeline, for_others });
         let waits = Waits { max_wait: None, entry_timeout: seconds(10), twin };
         let leases = "leases.coordination.k8s.io";

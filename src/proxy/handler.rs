@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
-use jiff::Timestamp;
 use tower::BoxError;
 
 use super::intake::{Job, Pending};
@@ -11,6 +10,7 @@ use crate::admission::reply::{BYPASSED, OVERRIDDEN};
 use crate::admission::{Envelope, Verdict, reply};
 use crate::audit::{AuditedRequest, BypassEvent, Grounds, Ticket};
 use crate::backend::{Answer, Asked, Failure, Lane, LaneFull, Unfinished};
+use crate::clock;
 use crate::policy::decision::{self, CallResult, Case, Cause, decide};
 use crate::telemetry::Outcome;
 
@@ -41,7 +41,7 @@ impl Pending {
             overrides: &overrides,
             body: &self.payload.call.body,
             skimmed: self.payload.envelope.as_ref(),
-            now: Timestamp::now(),
+            now: clock::now(),
         };
         let result = match result {
             Ok((answer, verdict)) => CallResult::Answered(answer, verdict),

@@ -22,6 +22,7 @@ impl Expectation {
         match &self.bundle {
             Ok(bundle) => assess(identity.chain(), bundle, purpose, now),
             Err(problem) => Assessment {
+                untrusted: Vec::new(),
                 chain: vec![identity.leaf().summary()],
                 problem: Some(problem.clone()),
             },

@@ -21,11 +21,13 @@ pub enum Purpose<'a> {
     Client,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Assessment {
     /// From the leaf to the root where it is trusted; otherwise as served.
     pub chain: Vec<Summary>,
     pub problem: Option<Problem>,
+    /// Where it is not trusted: what was served, so that `repair` can try other CAs on it.
+    pub untrusted: Vec<Certificate>,
 }
 
 impl Assessment {
@@ -62,13 +64,18 @@ pub fn assess(
         Ok(chain) => Assessment {
             chain: chain.into_iter().map(Certificate::summary).collect(),
             problem: None,
+            untrusted: Vec::new(),
         },
         Err(problem) => untrusted(&parsed, problem),
     }
 }
 
 fn untrusted(served: &[Certificate], problem: Problem) -> Assessment {
-    Assessment { chain: served.iter().map(Certificate::summary).collect(), problem: Some(problem) }
+    Assessment {
+        chain: served.iter().map(Certificate::summary).collect(),
+        problem: Some(problem),
+        untrusted: served.to_vec(),
+    }
 }
 
 struct Search<'a> {

@@ -67,12 +67,12 @@ subjects:
   verbs: [list, watch]
 {{- end }}
 {{- if $scope.writes }}
-- apiGroups: [""]
-  resources: [nodes]
-  verbs: [list]
+- apiGroups: [rbac.authorization.k8s.io]
+  resources: [clusterrolebindings]
+  verbs: [list, watch]
 - apiGroups: [""]
   resources: [namespaces]
-  verbs: [get, list, watch]
+  verbs: [list, watch]
 {{ include "webhook-guard.eventRules" . }}
 {{- end }}
 {{- if and $scope.witnesses $scope.writes }}
@@ -82,22 +82,6 @@ subjects:
 - apiGroups: [admissionregistration.k8s.io]
   resources: [validatingadmissionpolicies, mutatingadmissionpolicies]
   verbs: [list, watch]
-- apiGroups: [rbac.authorization.k8s.io]
-  resources: [clusterrolebindings]
-  resourceNames:
-    - "eks:node-manager"
-    - aks-service-rolebinding
-    - aks-cluster-admin-binding
-    - openshift-dns
-    - k3s-cloud-controller-manager
-    - rke2-cloud-controller-manager
-    - "system:rke2-controller"
-    - ebs-csi-attacher-binding
-    - azuredisk-csi-attacher-binding
-    - csi-attacher-binding
-    - csi-gce-pd-controller-attacher-binding
-    - vsphere-csi-controller-binding
-  verbs: [get]
 {{- end }}
 {{- if and $scope.witnesses $scope.watches }}
 - apiGroups: [""]
@@ -108,9 +92,6 @@ subjects:
 {{- end }}
 {{- if and $scope.discovers $scope.writes }}
 {{- /* Read only where webhooks gate each other, to see whether an administrator vouches for their accounts. */}}
-- apiGroups: [rbac.authorization.k8s.io]
-  resources: [clusterrolebindings]
-  verbs: [list, watch]
 - apiGroups: [apps]
   resources: [daemonsets, deployments, statefulsets]
   verbs: [list, watch]

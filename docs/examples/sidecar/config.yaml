@@ -8,3 +8,5 @@ tls:
 routes:
   - name: gmsa
     backend: {url: "https://127.0.0.1:8443", ca: /tls/ca.crt, serverName: gmsa.gmsa.svc}
+# A sidecar sees no cluster. Name your CNI if it runs outside kube-system, as in [core, calico].
+critical: {presets: [core, cni]}

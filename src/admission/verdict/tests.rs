@@ -80,7 +80,7 @@ fn a_denial_survives_another_encoding_header_and_a_unicode_content_type() {
 
 #[test]
 fn a_denial_shows_its_message_or_failing_that_its_reason() {
-    let denial = |message: &str| Denial { message: message.into(), reason: "Why".into() };
+    let denial = |message: &str| Denial { message: message.into(), reason: "Why".into(), code: 0 };
     assert_eq!((denial("no").text(), denial("").text()), ("no", "Why"));
 }
 
@@ -92,10 +92,11 @@ fn read(phase: Option<Phase>, response: &str) -> Result<Verdict, CallError> {
 }
 
 #[test]
-fn a_denial_keeps_its_message_and_reason() {
-    let denial = Denial { message: "no \u{fffd}\u{fffd}\u{fffd}".into(), reason: "Why".into() };
+fn a_denial_keeps_its_message_reason_and_code() {
+    let denial =
+        Denial { message: "no \u{fffd}\u{fffd}\u{fffd}".into(), reason: "Why".into(), code: 409 };
     assert_eq!(
-        read(None, r#""status":{"message":"no \ud800"},"status":{"reason":"Why"}"#),
+        read(None, r#""status":{"message":"no \ud800"},"status":{"reason":"Why","code":409}"#),
         Ok(Verdict::Denied(denial))
     );
 }

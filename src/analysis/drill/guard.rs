@@ -12,7 +12,7 @@ use crate::model::record::{Maker, Mode, Record, Scope, Settings};
 use crate::model::standby::{FallbackReason, Shared, is_released};
 use crate::model::{Configuration, Key, Snapshot};
 use crate::plan::{self, Access, Current, EntryFacts, Facts, Health, TwinSpec};
-use crate::policy::{Installed, Rules};
+use crate::policy::Rules;
 
 pub struct Guard {
     pub coverage: Coverage,
@@ -47,10 +47,7 @@ impl Guard {
     ) -> Self {
         let cluster = &snapshot.configurations;
         let (stored, canary) = Coverage::stored(cluster).filter(|_| given.is_none()).unzip();
-        let installed = canary.clone().map_or_else(
-            || snapshot.installed(),
-            |it| Installed { cnis: it.cnis, platforms: it.platforms },
-        );
+        let installed = &snapshot.installed;
         let coverage = given.cloned().or(stored).unwrap_or_default();
         let originals = Vec::from_iter(snapshot.originals());
         let homes = coverage.homes(&originals, |original| coverage::is_rescued(cluster, original));
@@ -68,8 +65,8 @@ impl Guard {
             let mut peers = homes.gated_by(original);
             peers.retain(|namespace| snapshot.may_have_namespace(namespace));
             let starting = survey.rings.starting(original, &coverage, bound, |_| true);
-            let scope = Scope { starting, ..coverage.scope(&key.name, &installed, &peers) };
-            let mut lifeline = survey.lifeline(&coverage, key, &installed);
+            let scope = Scope { starting, ..coverage.scope(&key.name, installed, &peers) };
+            let mut lifeline = survey.lifeline(&coverage, key, installed);
             lifeline.is_copied = has(FallbackReason::ConditionCopied)
                 || snapshot.policies.iter().any(|(_, policy)| policy.follows(original));
             let spec = TwinSpec {

@@ -26,6 +26,7 @@ use super::hook::Hook;
 use super::start::Write;
 use super::{Context, Criteria};
 use crate::model::annotations::Canary;
+use crate::model::coverage::Coverage;
 use crate::model::{Gap, Snapshot, Unchecked};
 use crate::text::first_few;
 
@@ -240,6 +241,13 @@ fn assumptions(
     let is_held = |at: &usize| board.blocks(*at, &dead).iter().any(|it| it.write.is_guess);
     let unseen = stuck(state).filter(is_held).flat_map(|at| board.units[at].unseen.clone());
     say("these have to be made first, since nothing shows that they exist", unseen.collect());
+    let guards =
+        Vec::from_iter(Coverage::all_stored(&snapshot.configurations).map(|it| it.1.guard));
+    if let ([first, _, ..], false) = (&guards[..], guard.is_given) {
+        lines.push(format!(
+            "of several guards, only {first} engages; give another's config with --config"
+        ));
+    }
     match (guard.is_down, Guard::has_no_pod(snapshot) && !guard.is_given) {
         (true, true) => lines.push("the guard stays down, since it has no ready pod now".into()),
         (true, false) => lines.push("the guard stays down, and hangs".into()),

@@ -322,6 +322,4 @@ fn only_rules_that_are_in_force_can_trust_a_namespace_that_does_not_exist() {
         &["warning unclaimed-namespace"],
         &["does not exist: absent.", "create namespace absent"],
     );
-    fixture.criteria.has_static_routes = true;
-    fixture.expect(&["warning unclaimed-namespace"], &["create namespace calico-system"]);
 }

@@ -55,7 +55,7 @@ impl Bypasses {
             |(partition, Partition { rechecks, ledger, .. })| {
                 let (key, kept) = rechecks.next(now, &is_ready)?;
                 let count = ledger.entries.peek(&key)?.count;
-                Some((Ticket { partition, key, count, is_sensitive: false }, kept))
+                Some((Ticket { partition, key, count }, kept))
             },
         )
     }

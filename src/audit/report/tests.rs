@@ -9,6 +9,7 @@ fn outage(from: i64, to: Option<i64>) -> Outage {
         from: at(from),
         to: to.map(at),
         why: "refused".into(),
+        reason: None,
         engaged_at: None,
     }
 }

@@ -13,11 +13,11 @@ use super::fleet::{Checked, Fleet};
 use super::output::{Format, read_config, say, say_json, show_progress};
 use super::{Outcome, files};
 use crate::analysis::{Code, Report, Severity};
-use crate::app::doctor::{self, Options, Via};
 use crate::config::Span;
 use crate::k8s::Access;
 use crate::k8s::snapshot::{Progress, Purpose};
 use crate::model::Snapshot;
+use crate::operations::doctor::{self, Options, Via};
 
 /// Find what will deadlock a cluster, and print the cure (exit 0 no errors, 1 errors found)
 ///

@@ -12,12 +12,12 @@ use super::fleet::{Checked, Fleet};
 use super::output::{self, read_config, say, say_json, show_progress};
 use super::{Outcome, files};
 use crate::analysis::drill::{Drill, drill};
-use crate::app::doctor;
 use crate::config::File;
 use crate::controller::session::Error;
 use crate::k8s::Access;
 use crate::k8s::snapshot::{self, Progress, Purpose};
 use crate::model::{Gap, Snapshot};
+use crate::operations::doctor;
 
 /// If these webhooks die, does the cluster recover? (exit 0 it does, 1 it does not or that is not known)
 ///

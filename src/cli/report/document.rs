@@ -3,11 +3,10 @@
 use itertools::Itertools;
 use jiff::Timestamp;
 
-use crate::audit::report::{Gap, Incident, Made, Report, UNSAVED};
+use crate::audit::report::{Gap, Incident, Made, Report, Totals, UNSAVED};
 use crate::audit::{Class, Entry};
-use crate::cli::bypasses::{verdict, webhook};
+use crate::cli::bypasses::{recheck, verdict, webhook};
 use crate::cli::output::{columns, labelled};
-use crate::telemetry::RecheckResult;
 use crate::text::printable;
 
 pub enum Block {
@@ -57,18 +56,19 @@ pub fn of(report: &Report) -> Vec<Block> {
     blocks
 }
 
-fn summary(Report { outages, listing, gaps, .. }: &Report) -> String {
-    let with = |result| {
-        listing.bypasses.iter().filter(|it| it.recheck.is_some() && it.result() == result).count()
+fn summary(report: &Report) -> String {
+    let Report { outages, listing, gaps, .. } = report;
+    let Totals { made_in_gaps, denied, mutated, not_known, .. } = report.totals();
+    let unlisted = gaps.iter().flat_map(|gap| &gap.unlisted).unique().count();
+    let more = match (listing.dropped.count, unlisted) {
+        (0, 0) => "",
+        _ => " More were not listed, and so not checked; see below.",
     };
     format!(
-        "Outages: {}. Requests admitted without a webhook's consent: {}, listed in {} entries. Of those, denied on recheck: {}; mutated: {}; not known: {}. Spans with no record: {}.",
+        "Outages: {}. Requests admitted without a webhook's consent: {}, listed in {} entries. Spans with no record: {}, in which {made_in_gaps} objects were made. Of all those, denied on recheck: {denied}; mutated: {mutated}; not known: {not_known}.{more}",
         outages.len(),
         listing.bypasses.iter().fold(listing.dropped.count, |sum, it| sum.saturating_add(it.count)),
         listing.bypasses.len(),
-        with(Some(RecheckResult::Denied)),
-        with(Some(RecheckResult::Mutated)),
-        with(Some(RecheckResult::Unknown)) + with(None),
         gaps.len(),
     )
 }
@@ -100,18 +100,19 @@ fn admitted(entries: &[Entry]) -> Vec<Block> {
 
 fn gap(gap: &Gap) -> Vec<Block> {
     let row = |it: &Made| {
-        vec![it.resource.clone(), it.namespace.clone(), it.name.clone(), time(it.created)]
+        let verdict = it.recheck.as_ref().map_or("not rechecked".into(), recheck);
+        vec![it.resource.clone(), it.namespace.clone(), it.name.clone(), time(it.created), verdict]
     };
     let mut blocks = vec![
         Block::Heading(format!("No record {}", span(gap.from, gap.to))),
         Block::Paragraph(format!("Cause: {}.", gap.why)),
     ];
     blocks.extend(table(
-        &["MADE MEANWHILE", "NAMESPACE", "NAME", "CREATED"],
+        &["MADE MEANWHILE", "NAMESPACE", "NAME", "CREATED", "RECHECK"],
         gap.objects.iter().map(row).collect(),
     ));
     blocks.extend(
-        gap.unlisted.iter().take(3).map(|it| Block::Paragraph(format!("Could not list {it}"))),
+        gap.unlisted.iter().take(3).map(|it| Block::Paragraph(format!("Did not list {it}"))),
     );
     blocks.extend(
         (gap.unlisted.len() > 3).then(|| {

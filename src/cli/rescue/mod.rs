@@ -15,7 +15,7 @@ use super::home::note_rescues;
 use super::output::{labelled, read_config, say, say_warnings, say_write, show_progress};
 use super::{Outcome, release};
 use crate::analysis::{Criteria, Survey};
-use crate::app::doctor::{self, Options, Via};
+use crate::clock;
 use crate::config::{Doctor, File};
 use crate::controller::session::{self, Request, Session, Wish};
 use crate::k8s::snapshot::{self, Purpose};
@@ -24,8 +24,10 @@ use crate::model::coverage::Coverage;
 use crate::model::objects::Workload;
 use crate::model::record::{Maker, Scope, Starting};
 use crate::model::{Configuration, Key};
+use crate::operations::doctor::{self, Options, Via};
 use crate::plan::{Intent, State};
-use crate::policy::platforms;
+use crate::policy::builtin::PLATFORMS;
+use crate::policy::installed::namespaces_of;
 use crate::shell::program;
 use crate::text::{first_few, printable};
 
@@ -96,7 +98,7 @@ pub async fn run(args: Args) -> Outcome {
         file,
         criteria,
         session,
-        started: Timestamp::now(),
+        started: clock::now(),
     };
     rescue.check_namespaces().await?;
     if rescue.args.broken {
@@ -226,7 +228,9 @@ impl Rescue {
         if let Some(error) = &unread {
             say(&labelled(
                 "warning: ",
-                &format!("the rules may lack a platform or another webhook's namespace: {error}"),
+                &format!(
+                    "the rules may lack a CNI, a platform or another webhook's namespace: {error}"
+                ),
             ))
         }
         let mut changes = 0;
@@ -273,7 +277,7 @@ impl Rescue {
         let records = keys.iter().filter_map(|key| session.record(key));
         let (mut more, mut of_platforms) = (BTreeSet::new(), BTreeSet::new());
         for Scope { rescued, rules, .. } in records.map(|it| it.settings.scope) {
-            let known = platforms::ALL.iter().flat_map(|it| it.namespaces());
+            let known = PLATFORMS.iter().flat_map(namespaces_of);
             let scope = Scope { rules, ..Scope::default() };
             of_platforms.extend(known.filter(|it| scope.covers(it)));
             more.extend(rescued);

@@ -6,7 +6,6 @@ use std::time::Duration;
 use super::Rescue;
 use crate::admission::message;
 use crate::analysis::trials::{Trial, trials, unasked};
-use crate::app::trials::refusals;
 use crate::cli::Outcome;
 use crate::cli::home::note_rescues;
 use crate::cli::output::{labelled, say, say_write};
@@ -18,6 +17,7 @@ use crate::k8s::{ApiError, list_configurations};
 use crate::model::annotations::WITNESS;
 use crate::model::twin_entry::original_name;
 use crate::model::{Configuration, Key};
+use crate::operations::trials::refusals;
 
 const PAUSE: Duration = Duration::from_secs(2);
 /// So that one good replica among bad ones is not taken for a recovery.
@@ -150,7 +150,7 @@ impl Rescue {
             let heard = |(trial, refusal): (&&Trial, Option<ApiError>)| {
                 // It was skipped for its denials, so one of a real pod is no recovery.
                 let denial_counts = !self.args.despite_denials || trial.workload.is_none();
-                let refusal = refusal.map(|error| format!("{}: {error}", trial.what));
+                let refusal = refusal.map(|error| format!("{}: {}", trial.what, error.quoted()));
                 Heard::of(refusal, original, denial_counts)
             };
             let doubt = doubt(trials.iter().zip(refusals).map(heard).collect());

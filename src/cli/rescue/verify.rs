@@ -11,12 +11,12 @@ use tokio::time::{Instant, sleep};
 use super::Rescue;
 use crate::analysis::Criteria;
 use crate::analysis::trials::{Outcome, Trial, Why, trials};
-use crate::app::trials::refusals;
 use crate::cli::output::{labelled, say};
 use crate::k8s::snapshot::{self, Purpose};
 use crate::k8s::{ApiError, workloads};
 use crate::model::Key;
 use crate::model::objects::Workload;
+use crate::operations::trials::refusals;
 use crate::policy::Rule;
 use crate::shell::program;
 use crate::text::first_few;
@@ -101,7 +101,7 @@ fn judge(trial: &Trial, refusal: Option<ApiError>) -> Outcome {
         Some(ApiError::Forbidden(why)) if why.contains("cannot impersonate") => Outcome::Untried(
             "that takes the right to impersonate users, groups and service accounts".into(),
         ),
-        Some(error) => trial.judge(&error.to_string()),
+        Some(error) => trial.judge(&error.quoted()),
     }
 }
 

@@ -21,7 +21,7 @@ use crate::text::{causes, excerpt};
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// The guard's admin port, which shows its state to loopback peers only
+    /// The guard's admin port, which shows its state to loopback peers, unless the guard has a socket
     /// [default: the socket in $WEBHOOK_GUARD_SOCKET, or http://127.0.0.1:10690]
     #[arg(long, value_name = "URL", env = "WEBHOOK_GUARD_ADMIN")]
     admin: Option<String>,

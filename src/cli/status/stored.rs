@@ -14,6 +14,7 @@ use crate::audit::{Listing, report};
 use crate::cli::Outcome;
 use crate::cli::home::{self, Found, Which};
 use crate::cli::output::{Format, labelled, say, say_json, titled};
+use crate::clock;
 use crate::k8s::Access;
 
 #[derive(Serialize)]
@@ -40,7 +41,7 @@ pub async fn run(access: &Access, which: &Which, format: Format) -> Outcome {
     let client = access.connect().await?;
     let home = which.resolve(&client).await?;
     let Found { record, replicas } = home::read(&client, &home).await?;
-    let now = Timestamp::now();
+    let now = clock::now();
     let stored = record.as_ref().ok().and_then(Option::as_ref);
     let mut replicas =
         Vec::from_iter(replicas.into_iter().map(|(id, it)| Shown::of(&id, it, stored, now)));

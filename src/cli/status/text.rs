@@ -11,6 +11,7 @@ use crate::audit::{Entry, Listing};
 use crate::backend::{BackendStatus, CutShort};
 use crate::cli::bypasses::{verdict, webhook};
 use crate::cli::output::{labelled, titled};
+use crate::clock;
 use crate::controller::{ApiserverView, View};
 use crate::shell::program;
 use crate::trust::{Explanation, TrustStatus};
@@ -229,7 +230,7 @@ fn trust(status: &TrustStatus) -> String {
 }
 
 pub fn ago(time: Timestamp) -> String {
-    match Timestamp::now().duration_since(time).as_secs().max(0) {
+    match clock::now().duration_since(time).as_secs().max(0) {
         seconds @ ..120 => format!("{seconds}s ago"),
         seconds @ ..7200 => format!("{}m ago", seconds / 60),
         seconds @ ..172_800 => format!("{}h ago", seconds / 3600),

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::evidence::Evidence;
 use super::findings::{self, Doubt};
 use super::reverts::Reverts;
-use super::routes::route_name;
-use super::selection::{Choice, Choices, Surveyed};
+use super::selection::{Choice, Choices};
 use super::{Inputs, Records};
 use crate::admission::Operation;
+use crate::controller::surveyor::Surveyed;
 use crate::k8s::installation::OwnInstallation;
 use crate::model::annotations;
 use crate::model::conditions::CONDITION;
@@ -235,7 +235,7 @@ impl Case<'_> {
             _ if let Some(hold) = hold.or(route_holds.get(&self.live.key)) => {
                 return Some(hold.clone());
             }
-            _ if self.choice.is_undecided => "the cluster's namespaces are being listed",
+            _ if self.choice.is_undecided => "the guard is working out which requests it can block",
             _ if stamp.is_none() => "another config is in force",
             _ if stage == Stage::Split && self.has_moved() && facts.reach != Reach::Reached => {
                 "the apiserver has not reached the guard at its new address"
@@ -307,7 +307,7 @@ fn can_apply(lifting: &Override, key: &Key, entry: &Entry, scope: &Scope) -> boo
     let is_any_met = |resources: &Patterns| {
         resources.iter().any(|it| is_met(it.prefix().is_none().then_some(it.as_str())))
     };
-    lifting.is_for_route(&route_name(key, &entry.name))
+    lifting.is_for_route(&key.route_name(&entry.name))
         && lifting.overlaps(&scope.rules_for(&entry.client_config))
         && rule.resources.as_ref().map_or_else(|| is_met(None), is_any_met)
 }

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::evidence::Evidence;
-use super::routes::route_name;
 use super::{Inputs, Records};
 use crate::audit::record::earlier;
 use crate::controller::status::OpenGaps;
@@ -53,7 +52,7 @@ impl Gaps {
                 if let Some(first_failure) = faulty.and_then(|it| it.probes_fail_since)
                     && record.path(name) == Path::Direct
                 {
-                    let route = routes.iter().find(|route| route.name == route_name(key, name));
+                    let route = routes.iter().find(|route| route.name == key.route_name(name));
                     let last_good =
                         route.and_then(|route| first_failure.checked_sub(route.probe.interval));
                     open(last_good.unwrap_or(first_failure));

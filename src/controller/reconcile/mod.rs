@@ -14,11 +14,13 @@ mod selection;
 mod shared;
 mod signer;
 mod specs;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod witnesses;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Instant;
 
 use jiff::Timestamp;
@@ -29,7 +31,6 @@ use self::gaps::Gaps;
 use self::hand_over::HandOver;
 use self::revision::Revision;
 use self::routes::Lingering;
-use self::selection::Surveyed;
 use self::shared::{SharedMemory, Stored};
 use self::signer::Signer;
 pub use self::signer::Signing;
@@ -39,7 +40,7 @@ use super::waker::Wake;
 use super::writer::WriteResults;
 use super::{ClusterStatus, ControllerConfig};
 use crate::backend::Sight;
-use crate::k8s::{ApiError, Services, Watched};
+use crate::k8s::{ApiError, ServiceName, Services, Wanted, Watched};
 use crate::model::annotations::Canary;
 use crate::model::record::Record;
 use crate::model::stage::Stage;
@@ -75,7 +76,6 @@ pub struct Memory {
     revision: Revision,
     shared: SharedMemory,
     signer: Signer,
-    surveyed: Surveyed,
     lingering: Lingering,
     witnesses: WitnessMemory,
     desired: DesiredMemory,
@@ -95,9 +95,8 @@ pub struct Outputs {
     pub callers: Vec<Expectation>,
     /// What the serving certificate should be made from, where the guard keeps its own CA.
     pub signing: Option<Signing>,
-    pub service_namespaces: BTreeSet<String>,
-    /// Those of the webhooks in rings for which only a ClusterRoleBinding can vouch.
-    pub unvouched_namespaces: BTreeSet<String>,
+    pub services: BTreeSet<ServiceName>,
+    pub wanted: Wanted,
     /// It is stopping, and no twin on standby leads to it any more.
     pub may_exit: bool,
     pub requests: Requests,
@@ -129,10 +128,10 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
 
     // What to protect, and by whose config.
     let stored = Stored::read(inputs, &mut memory.shared);
-    let installed = &memory.shared.installed;
+    let installed = &stored.shared.installed.clone().unwrap_or_default();
     let originals = selection::originals(cluster);
-    memory.surveyed.update(inputs, &originals, installed);
-    let surveyed = &memory.surveyed;
+    let (wanted, next_survey) = survey::next(inputs, &originals, installed);
+    let surveyed = &*inputs.published.surveyed;
     let choices = selection::choose(inputs, &originals, surveyed);
     let records = selection::own_records(inputs, &choices);
     let last_stamp = memory.revision.stamp;
@@ -142,7 +141,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         memory.desired.reverts.clear();
     }
     let is_released = memory.revision.is_released();
-    let agreement = stored.agree(inputs, address.as_ref(), &memory.revision, installed);
+    let agreement = stored.agree(inputs, address.as_ref(), &memory.revision, &mut memory.shared);
     let stamp = agreement.stamp_in_force;
     let canary = canary::plan(
         inputs,
@@ -151,13 +150,13 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         is_released,
         &mut memory.signer,
     );
-    let specs = specs::of(inputs, &originals, (&choices, &records), (installed, surveyed), stamp);
+    let specs = specs::of(inputs, &originals, (&choices, &records), installed, stamp);
     let seed = &stored.shared.seed;
     let sources = routes::Sources {
         originals: &originals,
         choices: &choices,
         records: &records,
-        specs: &specs.all,
+        specs: &specs,
         seed,
     };
     let routing = routes::build(inputs, &sources, &mut memory.lingering);
@@ -167,7 +166,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let hearing = witnesses::hear(inputs, &chosen, &choices, &mut memory.witnesses);
     let healths = || hearing.evidence.values().flat_map(BTreeMap::values).map(|it| &it.health);
     memory.revision.is_needed = healths().any(Health::is_faulty);
-    outputs.reverted = reverts::observe(&mut memory.desired.reverts, inputs, specs.all.keys());
+    outputs.reverted = reverts::observe(&mut memory.desired.reverts, inputs, specs.keys());
     let write_error = inputs.writes.errors.get(&Canary::key(&config.cluster.name));
     let is_unsettled = stamp.is_none() || agreement.hold.is_some();
     let refusal = write_error.filter(|_| is_unsettled).map(|why| State::Refused.because(why));
@@ -182,7 +181,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         hold: refusal.as_ref().or(canary.refusal.as_ref()).or(agreement.hold.as_ref()),
         route_holds: &routing.holds,
     };
-    let mut decided = desired::decide(inputs, &sources, specs.all, &mut memory.desired);
+    let mut decided = desired::decide(inputs, &sources, specs, &mut memory.desired);
     let may_exit = memory.hand_over.plan(inputs, &records, &mut decided.desired.intents)
         || is_released && inputs.is_stopping;
 
@@ -232,13 +231,12 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     status.problems.extend(surveyed.cycles.iter().map(ToString::to_string));
     status.reachable = address.as_ref().map(|_| canary.is_reachable);
     let is_looking_up = routing.holds.values().any(|hold| hold.state == State::Pending);
-    // A name is all the evidence that a webhook needs.
-    let unvouched = surveyed.survey.rings.unvouched().filter(|_| config.cluster.discover.is_some());
+    status.problems.extend(agreement.blindness);
     let keeps_ca = address.is_some() && config.ca_bundle.is_none() && !is_released;
     let outputs = Outputs {
         routes: routing.routes,
-        service_namespaces: &routing.service_namespaces | &specs.homes,
-        unvouched_namespaces: unvouched.map(|service| service.namespace.clone()).collect(),
+        services: routing.services,
+        wanted,
         is_ready: canary.has_certificate && !is_looking_up,
         is_under_way: is_under_way || !writes.is_empty(),
         may_exit,
@@ -248,7 +246,6 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         requests: Requests {
             ca_validity: keeps_ca.then_some(config.cluster.ca_validity.0),
             canary_address: canary.address,
-            wants_cnis: agreement.wants_cnis,
             wants_platforms: agreement.wants_platforms,
             wants_installation: address.is_some(),
             summons: if is_released { BTreeMap::new() } else { hearing.summons },
@@ -264,7 +261,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
                 .cloned()
                 .chain(["kube-system".into()])
                 .collect(),
-            doubtful_namespaces: specs.doubtful,
+            survey: next_survey.map(Arc::new),
             is_any_engaged,
             wake,
         },

@@ -7,7 +7,6 @@ use super::desired::Decided;
 use super::selection::{self, Choices};
 use crate::analysis::Survey;
 use crate::controller::Protection;
-use crate::k8s::detect;
 use crate::k8s::installation::OwnInstallation;
 use crate::model::conditions;
 use crate::model::installation::{GROUP, RESOURCE};
@@ -116,8 +115,6 @@ fn has_lifeline(
 /// A line for each thing that the guard would look at, and cannot.
 pub fn unseen(inputs: &Inputs<'_>, no_witness: Option<String>) -> Vec<String> {
     let refused = inputs.watched.unseen.iter().chain(&inputs.published.suspicions.unseen);
-    let detection = inputs.published.platforms.iter().flat_map(|it| &it.error);
-    let refused = refused.chain(detection.map(|error| (&detect::UNSEEN, error)));
     let obscured = inputs.published.testimony.values().find_map(|it| it.obscured.as_ref());
     let no_witness = no_witness.or(obscured.map(|(why, _)| why.clone()));
     let no_witness =

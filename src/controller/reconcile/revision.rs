@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use super::{Inputs, Records};
 use crate::model::annotations::{Address, Canary, FORMAT};
-use crate::policy::Installed;
 
 /// The config that this replica has loaded.
 #[derive(Default)]
@@ -70,9 +69,8 @@ impl Revision {
         inputs: &Inputs<'_>,
         address: &Address,
         stored: Option<&Canary>,
-        installed: Installed,
+        has_detected_news: bool,
     ) -> Canary {
-        let Installed { cnis, platforms } = installed;
         let has_lasted = |span| self.rival.is_some_and(|(_, since)| inputs.now >= since + span);
         let mut next = match stored {
             Some(stored) if stored.fingerprint == self.fingerprint => {
@@ -100,16 +98,14 @@ impl Revision {
                     challenged: false,
                     fingerprint: self.fingerprint.clone(),
                     protects: cluster.protect.iter().map(|protect| protect.name.clone()).collect(),
-                    cnis: None,
-                    platforms: platforms.clone(),
                     released: false,
                 }
             }
         };
-        if stored.is_some_and(|stored| stored.cnis != cnis || stored.platforms != platforms) {
+        if stored.is_some() && has_detected_news {
             // Detection changes the rules, and those must outrank the same config's earlier ones.
             next.stamp = next.stamp.saturating_add(1);
         }
-        Canary { cnis, platforms, released: false, ..next }
+        Canary { released: false, ..next }
     }
 }

@@ -9,12 +9,13 @@ use itertools::Itertools;
 use super::selection::Choices;
 use super::{Inputs, Records};
 use crate::controller::status::{ApiserverView, View};
+use crate::k8s::ServiceName;
 use crate::model::annotations::{self, PathKind};
 use crate::model::record::{Mode, Record};
 use crate::model::timeouts;
 use crate::model::{
-    ClientConfig, Configuration, Configurations, Entry, Key, Mount, Probe, Route, SideEffects,
-    Target, Webhook,
+    ClientConfig, Configuration, Configurations, Entry, Key, Mount, Probe, Route, ServiceRef,
+    SideEffects, Target, Webhook,
 };
 use crate::plan::{State, Status, TwinSpec};
 use crate::policy::Rules;
@@ -41,7 +42,7 @@ const SLOW_PROBES: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Routing {
     pub routes: Vec<Route>,
-    pub service_namespaces: BTreeSet<String>,
+    pub services: BTreeSet<ServiceName>,
     /// Protecting a webhook that the guard cannot find would bypass it while it is healthy.
     pub holds: BTreeMap<Key, Status>,
     /// Of aggregated APIs, which the apiserver probes itself.
@@ -69,7 +70,7 @@ pub fn build(inputs: &Inputs<'_>, sources: &Sources<'_>, lingering: &mut Lingeri
     {
         let (key, record) = (&live.key, records.get(&live.key));
         for service in live.entries.iter().flat_map(|entry| &entry.client_config.service) {
-            routing.service_namespaces.insert(service.namespace.clone());
+            routing.services.insert(service.key());
             let hold = match inputs.services.resolve(service) {
                 Some(Ok(_)) => continue,
                 Some(Err(error)) => {
@@ -103,10 +104,6 @@ pub fn build(inputs: &Inputs<'_>, sources: &Sources<'_>, lingering: &mut Lingeri
     }
     routing.observe_other_servers(inputs);
     routing
-}
-
-pub fn route_name(key: &Key, entry: &str) -> String {
-    format!("{}/{}/{entry}", key.name, key.phase.as_str())
 }
 
 impl Routing {
@@ -148,7 +145,7 @@ impl Routing {
             )));
         }
         for (name, config) in servers {
-            self.service_namespaces.extend(config.service.iter().map(|it| it.namespace.clone()));
+            self.services.extend(config.service.iter().map(ServiceRef::key));
             if config.service.iter().all(|it| inputs.services.resolve(it).is_some()) {
                 self.routes.push(probed(inputs, name, &config));
             }
@@ -169,7 +166,7 @@ fn routes(
     let max_wait = record.map_or(configured, |record| record.settings.max_wait());
     let twin = inputs.configurations.get(&annotations::twin_key(key)).map(Arc::as_ref);
     let route = |entry: &Entry| {
-        let mut route = probed(inputs, route_name(key, &entry.name), &entry.client_config);
+        let mut route = probed(inputs, key.route_name(&entry.name), &entry.client_config);
         route.webhook.identity =
             protect.and_then(|it| inputs.config.identities.get(&it.name)).cloned();
         let probe = match protect {

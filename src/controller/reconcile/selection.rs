@@ -1,19 +1,17 @@
 //! Which configurations the guard covers, and in which mode: by name, by pattern, or by discovery.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Inputs, Records};
-use crate::analysis::{self, Cycle, Survey, rings};
 use crate::config::Cluster;
+use crate::controller::surveyor::Surveyed;
 use crate::model::annotations;
-use crate::model::conditions::{self, RENDERED};
-use crate::model::coverage::{Coverage, names};
+use crate::model::conditions::RENDERED;
+use crate::model::coverage::names;
 use crate::model::installation::Installation;
-use crate::model::objects::Namespace;
 use crate::model::record::{Maker, Mode, Record};
-use crate::model::{Configuration, Configurations, Key, ServiceRef, Snapshot, inline};
-use crate::policy::Installed;
+use crate::model::{Configuration, Configurations, Key, inline};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Choice {
@@ -25,17 +23,6 @@ pub struct Choice {
 }
 
 pub type Choices = BTreeMap<Key, Choice>;
-
-/// The last analysis, with its inputs. It is too slow to repeat on every pass.
-#[derive(Default)]
-pub struct Surveyed {
-    of: Option<(Snapshot, Vec<Arc<Namespace>>, Coverage)>,
-    pub survey: Survey,
-    /// The Services in rings for which a ClusterRoleBinding vouches.
-    pub bound: BTreeSet<String>,
-    /// Those that are left although the guard runs.
-    pub cycles: Vec<Cycle>,
-}
 
 const HARMLESS: &str = "it cannot block or stall critical requests";
 const RENDERED_FOR_US: &str =
@@ -56,8 +43,8 @@ pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, surveyed: &Survey
     let exact = cluster.protect.iter().filter(|protect| !protect.name.ends_with('*'));
     let mut choices: Choices =
         exact.flat_map(|it| Key::both(&it.name).map(|key| (key, plain(it.mode)))).collect();
-    let is_undecided = surveyed.of.is_none();
     for Configuration { key, .. } in originals.values().map(Arc::as_ref) {
+        let is_undecided = !surveyed.of.configurations.contains_key(key);
         let discovered = cluster.discovers(&key.name).map(|mode| match mode {
             Mode::Observe => plain(mode),
             _ if is_undecided || surveyed.survey.risky.contains(key) => {
@@ -111,74 +98,4 @@ pub fn unmatched_patterns<'a>(
 ) -> impl Iterator<Item = &'a str> {
     let patterns = cluster.protect.iter().map(|it| it.name.as_str()).filter(|it| it.ends_with('*'));
     patterns.filter(|pattern| !originals.keys().any(|key| names(pattern, &key.name)))
-}
-
-impl Surveyed {
-    pub fn update(
-        &mut self,
-        inputs: &Inputs<'_>,
-        originals: &Configurations,
-        installed: &Installed,
-    ) {
-        let Some(namespaces) = &inputs.watched.namespaces else { return *self = Self::default() };
-        let coverage = inputs.config.coverage();
-        let bare = |live: &Configuration| {
-            let mut bare = Configuration {
-                entries: live.entries.clone(),
-                ..Configuration::new(live.key.clone())
-            };
-            bare.entries.iter_mut().for_each(conditions::remove_conditions);
-            (live.key.clone(), Arc::new(bare))
-        };
-        let configurations: Configurations =
-            originals.values().map(Arc::as_ref).map(bare).collect();
-        let is_current = self.of.as_ref().is_some_and(|(snapshot, last, covered)| {
-            // Selectors see nothing of a namespace but its labels.
-            let is_same = |(a, b): (&Arc<Namespace>, &Arc<Namespace>)| {
-                Arc::ptr_eq(a, b) || a.metadata.labels == b.metadata.labels
-            };
-            (&snapshot.configurations, snapshot.recorded.as_ref(), covered)
-                == (&configurations, Some(installed), &coverage)
-                && last.len() == namespaces.len()
-                && last.iter().zip(namespaces).all(is_same)
-        });
-        if !is_current {
-            let snapshot = Snapshot {
-                is_live: true,
-                configurations,
-                namespaces: namespaces
-                    .iter()
-                    .map(|it| (it.metadata.name.clone(), (**it).clone()))
-                    .collect(),
-                platforms: installed.platforms.clone(),
-                recorded: Some(installed.clone()),
-                ..Snapshot::default()
-            };
-            self.survey = Survey::of(&snapshot, &coverage);
-            self.of = Some((snapshot, namespaces.clone(), coverage));
-        }
-        let bound = self.bound(inputs);
-        if let Some((snapshot, _, coverage)) = &self.of
-            && (!is_current || bound != self.bound)
-        {
-            // Without discovery, the webhooks that are not named are none of this guard's business.
-            let discovers = coverage.discover.as_ref().is_some_and(|it| it.mode != Mode::Observe);
-            self.cycles = if discovers {
-                analysis::cycles_left(snapshot, coverage, &self.survey, &bound)
-            } else {
-                Vec::new()
-            };
-        }
-        self.bound = bound;
-    }
-
-    fn bound(&self, Inputs { services, watched, .. }: &Inputs<'_>) -> BTreeSet<String> {
-        let is_bound = |reference: &&ServiceRef| {
-            let workloads = watched.workloads.iter().map(Arc::as_ref);
-            services.get(reference).is_some_and(|it| {
-                rings::is_bound(reference, it, workloads, &watched.bound_accounts)
-            })
-        };
-        self.survey.rings.unvouched().filter(is_bound).map(ServiceRef::id).collect()
-    }
 }

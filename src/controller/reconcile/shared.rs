@@ -2,7 +2,8 @@
 
 use super::Inputs;
 use super::revision::Revision;
-use crate::controller::tasks::Published;
+use crate::k8s::ApiError;
+use crate::k8s::detect::{self, Detection};
 use crate::model::Configuration;
 use crate::model::annotations::{
     self, Address, CANARY, COVERAGE, Canary, FORMAT, RELEASED, SHARED, SKIP, Unreadable,
@@ -16,8 +17,9 @@ use crate::policy::presets::Critical;
 /// This replica's copy, so that a canary that was deleted comes back with it.
 #[derive(Default)]
 pub struct SharedMemory {
-    pub installed: Installed,
     shared: Option<Shared>,
+    /// What this replica has detected has been in force at least once.
+    has_detected: bool,
 }
 
 /// What the cluster holds.
@@ -41,7 +43,10 @@ pub struct Agreement {
     pub coverage: Option<Coverage>,
     /// Why nothing new may be protected.
     pub hold: Option<Status>,
-    pub wants_cnis: bool,
+    /// What is installed, where the canary does not say so yet.
+    pub installed: Option<Installed>,
+    /// Why that cannot be told.
+    pub blindness: Option<String>,
     pub wants_platforms: bool,
 }
 
@@ -54,12 +59,6 @@ impl<'a> Stored<'a> {
         let claim = live.map(|live| annotations::read::<Canary>(live, CANARY));
         let is_taken = matches!(claim, Some(Err(Unreadable::Foreign | Unreadable::Newer)));
         let claim = claim.and_then(Result::ok);
-        if let Some(claim) = &claim {
-            let installed = &mut memory.installed;
-            installed.cnis = claim.cnis.clone().or(installed.cnis.take());
-            let known = std::mem::replace(&mut installed.platforms, claim.platforms.clone());
-            installed.platforms.add(&known);
-        }
         memory.shared =
             live.and_then(|live| annotations::read(live, SHARED).ok()).or(memory.shared.take());
         let shared = memory.shared.clone().unwrap_or_else(|| first_shared(inputs));
@@ -71,25 +70,23 @@ impl<'a> Stored<'a> {
         inputs: &Inputs<'_>,
         address: Option<&Address>,
         revision: &Revision,
-        installed: &Installed,
+        memory: &mut SharedMemory,
     ) -> Agreement {
         let Some(address) = address else {
             return Agreement { stamp_in_force: Some(revision.stamp), ..Agreement::default() };
         };
         let (published, coverage) = (&inputs.published, inputs.config.coverage());
-        let wants_cnis = installed.cnis.is_none() && coverage.any_critical(Critical::detects_cnis);
-        let wants_platforms = coverage.any_critical(Critical::detects_platforms);
-        let claim = revision.claim(
-            inputs,
-            address,
-            self.claim.as_ref(),
-            with_detected(installed, published),
-        );
+        let detects = coverage.criticals().any(Critical::detects);
+        let found = detection(inputs).filter(|_| detects);
+        let recorded = self.shared.installed.as_ref();
+        let installed = found
+            .as_ref()
+            .map(|found| found.installed(recorded.unwrap_or(&Installed::default())))
+            .filter(|installed| recorded != Some(installed));
+        memory.has_detected |= found.is_some() && installed.is_none();
+        let claim = revision.claim(inputs, address, self.claim.as_ref(), installed.is_some());
         let is_superseded = claim.fingerprint != revision.fingerprint;
-        let is_in_force = |stored: &&Canary| {
-            stored.fingerprint == revision.fingerprint
-                && (&stored.cnis, &stored.platforms) == (&claim.cnis, &claim.platforms)
-        };
+        let is_in_force = |stored: &&Canary| stored.fingerprint == revision.fingerprint;
         let stored = self.live.map(|live| annotations::read::<Coverage>(live, COVERAGE));
         let is_news = !is_superseded
             && match &stored {
@@ -97,27 +94,24 @@ impl<'a> Stored<'a> {
                 other => *other != Some(Err(Unreadable::Newer)),
             };
         // Only a first install waits for these. Later, the canary and the twins hold the answers.
-        let is_early = !matches!(stored, Some(Ok(_)))
-            && (published.installation.is_none()
-                || wants_platforms && published.platforms.is_none());
-        let hold = match &published.cnis {
-            Some(Err(error)) if wants_cnis => Some(
-                State::Refused
-                    .because(format!("the guard cannot tell which CNI is installed: {error}")),
-            ),
-            None if wants_cnis => {
-                Some(State::Pending.because("the guard is finding out which CNI is installed"))
-            }
-            _ => is_news.then(|| State::Pending.because("the guard is recording what it covers")),
+        let is_early = !matches!(stored, Some(Ok(_))) && published.installation.is_none();
+        let hold = if detects && !memory.has_detected {
+            Some(State::Pending.because("the guard is finding out which CNI is installed"))
+        } else {
+            is_news.then(|| State::Pending.because("the guard is recording what it covers"))
         };
+        let refusal =
+            found.and_then(|it| it.error).filter(|it| matches!(it, ApiError::Forbidden(_)));
         Agreement {
             stamp_in_force: self.claim.as_ref().filter(is_in_force).map(|stored| stored.stamp),
             claim: Some(claim),
             is_superseded,
             coverage: (is_news && !is_early).then_some(coverage),
             hold,
-            wants_cnis,
-            wants_platforms,
+            installed,
+            blindness: refusal
+                .map(|why| format!("the guard cannot tell {}: {why}", detect::UNSEEN)),
+            wants_platforms: detects,
         }
     }
 
@@ -130,6 +124,7 @@ impl<'a> Stored<'a> {
         fallbacks: Vec<Fallback>,
     ) {
         let mut shared = self.shared.clone();
+        shared.installed = agreement.installed.clone().or(shared.installed);
         if agreement.stamp_in_force.is_some() {
             shared.fallbacks = fallbacks;
             if let Some(own) = &inputs.published.installation {
@@ -162,9 +157,12 @@ fn marked_as_released<'a>(inputs: &'a Inputs<'_>) -> impl Iterator<Item = &'a Co
     all.filter(|live| live.annotations.contains_key(RELEASED))
 }
 
-fn with_detected(recorded: &Installed, published: &Published) -> Installed {
-    let mut all = recorded.clone();
-    all.cnis = all.cnis.or(published.cnis.clone().and_then(Result::ok).flatten());
-    published.platforms.iter().for_each(|found| all.platforms.add(&found.platforms));
-    all
+/// `None` until both the bindings and the apiserver's own signs have been asked for.
+fn detection(inputs: &Inputs<'_>) -> Option<Detection> {
+    let server = inputs.published.platforms.as_ref()?;
+    let mut found = inputs.watched.bindings.clone()?;
+    found.evidence.signs.versions = server.evidence.signs.versions.clone();
+    found.evidence.signs.api_groups = server.evidence.signs.api_groups.clone();
+    found.error = found.error.or(server.error.clone());
+    Some(found)
 }

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::selection::{Choice, Choices, Surveyed};
-use super::{Inputs, Records};
+use super::selection::{Choice, Choices};
+use super::{Inputs, Records, survey};
 use crate::k8s::installation::OwnInstallation;
 use crate::model::coverage::{self, PEERS};
 use crate::model::installation::Installation;
@@ -12,35 +12,26 @@ use crate::model::{Configuration, Configurations, Key};
 use crate::plan::TwinSpec;
 use crate::policy::Installed;
 
-pub struct Specs {
-    /// For each configuration that is more than observed. The state machine has yet to give each its position.
-    pub all: BTreeMap<Key, TwinSpec>,
-    /// Named webhooks' namespaces, of which only the apiserver can say whether they exist.
-    pub doubtful: BTreeSet<String>,
-    pub homes: BTreeSet<String>,
-}
-
+/// One for each configuration that is more than observed. The state machine has yet to give each its position.
+///
 /// `stamp` is `None` where another config is in force, or none yet.
 pub fn of(
     inputs: &Inputs<'_>,
     originals: &Configurations,
     (choices, records): (&Choices, &Records),
-    (installed, surveyed): (&Installed, &Surveyed),
+    installed: &Installed,
     stamp: Option<i64>,
-) -> Specs {
+) -> BTreeMap<Key, TwinSpec> {
+    let (survey, bound) = (&inputs.published.surveyed.survey, survey::bound(inputs));
     let coverage = inputs.config.coverage();
     let is_rescued = |it: &_| coverage::is_rescued(&inputs.configurations, it);
     let homes = coverage.homes(originals.values().map(|it| &**it), is_rescued);
-    let has_service = |namespace: &String| {
-        let listed = inputs.services.namespaces.get(namespace);
-        listed.map(|it| it.as_ref().is_ok_and(|(services, _)| !services.is_empty()))
-    };
     let exists = |namespace: &String| {
-        if has_service(namespace)? {
-            Some(true)
-        } else {
-            inputs.published.namespaces.get(namespace).copied()
+        if inputs.services.has_any_in(namespace) {
+            return Some(true);
         }
+        let (asked, listed) = inputs.watched.namespaces.as_ref()?;
+        asked.include(namespace).then(|| listed.contains_key(namespace))
     };
     let spec = |(key, choice): (&Key, &Choice)| {
         let original = originals.get(key);
@@ -72,12 +63,11 @@ pub fn of(
                 .get(key)
                 .map(|record| rescued(record, original, &scope))
                 .unwrap_or_default();
-            scope.starting =
-                surveyed.survey.rings.starting(original, &coverage, &surveyed.bound, |it| {
-                    inputs.services.has_no_pod(it)
-                });
+            scope.starting = survey
+                .rings
+                .starting(original, &coverage, &bound, |it| inputs.services.has_no_pod(it));
         }
-        let lifeline = surveyed.survey.lifeline(&coverage, key, installed);
+        let lifeline = survey.lifeline(&coverage, key, installed);
         let cluster = &inputs.config.cluster;
         let spec = TwinSpec {
             made_by: Maker::Guard,
@@ -92,17 +82,7 @@ pub fn of(
         (key.clone(), spec)
     };
     let protected = choices.iter().filter(|(_, it)| it.mode != Mode::Observe);
-    // A guard that only observes has no right to get namespaces, and no need.
-    let may_ask = inputs.config.cluster.advertise.is_some();
-    Specs {
-        all: protected.map(spec).collect(),
-        doubtful: homes
-            .namespaces()
-            .filter(|it| may_ask && has_service(it) == Some(false))
-            .cloned()
-            .collect(),
-        homes: homes.namespaces().cloned().collect(),
-    }
+    protected.map(spec).collect()
 }
 
 /// A guard that takes over from `rescue NAME` also keeps the webhook's own namespace, until it recovers.

@@ -7,7 +7,6 @@ use itertools::Itertools;
 
 use super::Inputs;
 use super::evidence::{self, Evidence, Failing, Sources, WitnessState};
-use super::routes::route_name;
 use super::selection::Choices;
 use crate::admission::{Phase, message};
 use crate::backend::Sight;
@@ -82,7 +81,7 @@ pub fn hear(
             let mode = choices.get(&original.key).map(|choice| choice.mode).unwrap_or_default();
             let mut all = BTreeMap::new();
             for entry in &original.entries {
-                let route = route_name(&original.key, &entry.name);
+                let route = original.key.route_name(&entry.name);
                 let witness = Witness::of(phase, entry)
                     .inspect(|it| panel.add(it))
                     .filter(|_| obstacle.is_none());

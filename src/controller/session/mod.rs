@@ -14,7 +14,7 @@ pub use self::request::{Request, Wish};
 use super::random_seed;
 use crate::k8s::write::{Effect, apply};
 use crate::k8s::{ApiError, list_configurations};
-use crate::model::annotations::{self, RECORD};
+use crate::model::annotations::{self, CANARY, Canary, RECORD};
 use crate::model::record::Record;
 use crate::model::{Configuration, Configurations, Key, conditions, inline};
 use crate::plan::{self, Desired, Intent, MAX_ROUNDS, Planned, State, Write};
@@ -65,6 +65,12 @@ impl Session {
             keys.extend(found);
         }
         Ok(keys)
+    }
+
+    /// Forgets the canaries of all other guards, so that their addresses and rules play no part.
+    pub fn see_only_guard(&mut self, guard: &str) {
+        let own = Canary::key(guard);
+        self.cluster.retain(|key, live| *key == own || annotations::role(live) != Some(CANARY));
     }
 
     /// The twin and the original as a rendered change leaves them, whatever is in the cluster now.

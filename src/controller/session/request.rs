@@ -9,7 +9,7 @@ use itertools::Itertools;
 use super::{Error, Session};
 use crate::config::{Cluster, File};
 use crate::k8s::ApiError;
-use crate::k8s::detect::{self, Detection};
+use crate::k8s::detect;
 use crate::model::annotations::{self, Canary};
 use crate::model::conditions::{CONDITION, RENDERED};
 use crate::model::coverage::{Coverage, is_rescued};
@@ -56,9 +56,11 @@ impl Session {
         let Request { keys, file, wish } = request;
         let canary = Canary::all(&self.cluster).map(|(canary, _)| canary).next();
         let file = file.map(|file| file.placed_like(canary.as_ref()));
-        let stored = Coverage::stored(&self.cluster).map(|(coverage, _)| coverage);
+        // Of several guards, the one that covers these.
+        let stored = Coverage::all_stored(&self.cluster).map(|(coverage, _)| coverage);
+        let stored = stored.min_by_key(|it| keys.iter().all(|key| it.mode(&key.name).is_none()));
         let coverage = file.as_ref().map(File::coverage).or(stored).unwrap_or_default();
-        let (installed, mut unread) = self.installed(&coverage, canary.as_ref()).await?;
+        let (installed, mut unread) = self.installed(&coverage).await;
         let has_file = file.is_some();
         let cluster = file.and_then(|file| file.cluster).unwrap_or_default();
         let basis = Basis { cluster, coverage, installed, canary };
@@ -84,7 +86,14 @@ impl Session {
         let earlier =
             originals.iter().filter(|original| is_named(original)).map(|original| &original.key);
         for key in keys.iter().chain(earlier).unique() {
-            let original = restored(self.cluster.get(key).ok_or_else(|| self.unknown(&key.name))?);
+            let original = match self.cluster.get(key) {
+                Some(live) => restored(live),
+                // Only the twin of this kind is left, and the other kind is what was meant.
+                None if Key::both(&key.name).iter().any(|it| self.cluster.contains_key(it)) => {
+                    continue;
+                }
+                None => return Err(self.unknown(&key.name)),
+            };
             let peers = &homes.gated_by(&original) & &existing;
             let stored = self.record(key);
             let spec = match (wish, stored) {
@@ -103,12 +112,16 @@ impl Session {
                     let position = step(stored.as_ref(), actor);
                     let is_guards =
                         stored.as_ref().is_some_and(|record| record.made_by == Maker::Guard);
-                    let mut settings = basis.settings(
-                        key,
-                        stored.filter(|_| is_guards || !has_file),
-                        &BTreeSet::new(),
-                    );
+                    let stored = stored.filter(|_| is_guards || !has_file);
+                    let is_kept = stored.as_ref().is_some_and(|it| !it.settings.scope.is_detected);
+                    let mut settings = basis.settings(key, stored, &BTreeSet::new());
                     let scope = &mut settings.scope;
+                    if !is_kept {
+                        let policy = basis.coverage.policy_for(&key.name);
+                        scope.rules = policy.rules(&basis.installed);
+                        scope.awaited = policy.awaited(&basis.installed);
+                        scope.is_detected = !has_file;
+                    }
                     match starting {
                         Some(starting) => {
                             scope.starting.extend(starting.get(key).cloned().unwrap_or_default())
@@ -193,6 +206,8 @@ impl Session {
             // What an owner ships must hold for whatever rules it gives the entry later.
             per_entry: false,
             starting: BTreeMap::new(),
+            awaited: None,
+            is_detected: false,
             installation: Shared::all(&self.cluster).next().and_then(|shared| shared.installation),
             ..settings.scope
         };
@@ -209,25 +224,13 @@ impl Session {
         }
     }
 
-    /// As a guard recorded it, or else as the cluster shows it now.
-    async fn installed(
-        &self,
-        coverage: &Coverage,
-        canary: Option<&Canary>,
-    ) -> Result<(Installed, Option<ApiError>), ApiError> {
-        let cnis = match canary.and_then(|canary| canary.cnis.clone()) {
-            None if coverage.any_critical(Critical::detects_cnis) => {
-                detect::cnis(&self.client).await?
-            }
-            recorded => recorded,
-        };
-        let mut platforms = canary.map(|it| it.platforms.clone()).unwrap_or_default();
-        let mut found = Detection::default();
-        if coverage.any_critical(Critical::detects_platforms) {
-            found = detect::platforms(&self.client).await;
+    /// With it comes why the evidence could not be read. What a guard has recorded then counts.
+    async fn installed(&self, coverage: &Coverage) -> (Installed, Option<ApiError>) {
+        if !coverage.criticals().any(Critical::detects) {
+            return (Installed::default(), None);
         }
-        platforms.add(&found.platforms);
-        Ok((Installed { cnis, platforms }, found.error))
+        let found = detect::everything(&self.client).await;
+        (found.installed(&Shared::installed(&self.cluster)), found.error)
     }
 }
 

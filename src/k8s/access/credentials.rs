@@ -14,6 +14,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::Mutex;
 
+use super::kuberc;
 use crate::k8s::ApiError;
 use crate::text::{GO_BASE64, excerpt};
 use crate::trust::Identity;
@@ -121,6 +122,8 @@ async fn run(config: ExecConfig) -> Result<Issued, ApiError> {
         status: Issued,
     }
     let program = config.command.clone().unwrap_or_default();
+    kuberc::check(program.as_ref())
+        .map_err(|why| missing(format!("the exec plugin {program} {why}")))?;
     let interactive = config.interactive_mode != Some(ExecInteractiveMode::Never)
         && std::io::stdin().is_terminal();
     let mut info = json!({"apiVersion": config.api_version, "kind": "ExecCredential", "spec": {"interactive": interactive}});
@@ -132,7 +135,8 @@ async fn run(config: ExecConfig) -> Result<Issued, ApiError> {
         .iter()
         .flatten()
         .filter_map(|it| Some((it.get("name")?, it.get("value").map_or("", String::as_str))));
-    let mut command = Command::new(locate(&program));
+    // On Windows, Go also finds `aws.cmd` for `aws`, and Rust only `aws.exe`.
+    let mut command = Command::new(which::which(&program).unwrap_or(program.clone().into()));
     command
         .args(config.args.iter().flatten())
         .envs(variables)
@@ -159,15 +163,6 @@ async fn run(config: ExecConfig) -> Result<Issued, ApiError> {
         },
     };
     Err(missing(format!("the exec plugin {program} {why}")))
-}
-
-/// On Windows, Go also finds `aws.cmd` for `aws`, and Rust only `aws.exe`.
-fn locate(program: &str) -> std::path::PathBuf {
-    #[cfg(windows)]
-    if let Ok(path) = which::which(program) {
-        return path;
-    }
-    program.into()
 }
 
 fn missing(why: String) -> ApiError {

@@ -3,6 +3,7 @@
 mod connection;
 mod credentials;
 mod kubeconfig;
+mod kuberc;
 mod proxy;
 mod retry;
 mod transport;

@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use http::header::AUTHORIZATION;
+use http::header::{AUTHORIZATION, DATE, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Uri};
 use hyper::rt::{Read, Write};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
@@ -20,6 +20,7 @@ use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 
 use super::credentials::Credentials;
 use super::no_cluster;
+use crate::clock;
 use crate::k8s::deadline::REQUEST_TIMEOUT;
 use crate::k8s::{ApiError, raw};
 use crate::trust::tls::ServerJudge;
@@ -33,6 +34,7 @@ pub struct Server {
 }
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const AGENT: &str = concat!("webhook-guard/", env!("CARGO_PKG_VERSION"));
 const IMPERSONATE_USER: &str = "impersonate-user";
 
 impl Server {
@@ -109,7 +111,13 @@ impl Server {
             async move {
                 let token = credentials.authorization().await?;
                 request.headers_mut().extend(token.clone().map(|it| (AUTHORIZATION, it)));
+                // The apiserver also takes the field manager of a write from this.
+                request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(AGENT));
+                let sent = Instant::now();
                 let response = http.request(request).await?;
+                if let Some(date) = response.headers().get(DATE) {
+                    clock::observe(date.as_bytes(), sent);
+                }
                 if let (Some(token), StatusCode::UNAUTHORIZED) = (token, response.status()) {
                     credentials.expire(&token).await;
                 }

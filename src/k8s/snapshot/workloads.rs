@@ -7,8 +7,9 @@ use futures_util::{StreamExt, stream};
 use super::{Loader, POD, Purpose, READS_AT_ONCE, each, page};
 use crate::k8s::ApiError;
 use crate::model::Snapshot;
-use crate::model::objects::Workload;
+use crate::model::objects::{Event, Workload};
 use crate::policy::Policy;
+use crate::text::excerpt;
 
 impl Loader<'_> {
     pub(super) async fn workloads(&self, snapshot: &mut Snapshot, policy: &Policy) {
@@ -38,7 +39,10 @@ impl Loader<'_> {
             if !is_drill && workloads.iter().any(Workload::lacks_pods) {
                 let what = format!("events in {namespace}");
                 let refusals = page().fields("reason=FailedCreate");
-                events = self.list(&what, ("", "v1", "Event"), &namespace, refusals).await;
+                let brief =
+                    |event: Event| Some(Event { message: excerpt(&event.message, 2000), ..event });
+                let listed = self.pages(("", "v1", "Event"), &namespace, refusals, brief).await;
+                events = self.noted(&what, listed);
             }
             if !is_drill && workloads.iter().any(|w| w.kind == "DaemonSet" && w.lacks_pods()) {
                 pods = self.list(&format!("pods in {namespace}"), POD, &namespace, page()).await;

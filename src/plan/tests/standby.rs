@@ -11,10 +11,13 @@ const INJECT: &str = "cert-manager.io/inject-ca-from";
 fn standby(stage: Stage, mark: Option<Reason>) -> Intent {
     amend(spec("n", 1, Mode::Standby), |spec| {
         let policy = Policy::default();
-        spec.settings.scope =
-            Scope { rules: policy.rules(None), per_entry: true, ..Scope::default() };
+        spec.settings.scope = Scope {
+            rules: policy.rules(&crate::policy::Installed::everything()),
+            per_entry: true,
+            ..Scope::default()
+        };
         spec.settings.lifeline = Lifeline {
-            rules: policy.lifeline(None),
+            rules: policy.lifeline(&crate::policy::Installed::everything()),
             entries: [ENTRY.into()].into(),
             is_copied: false,
         };

@@ -175,7 +175,11 @@ fn on_generated_rules_and_requests() {
     wait_until("they are in force", || cluster.try_pod("shop", "deny-me").is_denial());
     let rule_sets: Vec<_> = sections
         .iter()
-        .map(|section| serde_json::from_value::<Critical>(section.clone()).unwrap().rules(None))
+        .map(|section| {
+            serde_json::from_value::<Critical>(section.clone())
+                .unwrap()
+                .rules(&webhook_guard::policy::Installed::default())
+        })
         .collect();
 
     let (mut critical, mut ordinary) = (0, 0);
@@ -249,8 +253,11 @@ fn an_entrys_own_expression_agrees_on_its_requests_and_calls_no_other_wrongly_cr
                     more,
                 ));
             }
-            rule_sets
-                .push(serde_json::from_value::<Critical>(section.clone()).unwrap().rules(None));
+            rule_sets.push(
+                serde_json::from_value::<Critical>(section.clone())
+                    .unwrap()
+                    .rules(&webhook_guard::policy::Installed::default()),
+            );
         }
         ["hook", "hook--guard"]
             .iter()

@@ -148,7 +148,7 @@ fn ranchers_denial_gets_its_cure_and_an_override_lifts_that_one_denial_until_it_
     assert_eq!((guard.count("overridden"), guard.metric("denial_loops", &[])), (1.0, Some(0.0)));
     assert_has(
         &guard.bypasses()[0].to_string(),
-        &["overridden", "calico-namespace", "calico-system", "Unauthorized"],
+        &["overridden", "calico-namespace", "calico-system", "answered with code 403"],
     );
     assert_eq!(guard.await_line("without the webhook's consent")["outcome"], "overridden");
 
@@ -200,7 +200,7 @@ fn after_an_outage_status_tells_the_pods_apart_and_the_audit_log_has_them() {
     let status = guard.status_text();
     let results = |name: &str| {
         let rows = status.lines().filter(|line| line.contains(&format!("kube-system/{name} ")));
-        ["denied: the policy says no", "mutated"]
+        ["denied: hook answered with code 403", "mutated"]
             .map(|result| rows.clone().any(|row| row.contains(result)))
             .into_iter()
             .chain([rows.count() == 2])

@@ -317,3 +317,47 @@ fn a_guard_whose_token_is_refused_runs_the_exec_plugin_again() {
     std::fs::rename(laptop.home.path("renewed.sh"), laptop.home.path("login.sh")).unwrap();
     guard.await_ready();
 }
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn an_exec_plugin_runs_only_where_kuberc_allows_it() {
+    let laptop = Laptop::new();
+    let case = || user(laptop.plugin("login.sh", json!({"token": "admin"})));
+    let head =
+        "apiVersion: kubectl.config.k8s.io/v1beta1\nkind: Preference\ncredentialPluginPolicy:";
+    let listing = |key: &str, command: &str| {
+        format!("{head} Allowlist\ncredentialPluginAllowlist:\n  - {key}: {command}\n")
+    };
+    let deny = format!("{head} DenyAll\n");
+    let windows = format!("\u{feff}{}", deny.replace('\n', "\r\n"));
+    let newer_first =
+        format!("apiVersion: kubectl.config.k8s.io/v9\nkind: Preference\n---\n{deny}");
+    std::fs::create_dir(laptop.home.path(".kube")).unwrap();
+    let path = format!("{}:{}", laptop.home.path(""), std::env::var("PATH").unwrap());
+    for (kuberc, case, refusal) in [
+        (deny.clone(), case(), Some("DenyAll")),
+        (windows, case(), Some("DenyAll")),
+        (newer_first, case(), Some("DenyAll")),
+        (String::new(), case().env("KUBERC", laptop.home.write("other", &deny)), Some("DenyAll")),
+        (String::new(), case().env("KUBERC", "/nonexistent"), Some("cannot be read")),
+        (listing("command", "/bin/sh"), case(), Some("credentialPluginAllowlist")),
+        (format!("{head} denyall"), case(), Some("unknown")),
+        (format!("{head} [\n"), case(), Some("is not valid")),
+        (deny.clone(), case().env("KUBERC", "off"), None),
+        (deny.clone(), case().env("KUBECTL_KUBERC", "false"), None),
+        (deny, Case::default(), None),
+        (String::new(), case(), None),
+        (format!("{head} AllowAll\naliases: [{{name: a, command: get}}]"), case(), None),
+        (listing("command", &laptop.home.path("login.sh")), case(), None),
+        (listing("name", "login.sh"), case().env("PATH", &path), None),
+    ] {
+        laptop.home.write(".kube/kuberc", &kuberc);
+        laptop.home.write("runs", "");
+        let output = laptop.guard(&case);
+        assert_eq!(output.code, if refusal.is_some() { 2 } else { 0 }, "{kuberc}: {output:?}");
+        if let Some(why) = refusal {
+            assert_has(&output.stderr, &["login.sh was not run", why]);
+            assert_eq!(laptop.home.read("runs"), "", "{kuberc}");
+        }
+    }
+}

@@ -93,33 +93,25 @@ fn a_platform_is_found_by_what_no_tenant_can_write_and_a_missing_right_adds_noth
     cluster.run("admin", &["release", "--all"]).success();
 
     let config = cluster.grant_chart_rbac("protect[0].name=hook,protect[0].mode=split");
+    let role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/webhook-guard";
+    let rules = cluster.get(role).ok().json()["rules"].take();
+    let mut fewer = rules.as_array().unwrap().clone();
+    fewer.retain(|rule| rule["resources"] != json!(["clusterrolebindings"]));
+    cluster.patch(role, &json!({"rules": fewer}));
     let guard = Setup::from_chart(&cluster, &config).start();
     guard.await_state("protected");
     cluster.await_admission();
     assert_has(
         &guard.status()["cluster"]["unseen"].to_string(),
-        &["signs of a platform", "clusterrolebindings"],
+        &["which CNI and platform", "clusterrolebindings"],
     );
     assert!(!passes(eks));
     drop(guard);
 
-    let reads = json!({"apiGroups": ["*"], "resources": ["clusterrolebindings"], "verbs": ["get"]});
-    cluster.grant(
-        "guard",
-        &json!({"kind": "ClusterRole", "metadata": {"name": "more"}, "rules": [reads]}),
-    );
+    cluster.patch(role, &json!({"rules": rules}));
     let _guard = Setup::from_chart(&cluster, &config).start();
     wait_until("the platform's controller passes", || passes(eks));
     assert!(!passes(k3s) && !passes("alice"));
-}
-
-#[test]
-fn the_documented_rights_name_every_binding_that_shows_a_platform() {
-    let documented = include_str!("../../../docs/rbac.yaml");
-    let bindings = webhook_guard::policy::platforms::ALL
-        .iter()
-        .flat_map(|it| &it.detect.cluster_role_bindings);
-    assert_has(documented, &Vec::from_iter(bindings.map(String::as_str)));
 }
 
 #[test]

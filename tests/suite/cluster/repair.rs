@@ -31,17 +31,25 @@ impl Cluster {
     }
 
     fn plant_replica(&self, name: &str, webhook: &Webhook, has_owner: bool) {
-        let owners = Vec::from_iter(has_owner.then(|| json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "hook", "uid": "u", "controller": true})));
-        let spec = json!({"containers": [{"name": "c", "image": "i"}], "volumes": [{"name": "tls", "secret": {"secretName": "tls"}}]});
-        self.create(PODS, &json!({"metadata": {"name": name, "labels": {"app": "hook"}, "ownerReferences": owners}, "spec": spec}));
+        self.plant_pod_with_secret(name, "tls", has_owner);
         self.plant_endpoint("hook", name, webhook.address, true);
     }
 
+    fn plant_pod_with_secret(&self, name: &str, secret: &str, has_owner: bool) {
+        let owners = Vec::from_iter(has_owner.then(|| json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "hook", "uid": "u", "controller": true})));
+        let spec = json!({"containers": [{"name": "c", "image": "i"}], "volumes": [{"name": "tls", "secret": {"secretName": secret}}]});
+        self.create(PODS, &json!({"metadata": {"name": name, "labels": {"app": "hook"}, "ownerReferences": owners}, "spec": spec}));
+    }
+
     fn set_secret(&self, issued: &Issued, ca: Option<&Ca>) {
+        self.set_named_secret("tls", issued, ca);
+    }
+
+    fn set_named_secret(&self, name: &str, issued: &Issued, ca: Option<&Ca>) {
         let path = "/api/v1/namespaces/hooks/secrets";
-        self.request(None, "DELETE", &format!("{path}/tls"), &Value::Null);
+        self.request(None, "DELETE", &format!("{path}/{name}"), &Value::Null);
         let data = json!({"tls.crt": issued.certificate, "tls.key": issued.key, "ca.crt": ca.map(Ca::pem).unwrap_or_default()});
-        self.create(path, &json!({"metadata": {"name": "tls"}, "stringData": data}));
+        self.create(path, &json!({"metadata": {"name": name}, "stringData": data}));
     }
 
     #[track_caller]
@@ -74,10 +82,8 @@ fn a_stale_bundle_gets_the_secrets_ca_everywhere_and_never_a_certificate_that_wa
     let (before, served) = (cluster.versions(), &webhook.listener.certificate);
 
     cluster.repair(&["--yes"], 1, &["never trusted because it was served"]);
-    let expired = webhook.ca.0.issue(&NAME, days(-9, -1)).unwrap();
-    for (issued, ca) in
-        [(served, None), (served, Some(&Ca::new("other"))), (&expired, Some(&webhook.ca))]
-    {
+    let (other, expired) = (Ca::new("other"), old.0.issue(&NAME, days(-9, -1)).unwrap());
+    for (issued, ca) in [(served, None), (served, Some(&other)), (&expired, Some(&old))] {
         cluster.set_secret(issued, ca);
         cluster.repair(&["--yes"], 1, &["no CA in the Secret tls"]);
     }
@@ -183,4 +189,104 @@ fn the_last_pod_is_kept_where_it_alone_admits_its_replacement() {
     assert!(cluster.has_pod("hook-0"));
     stale.inject(Fault::Refused);
     cluster.repair(&["--dry-run"], 1, &["no endpoint showed a certificate"]);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn no_pod_that_merely_has_the_services_labels_gets_its_ca_trusted() {
+    let (cluster, webhook, intruder) = (routing_cluster(), server("hook"), server("hook"));
+    cluster.plant_replica("hook-0", &webhook, true);
+    cluster.plant_callers(webhook.address.port(), &webhook.ca, "shop");
+    cluster.plant_pod_with_secret("pending", "theirs", true);
+    cluster.set_named_secret("theirs", &intruder.listener.certificate, Some(&intruder.ca));
+    cluster.await_admission();
+    let before = cluster.versions();
+    cluster.repair(&["--yes"], 0, &["Sound"]);
+
+    // Nor does a newer certificate in its own Secret change a webhook that works.
+    let next = Ca::new("next");
+    cluster.set_secret(&next.issue(&NAME), Some(&next));
+    cluster.repair(&["--yes"], 0, &["Sound"]);
+
+    // Even once it serves, it is not believed beside a trusted pod that mounts another Secret.
+    cluster.plant_endpoint("hook", "pending", intruder.address, true);
+    cluster.repair(&["--yes"], 1, &["never trusted because it was served", "--secret"]);
+    assert!(
+        cluster.versions() == before && cluster.has_pod("hook-0") && cluster.has_pod("pending")
+    );
+
+    cluster
+        .run("admin", &["repair", "hook", "--secret", "theirs"])
+        .failure(&["namespace and name"]);
+    cluster.repair(&["--secret", "hooks/absent"], 2, &["absent", "not found"]);
+    cluster.repair(&["--yes", "--secret", "hooks/theirs"], 0, &["Mended"]);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn a_pending_pods_secret_is_not_believed_while_the_webhook_is_broken_either() {
+    let (cluster, webhook) = (routing_cluster(), server("hook"));
+    cluster.plant_replica("hook-0", &webhook, true);
+    cluster.plant_callers(webhook.address.port(), &Ca::new("old"), "shop");
+    cluster.plant_pod_with_secret("pending", "theirs", true);
+    cluster.set_named_secret("theirs", &webhook.listener.certificate, Some(&webhook.ca));
+    let before = cluster.versions();
+    cluster.repair(&["--yes"], 1, &["never trusted because it was served"]);
+    assert_eq!(cluster.versions(), before);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn a_ca_that_no_pod_uses_yet_is_added_only_once_a_restarted_pod_does() {
+    let (cluster, stale, fresh) = (routing_cluster(), server("hook"), server("hook"));
+    cluster.plant_replica("hook-0", &stale, true);
+    cluster.plant_callers(1, &Ca::new("older"), "shop");
+    cluster.set_secret(&fresh.listener.certificate, Some(&fresh.ca));
+    cluster.await_admission();
+    let before = cluster.versions();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            wait_until("the pod is deleted", || !cluster.has_pod("hook-0"));
+            assert_eq!(cluster.versions(), before);
+            cluster.delete("/apis/discovery.k8s.io/v1/namespaces/hooks/endpointslices/hook-0");
+            cluster.plant_replica("hook-1", &fresh, true);
+        });
+        cluster.repair(&["--yes"], 0, &["once a new pod serves what it signed", "Mended"]);
+    });
+    assert!(cluster.try_pod("shop", "p").is_ok());
+}
+
+#[test]
+#[ignore = "needs helm and kube-apiserver: run `make test`"]
+fn the_vendors_next_upgrade_by_server_side_apply_works_and_each_write_has_our_name() {
+    let (cluster, webhook) = (routing_cluster(), server("hook"));
+    cluster.plant_service("hook", webhook.address.port().into());
+    cluster.plant_replica("hook-0", &webhook, true);
+    cluster.set_secret(&webhook.listener.certificate, Some(&webhook.ca));
+    let upgrade = |ca: &Ca| {
+        let config =
+            json!({"service": {"namespace": "hooks", "name": "hook"}, "caBundle": ca.base64()});
+        let mut conversion = crd("widgets", "example.com", &["v1"], Some(config.clone()));
+        conversion["apiVersion"] = "apiextensions.k8s.io/v1".into();
+        conversion["kind"] = "CustomResourceDefinition".into();
+        let webhooks = [entry("a.b.c", config, json!({}))];
+        let object = json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration", "metadata": {"name": "hook"}, "webhooks": webhooks});
+        std::fs::create_dir_all(cluster.folder.path("vendor/templates")).unwrap();
+        cluster.folder.write("vendor/Chart.yaml", "{apiVersion: v2, name: vendor, version: 1.0.0}");
+        cluster.folder.write("vendor/templates/hook.yaml", object.to_string());
+        cluster.folder.write("vendor/templates/crd.yaml", conversion.to_string());
+        cluster
+            .tool("helm", &["upgrade", "--install", "vendor", &cluster.folder.path("vendor")])
+            .success();
+    };
+    upgrade(&Ca::new("old"));
+    cluster.run("admin", &["rescue", "hook"]).success();
+    cluster.repair(&["--yes"], 0, &["Mended"]);
+    for path in [VALIDATING, CRDS, "/api/v1/namespaces/kube-system/configmaps"] {
+        assert!(!cluster.get(path).text().contains(r#""manager":"unknown""#), "{path}");
+    }
+    let next = Ca::new("next");
+    upgrade(&next);
+    let live = cluster.configuration(VALIDATING, "hook").unwrap();
+    assert_eq!(live["webhooks"][0]["clientConfig"]["caBundle"], next.base64());
 }

@@ -273,3 +273,31 @@ fn a_cluster_without_match_conditions_is_refused_and_a_static_route_still_works_
     wait_until("the route is in force", || cluster.try_pod("kube-system", "cni").is_bypass());
     assert!(!cluster.try_pod("shop", "web").is_ok());
 }
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn of_two_guards_render_asks_which() {
+    let (cluster, webhook) = (Cluster::start(), Webhook::start());
+    cluster.install("hook", &webhook, &json!({}));
+    let guards = ["first", "second"].map(|name| {
+        let mut setup =
+            Setup::protecting(&cluster, &[], "standby").with(json!({"cluster": {"name": name}}));
+        setup.args[1] = cluster.kubeconfig("admin");
+        let guard = setup.start();
+        wait_until("it has a canary", || {
+            cluster.configuration(MUTATING, &format!("0--{name}-canary")).is_some()
+        });
+        (name, guard)
+    });
+    cluster
+        .run("admin", &["render", "hook"])
+        .failure(&["several guards", "--guard: first, second"]);
+    cluster.run("admin", &["render", "hook", "--guard", "third"]).failure(&["has first, second"]);
+    for (name, guard) in &guards {
+        for flags in [["--guard", name], ["--config", &guard.folder.path("config.yaml")]] {
+            let twin =
+                cluster.run("admin", &[&["render", "hook"], &flags[..]].concat()).success().stdout;
+            assert_has(&twin, &[&guard.listen.to_string()]);
+        }
+    }
+}

@@ -9,7 +9,7 @@ use crate::support::client::Client;
 use crate::support::guard::Setup;
 use crate::support::protecting::{CANARY, protected};
 use crate::support::webhook::{Fault, Webhook};
-use crate::support::{assert_has, free_address, review, wait_for, wait_until};
+use crate::support::{assert_has, free_address, review, wait_until};
 
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
@@ -281,38 +281,6 @@ fn made_up_reviews_change_neither_health_nor_the_bypass_count() {
     assert!(guard.is_healthy() && guard.count("bypassed") == 0.0 && guard.bypasses().is_empty());
     assert!(client.post(&format!("/{}", parts.join("/")), review::critical()).is_bypass());
     assert!(!guard.traces().contains(parts[1]), "the token leaked");
-}
-
-#[test]
-#[ignore = "needs kube-apiserver: run `make test`"]
-fn cni_narrows_once_a_node_is_ready_and_never_widens() {
-    let (cluster, mut webhook, guard) = protected("split", &json!({}));
-    assert_has(&cluster.condition(VALIDATING, "hook").unwrap(), &["calico-system", "kube-flannel"]);
-    cluster.namespace("kube-flannel");
-    cluster.create("/api/v1/nodes", &json!({"metadata": {"name": "n1"}, "status": {"conditions": [{"type": "Ready", "status": "True"}]}}));
-    wait_for("the rules narrow", || {
-        cluster
-            .condition(VALIDATING, "hook")
-            .filter(|condition| !condition.contains("calico-system"))
-    });
-
-    drop(guard);
-    cluster.namespace("calico-system");
-    let guard = Setup::protecting(&cluster, &["hook"], "split").start();
-    wait_until("the twin moves to the new guard", || {
-        cluster
-            .configuration(VALIDATING, "hook--guard")
-            .unwrap()
-            .to_string()
-            .contains(&guard.listen.to_string())
-    });
-    guard.await_state("protected");
-    cluster.await_admission();
-    webhook.inject(Fault::Refused);
-    assert!(
-        cluster.try_pod("kube-flannel", "cni").is_ok()
-            && !cluster.try_pod("calico-system", "squatter").is_ok()
-    );
 }
 
 #[test]

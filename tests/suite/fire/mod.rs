@@ -6,6 +6,7 @@ mod gate;
 mod heartbeats;
 mod standby;
 mod starved;
+mod tenant;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;

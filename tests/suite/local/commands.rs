@@ -67,8 +67,8 @@ fn explain_says_which_rule_and_its_exit_code_says_whether() {
         &["critical", "core/system-namespaces"],
     );
     assert_has(
-        &explain(review::pod("kube-flannel", "p").as_bytes()).success().stdout,
-        &["flannel/namespaces"],
+        &explain(review::pod("kube-flannel", "p").as_bytes()).stdout,
+        &["ordinary", "flannel/namespaces", "is found"],
     );
     let ordinary = explain(
         review::review(

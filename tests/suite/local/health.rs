@@ -267,7 +267,7 @@ fn a_late_verdict_is_recorded_and_shows_a_slow_webhook_to_be_up() {
     let late = wait_for("the verdict is recorded", || {
         guard.bypasses()[0]["recheck"]["detail"].as_str().map(str::to_owned)
     });
-    assert_eq!(late, "the policy says no");
+    assert_eq!(late, "hook answered with code 403");
 }
 
 #[test]

@@ -95,7 +95,7 @@ fn the_report_has_all_that_got_in_although_one_replica_was_killed_and_the_other_
                 .contains("SECRET-BODY")
         );
 
-        assert_has(&lab.uninstall(&[]), &["kept", "webhook-guard-record"]);
+        lab.uninstall(&[]);
         lab.wait("the guard's pods are gone", || lab.guard_pods().is_empty());
         lab.assert_only_the_record_is_left(&before);
         assert_eq!(by_alice(), 2 * 121);

@@ -111,6 +111,8 @@ fn chart_values() {
             format!("renders {} {}", object["kind"], object["metadata"]["name"]).replace('"', "")
         }));
     }
+    // The guard makes it under the same name, so that no Helm operation can empty it.
+    offered.insert("renders ConfigMap webhook-guard-record".into());
     assert_still_offers("chart.txt", &offered);
 }
 

@@ -87,3 +87,15 @@ fn a_restart_reuses_its_socket_but_nothing_else_is_replaced() {
     assert_eq!(running.probe("live"), 0);
     assert_has(&folder.read("config.yaml"), &["reusePort"]);
 }
+
+#[test]
+fn a_guard_with_a_socket_shows_users_and_objects_to_no_process_on_its_node() {
+    let webhook = Webhook::start();
+    let setup = shared_ports(&webhook);
+    let pod = Pod::start(&setup.folder, "pod");
+    let admin = Client::plain(setup.config["admin"].as_str().unwrap().parse().unwrap());
+    let statuses =
+        ["/status", "/bypasses", "/metrics", "/readyz"].map(|path| admin.get(path).status);
+    assert_eq!(statuses, [403, 403, 200, 200]);
+    assert!(inside(&pod.socket, &["status", "-o", "json"]).output().unwrap().status.success());
+}

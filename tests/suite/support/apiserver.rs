@@ -11,6 +11,8 @@ use super::control_plane::{ControlPlane, Sibling};
 use super::guard::{self, Output, merge};
 use super::pki::{Ca, base64};
 
+/// A group that may do anything, and that no rule knows as administrators.
+pub const ALL_RIGHTS: &str = "all-rights";
 pub const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 pub const VALIDATING: &str =
     "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
@@ -39,16 +41,29 @@ impl Cluster {
             // The last test's guard may have had a write under way when it was killed.
             assert!(cluster.plane.as_ref().unwrap().wipe());
         }
-        cluster.namespace("shop");
-        cluster
+        cluster.furnished()
     }
 
     /// As [`Self::start`], on an apiserver of its own.
     pub fn with(program: &str, more_flags: impl FnOnce(&Folder) -> Vec<String>) -> Self {
         let folder = Folder::new();
         let cluster = Self::on(ControlPlane::start(program, more_flags(&folder)), folder);
-        cluster.namespace("shop");
-        cluster
+        cluster.furnished()
+    }
+
+    fn furnished(self) -> Self {
+        self.namespace("shop");
+        let name = format!("{ALL_RIGHTS}-{}", fastrand::u32(..));
+        let role = json!({"kind": "ClusterRole", "name": "cluster-admin"});
+        let subjects = json!([{"kind": "Group", "name": ALL_RIGHTS}]);
+        let binding = json!({"metadata": {"name": name}, "roleRef": role, "subjects": subjects});
+        self.create("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", &binding);
+        let review = json!({"spec": {"groups": [ALL_RIGHTS], "resourceAttributes": {"verb": "x"}}});
+        super::wait_until("that binding is in force", || {
+            let path = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
+            self.request(None, "POST", path, &review).text().contains(&name)
+        });
+        self
     }
 
     fn on(plane: ControlPlane, folder: Folder) -> Self {
@@ -133,7 +148,7 @@ impl Cluster {
         if let Some((user, groups)) = user {
             headers.push(("impersonate-user", user));
             headers.extend(
-                groups.iter().chain(&["system:masters"]).map(|group| ("impersonate-group", *group)),
+                groups.iter().chain(&[ALL_RIGHTS]).map(|group| ("impersonate-group", *group)),
             );
         }
         self.client

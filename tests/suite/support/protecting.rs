@@ -9,6 +9,7 @@ use super::webhook::Webhook;
 use super::{wait_for, wait_until};
 
 pub const REPLICA_SET_CONTROLLER: &str = "system:serviceaccount:kube-system:replicaset-controller";
+pub const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
 pub const CANARY: &str = "0--webhook-guard-canary";
 
 impl Cluster {
@@ -52,6 +53,19 @@ impl Cluster {
         self.create(&format!("{path}s"), role);
         let binding = json!({"metadata": metadata, "roleRef": {"kind": kind, "name": metadata["name"]}, "subjects": [{"kind": "User", "name": user}]});
         self.create(&format!("{path}bindings"), &binding);
+    }
+
+    /// A ClusterRoleBinding for this service account, as a CNI's manifest has one.
+    pub fn bind_account(&self, namespace: &str, account: &str) {
+        let role = json!({"kind": "ClusterRole", "name": "system:node"});
+        let subject = json!({"kind": "ServiceAccount", "namespace": namespace, "name": account});
+        let binding = json!({"metadata": {"name": format!("{namespace}.{account}")}, "roleRef": role, "subjects": [subject]});
+        self.create(BINDINGS, &binding);
+    }
+
+    /// With the chart's default values and rights.
+    pub fn default_guard(&self) -> Setup {
+        Setup::from_chart(self, &self.grant_chart_rbac("logLevel=info"))
     }
 
     /// A mutating and a validating configuration named `name`, as a vendor would ship them.

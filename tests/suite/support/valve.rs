@@ -1,5 +1,5 @@
 //! Stands before the apiserver and lets writes through one by one, to stop a client between any two.
-//! It can also turn chosen calls away.
+//! It can also turn chosen calls away, and shift the time that the apiserver shows.
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -10,6 +10,7 @@ use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use jiff::{SignedDuration, Timestamp};
 use webhook_guard::trust::tls;
 
 use super::apiserver::Cluster;
@@ -29,6 +30,7 @@ struct State {
     allowed: AtomicUsize,
     passed: AtomicUsize,
     refusal: Mutex<Refusal>,
+    clock_shift: Mutex<SignedDuration>,
 }
 
 /// From a call's URI to the status that it is turned away with.
@@ -42,6 +44,7 @@ impl Valve {
             allowed: 0.into(),
             passed: 0.into(),
             refusal: Mutex::new(Box::new(|_| None)),
+            clock_shift: Mutex::default(),
         });
         let mut config =
             tls::server_config(&cluster.ca.loopback().identity().unwrap(), None).unwrap();
@@ -82,6 +85,11 @@ impl Valve {
 
     pub fn refuse(&self, refusal: impl Fn(&str) -> Option<u16> + Send + 'static) {
         *self.state.refusal.lock().unwrap() = Box::new(refusal);
+    }
+
+    /// The apiserver's clock then seems to differ from this machine's by so much.
+    pub fn shift_clock(&self, by: SignedDuration) {
+        *self.state.clock_shift.lock().unwrap() = by;
     }
 
     /// Lets the next write through, and waits until it is made.
@@ -125,8 +133,11 @@ impl State {
         let (mut sender, connection) =
             http1::handshake(TokioIo::new(self.apiserver.handshake().await.unwrap())).await?;
         tokio::spawn(connection);
-        let response =
+        let mut response =
             sender.send_request(http::Request::from_parts(head, Full::new(body))).await?;
+        let date =
+            (Timestamp::now() + *self.clock_shift.lock().unwrap()).strftime("%a, %d %b %Y %T GMT");
+        response.headers_mut().insert("date", date.to_string().parse().unwrap());
         if is_counted {
             (if response.status().is_success() { &self.passed } else { &self.allowed })
                 .fetch_add(1, Ordering::SeqCst);

@@ -1,5 +1,6 @@
 //! Replicas against a cluster in memory, in which every write lands at once.
 
+mod detection;
 mod replicas;
 mod rings;
 mod standby;
@@ -14,6 +15,9 @@ use crate::admission::Phase;
 use crate::config::Source;
 use crate::controller::Protection;
 use crate::controller::authority::Authorities;
+use crate::controller::surveyor::{SurveyInput, Surveyed};
+use crate::k8s::Namespaces;
+use crate::k8s::detect::Detection;
 use crate::model::annotations::{self, CANARY, Canary};
 use crate::model::conditions::CONDITION;
 use crate::model::{Configuration, Target};
@@ -29,8 +33,11 @@ struct Replica {
     now: Instant,
     sight: Sight,
     watched: fn() -> Watched,
-    /// In each namespace, with no endpoint.
-    services: BTreeMap<String, Arc<crate::model::objects::Service>>,
+    /// Under each name, with no endpoint.
+    service: Option<Arc<crate::model::objects::Service>>,
+    /// What the last pass asked for.
+    namespaces: Option<Namespaces>,
+    is_survey_stuck: bool,
     seed: String,
     is_stopping: bool,
     written: Vec<Configuration>,
@@ -88,7 +95,15 @@ fn reaches(trouble: Option<&str>) -> Sight {
 }
 
 fn listed() -> Watched {
-    Watched { namespaces: Some(Vec::new()), ..Watched::default() }
+    let namespaces = Some((Namespaces::All, BTreeMap::new()));
+    Watched { namespaces, bindings: Some(Detection::default()), ..Watched::default() }
+}
+
+/// A ClusterRoleBinding names this account.
+fn with_binding(namespace: &str, account: &str) -> Watched {
+    let mut found = Detection::default();
+    found.evidence.bound_accounts.insert((namespace.into(), account.into()));
+    Watched { bindings: Some(found), ..listed() }
 }
 
 /// An item with no mode gets `split`.
@@ -110,7 +125,6 @@ impl Replica {
         let all = vec![Authority::new("ca", time..time + Duration::from_hours(24)).unwrap()];
         let mut published = Published {
             authorities: Some(Authorities { all, unsaved: None, clock: (time, now) }),
-            cnis: Some(Ok(None)),
             platforms: Some(Default::default()),
             installation: Some(crate::k8s::installation::OwnInstallation::Unsuited),
             ..Published::default()
@@ -127,7 +141,9 @@ impl Replica {
             now,
             sight: reaches(None),
             watched: listed,
-            services: BTreeMap::new(),
+            service: None,
+            namespaces: None,
+            is_survey_stuck: false,
             seed: "seed".into(),
             is_stopping: false,
             written: Vec::new(),
@@ -144,43 +160,62 @@ impl Replica {
         }
     }
 
+    /// With whatever watch or survey the pass needs done at once.
     fn pass(&mut self, cluster: &Configurations) -> Outputs {
+        loop {
+            let (wanted, input) = self.with_inputs(cluster, |inputs| {
+                let shared = crate::model::standby::Shared::installed(cluster);
+                survey::next(inputs, &selection::originals(cluster), &shared)
+            });
+            let is_new = |input: &SurveyInput| *input != *self.published.surveyed.of;
+            match input.filter(is_new) {
+                _ if wanted.namespaces != self.namespaces => self.namespaces = wanted.namespaces,
+                Some(input) if !self.is_survey_stuck => {
+                    self.published.surveyed = Arc::new(Surveyed::new(Arc::new(input)))
+                }
+                _ => break,
+            }
+        }
+        let before = std::mem::take(&mut self.memory);
+        let (outputs, after) = self.with_inputs(cluster, |inputs| reconcile(inputs, before));
+        self.memory = after;
+        self.written.clear();
+        outputs
+    }
+
+    fn with_inputs<T>(&self, cluster: &Configurations, work: impl FnOnce(&Inputs<'_>) -> T) -> T {
         let services =
             cluster.values().flat_map(|it| &it.entries).flat_map(|it| &it.client_config.service);
         let lookup = services.filter_map(|service| {
             let listed = self.service_lookup.clone()?;
-            Some((
-                service.namespace.clone(),
-                listed.map(|()| (self.services.clone(), Default::default())),
-            ))
+            Some((service.key(), listed.map(|()| (self.service.clone(), Vec::new()))))
         });
         let witnesses = crate::model::standby::Witnesses::key("webhook-guard", Phase::Validating);
         let refusals = (!self.may_have_witnesses).then(|| (witnesses, "forbidden".into()));
         let sight = |key: &Key| (format!("{}/validating/e", key.name), self.sight.clone());
-        let inputs = Inputs {
-            watched: (self.watched)(),
+        let mut watched = (self.watched)();
+        watched.namespaces = self.namespaces.clone().zip(watched.namespaces.map(|it| it.1));
+        work(&Inputs {
+            watched,
             sights: cluster.keys().map(sight).collect(),
             config: &self.config,
             configurations: cluster.clone(),
             is_synced: !cluster.is_empty(),
             is_stale: matches!(self.cache_error, Some((_, true))),
             cache_error: self.cache_error.clone().map(|(error, _)| error),
-            services: Services { namespaces: lookup.collect(), watch_error: None },
+            services: Services { all: lookup.collect(), watch_error: None },
             published: self.published.clone(),
             writes: WriteResults {
                 errors: self.write_errors.clone(),
                 refusals: refusals.into_iter().collect(),
-                written: std::mem::take(&mut self.written),
+                written: self.written.clone(),
                 ..WriteResults::default()
             },
             is_stopping: self.is_stopping,
             seed: &self.seed,
             now: self.now,
             wall_clock: Timestamp::UNIX_EPOCH,
-        };
-        let outputs;
-        (outputs, self.memory) = reconcile(&inputs, std::mem::take(&mut self.memory));
-        outputs
+        })
     }
 
     /// Passes until nothing is left to write. Returns the writes, and the last pass's outputs.
@@ -233,7 +268,7 @@ fn a_steady_state_has_a_route_for_the_twin_a_certificate_and_no_write() {
     assert!(
         matches!(&route.webhook.target, Target::Nowhere(why) if why.contains("does not exist"))
     );
-    assert_eq!(Vec::from_iter(outputs.service_namespaces), ["vendor"]);
+    assert_eq!(Vec::from_iter(outputs.services), [("vendor".into(), "hook".into())]);
     let identity = outputs.signing.unwrap().mint().unwrap();
     let [caller] = &outputs.callers[..] else { panic!("{:?}", outputs.callers) };
     assert_eq!(caller.judge(&identity, Timestamp::now()).problem, None);
@@ -247,11 +282,14 @@ fn each_missing_precondition_holds_new_protection_back_and_leaves_old_protection
     type Change = fn(&mut Replica);
     let holds: [(Change, &str); 6] = [
         (|it| it.published.reach = Default::default(), "pending: the guard is finding out whether"),
-        (|it| it.watched = Watched::default, "pending: the cluster's namespaces"),
-        (|it| it.published.cnis = None, "pending: the guard is finding out which CNI"),
         (
-            |it| it.published.cnis = Some(Err(ApiError::Forbidden("nodes".into()))),
-            "refused: the guard cannot tell which CNI",
+            |it| it.watched = || Watched { namespaces: None, ..listed() },
+            "pending: the guard is working out",
+        ),
+        (|it| it.published.platforms = None, "pending: the guard is finding out which CNI"),
+        (
+            |it| it.watched = || Watched { bindings: None, ..listed() },
+            "pending: the guard is finding out which CNI",
         ),
         (|it| it.service_lookup = None, "pending: its Service is being looked up"),
         (
@@ -302,8 +340,8 @@ fn without_a_ca_there_is_no_canary_and_no_readiness() {
     let outputs = replica.pass(&cluster(&["hook"]));
     assert!(outputs.writes.is_empty() && !outputs.is_ready && outputs.signing.is_none());
     let ca_validity = Some(replica.config.cluster.ca_validity.0);
-    let Requests { ca_validity: asked, canary_address, wants_cnis, .. } = outputs.requests;
-    assert_eq!((asked, canary_address, wants_cnis), (ca_validity, None, true));
+    let Requests { ca_validity: asked, canary_address, wants_platforms, .. } = outputs.requests;
+    assert_eq!((asked, canary_address, wants_platforms), (ca_validity, None, true));
 }
 
 #[test]
@@ -370,21 +408,6 @@ fn the_newest_config_wins_and_an_older_replica_only_repairs() {
 
     older.successor(json!([]), json!([])).settle(&mut cluster);
     assert!(older.settle(&mut cluster).0.is_empty() && !cluster.contains_key(&key("hook--guard")));
-}
-
-#[test]
-fn detected_cnis_narrow_the_rules_once_and_outlive_the_canary() {
-    let (mut replica, mut cluster) = protected();
-    assert!(condition(&cluster).contains("calico-system"));
-    replica.published.cnis = Some(Ok(Some(["flannel".into()].into())));
-    assert!(!replica.settle(&mut cluster).1.requests.wants_cnis);
-    replica.published.cnis = Some(Ok(Some(["calico".into()].into())));
-    cluster.remove(&Canary::key("webhook-guard"));
-    assert_eq!(replica.settle(&mut cluster).0, WAY_IN[..1]);
-    assert!(
-        condition(&cluster).contains("kube-flannel")
-            && !condition(&cluster).contains("calico-system")
-    );
 }
 
 #[test]

@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::admission::{Envelope, Operation};
-use crate::model::objects::Workload;
 
 const CONTROLLER: &str = "system:serviceaccount:kube-system:replicaset-controller";
 
@@ -25,24 +24,14 @@ fn discovering() -> Replica {
 
 fn lose_pods(replica: &mut Replica) {
     let spec = json!({"selector": {"app": "hook"}, "ports": [{"port": 443}]});
-    replica.services =
-        [("hook".into(), Arc::new(serde_json::from_value(json!({"spec": spec})).unwrap()))].into();
+    replica.service = Some(Arc::new(serde_json::from_value(json!({"spec": spec})).unwrap()));
     replica.sight = reaches(Some("it has no endpoint"));
 }
 
 /// A binding names the account `hook` in `mesh`, and the pods there have this one.
 fn with_account(account: &str) -> Watched {
-    let template =
-        json!({"metadata": {"labels": {"app": "hook"}}, "spec": {"serviceAccountName": account}});
-    let workload: Workload = serde_json::from_value(
-        json!({"metadata": {"namespace": "mesh"}, "spec": {"template": template}}),
-    )
-    .unwrap();
-    Watched {
-        bound_accounts: [("mesh".into(), "hook".into())].into(),
-        workloads: vec![Arc::new(workload)],
-        ..listed()
-    }
+    let accounts_behind = [(("mesh".into(), "hook".into()), account.into())].into();
+    Watched { accounts_behind, ..with_binding("mesh", "hook") }
 }
 
 /// Whether that user's pod in `mesh`, and one in `policy`, is critical at `policy`.
@@ -74,7 +63,7 @@ fn a_discovered_webhooks_namespace_is_critical_only_for_controllers_and_while_it
         states(&outputs).iter().all(|it| it.contains(" partial: "))
             && outputs.status.cycles.len() == 1
     );
-    assert_eq!(Vec::from_iter(outputs.unvouched_namespaces), ["mesh", "policy"]);
+    assert!(outputs.wanted.accounts_behind.is_empty(), "no binding names an account there");
 
     replica.config.cluster.own_namespace = false;
     assert_eq!(passes(&replica.settle(&mut cluster).1, CONTROLLER), [false, false]);

@@ -151,7 +151,7 @@ fn a_platforms_own_writes_are_critical_under_its_preset_alone() {
         );
         let plain = run(&["explain", &review]);
         assert_eq!(plain.code, 1);
-        assert_has(&flowed(&plain.stdout), &["where that platform is found"]);
+        assert_has(&flowed(&plain.stdout), &["where that CNI or platform is found"]);
     }
 }
 

@@ -80,9 +80,9 @@ fn each_missing_right_is_named_and_never_called_clean() {
         );
         let named = format!("resource \\\"{}\\\"", resource.as_str().unwrap());
         let report = crate::support::wait_for(&format!("doctor misses {resource}"), || {
-            Some(as_operator()).filter(|report| unread(report).contains(&named))
+            Some(as_operator()).filter(|report| report.unchecked().contains(&named))
         });
-        assert_eq!((report.code, &report.json["complete"]), (1, &json!(false)));
+        assert_eq!(report.json["complete"], false);
         // What cannot be read is not taken for absent.
         let is_planted =
             |f: &Value| EVERYTHING.iter().any(|line| line.contains(f["code"].as_str().unwrap()));

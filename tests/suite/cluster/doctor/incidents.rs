@@ -111,8 +111,6 @@ fn gmsa_a_regenerated_ca_keeps_the_cni_off_a_new_node() {
     Report::of(&cluster, "admin", &[]).assert_is(&[
         "error certificate-untrusted windows-gmsa-webhook",
         "warning twin-stale windows-gmsa-webhook",
-        // With no node Ready, `rescue` cannot tell which CNI's namespaces to trust.
-        "warning unclaimed-namespace windows-gmsa-webhook",
     ]);
 
     // A healthy webhook blocks too, by denying. An old complaint, or one about a quota, is no sign of that.

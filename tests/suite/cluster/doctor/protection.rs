@@ -134,6 +134,7 @@ fn half_a_protection_is_found_and_its_cure_mends_it() {
 
     // A CNI that came after the rules were narrowed is not covered by our condition.
     cluster.namespace("kube-flannel");
+    cluster.bind_account("kube-flannel", "flannel");
     Report::of(&cluster, "admin", &[]).assert_says(
         "blocks-critical",
         "whole",

@@ -26,6 +26,7 @@ fn blocks_critical_names_exactly_the_entries_that_the_apiserver_calls() {
         &json!({"metadata": {"labels": {"tier": "system"}}}),
     );
     cluster.namespace("kube-flannel");
+    cluster.bind_account("kube-flannel", "flannel");
     cluster.plant_workload("ReplicaSet", "kube-system", "coredns", true);
     let system = ["kube-system", "kube-flannel"];
     let scoped = |scope| with(rule("", "nodes", "CREATE"), json!({"rules": [{"scope": scope}]}));

@@ -1,6 +1,7 @@
 //! The stored record, and the commands that read it.
 
 mod faults;
+mod keeping;
 mod report;
 mod status;
 

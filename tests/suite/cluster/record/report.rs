@@ -136,8 +136,9 @@ fn the_guards_own_recheck_raises_an_event_and_its_text_stays_text_in_every_form(
     );
     wait_until("the record has the verdict", || cluster.stored(RECORD).contains("denied"));
 
-    let [text, markdown] = ["text", "markdown"]
-        .map(|format| cluster.run("admin", &["report", "-o", format]).success().stdout);
+    let [text, markdown] = ["text", "markdown"].map(|format| {
+        cluster.run("admin", &["report", "--recheck", "-o", format]).success().stdout
+    });
     assert_has(&text, &["<b>eve</b>|*x*", r"\u{1b}[2J\n# no"]);
     assert_has(
         &markdown,

@@ -206,6 +206,7 @@ fn an_override_needs_no_mode() {
     );
     webhook.answer(|seen| seen.deny("Unauthorized"));
     let operator = "system:serviceaccount:tigera-operator:tigera-operator";
+    cluster.bind_account("tigera-operator", "tigera-operator");
     let lifting = json!({"name": "calico", "match": {"users": [operator], "resources": ["namespaces"]}, "denial": "Unauthorized", "expires": "2999-01-01"});
     let mut setup = setup(&cluster, "standby", "1h").with(json!({"overrides": [lifting]}));
     setup.config["cluster"]["protect"] = json!([{"name": "hook"}]);

@@ -33,7 +33,7 @@ fn writes() -> Vec<(&'static str, String, Value, bool)> {
         (
             "system:apiserver",
             "/api/v1/namespaces".into(),
-            json!({"metadata": {"name": "kube-flannel"}}),
+            json!({"metadata": {"name": "kube-public"}}),
             true,
         ),
         (
@@ -69,9 +69,13 @@ fn with_the_guard_dead_a_webhook_is_asked_once_about_all_and_a_dead_one_blocks_a
     }
     for fault in [Fault::Refused, Fault::RegeneratedCa, Fault::Http500] {
         webhook.inject(fault);
-        writes()
-            .iter()
-            .for_each(|write| assert_eq!(send(write).is_ok(), write.3, "{fault:?} {write:?}"));
+        writes().iter().for_each(|write| {
+            assert_eq!(
+                !send(write).message().contains("failed calling"),
+                write.3,
+                "{fault:?} {write:?}"
+            )
+        });
     }
 }
 

@@ -182,7 +182,7 @@ fn under_the_last_releases_rights_it_works_and_says_what_it_cannot_see() {
     cluster.install("hook", &webhook, &json!({}));
     let guard = Setup::from_chart(&cluster, &config).start();
     guard.await_state("protected");
-    wait_until("it has tried everything", || guard.metric("unseen", &[]) == Some(5.0));
+    wait_until("it has tried everything", || guard.metric("unseen", &[]) == Some(4.0));
     assert_has(
         &guard.status_text(),
         &["cannot see", "no witness", "metrics", "Events", "policies", "No problems"],

@@ -38,6 +38,7 @@ spec:
               while sleep 2; do
                 /operator/kubectl -n calico-system get daemonset cni-agent && continue
                 /operator/kubectl create namespace calico-system
+                /operator/kubectl create clusterrolebinding calico-node --clusterrole system:node --serviceaccount calico-system:calico-node
                 /operator/kubectl -n calico-system create --validate=false -f /operator/cni.yaml
               done
           volumeMounts:

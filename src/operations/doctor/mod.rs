@@ -2,12 +2,10 @@
 
 mod apiserver;
 mod dial;
-mod timer;
 
 use std::time::Duration;
 
 pub use self::dial::{Dialer, Via};
-pub(super) use self::timer::Timer;
 use crate::analysis::{self, Commands, Criteria, Report};
 use crate::config::File;
 use crate::k8s::snapshot::{self, Progress, Purpose};
@@ -30,7 +28,6 @@ pub fn criteria(config: Option<&File>, expiry_window: Duration, access: &Access)
         policy: config.map(File::policy).unwrap_or_default(),
         has_config: config.is_some(),
         coverage: config.filter(|file| file.cluster.is_some()).map(File::coverage),
-        has_static_routes: config.is_some_and(|file| !file.routes.is_empty()),
         expiry_window,
         commands: Commands { flags: access.flags(), helm_flags: access.helm_flags() },
     }

@@ -175,7 +175,7 @@ impl Dialer {
                     ApiError::Forbidden(_) => {
                         "it is forbidden; grant `get` and `create` on pods/portforward".into()
                     }
-                    other => other.to_string(),
+                    other => other.quoted(),
                 });
             }
             Err(_) => {
@@ -337,7 +337,9 @@ mod tests {
     #[test]
     fn a_failure_counts_only_where_the_apiserver_would_see_it_too() {
         let address = "192.0.2.1:443".parse().unwrap();
-        let served = |problem| Attempt::Served(Assessment { chain: Vec::new(), problem });
+        let served = |problem| {
+            Attempt::Served(Assessment { chain: Vec::new(), problem, untrusted: Vec::new() })
+        };
         for (place, refused, silent, untrusted) in [
             (Place::Host("127.0.0.1".into(), 443), "D??", "D??", "S??"),
             (Place::Host("hook.example".into(), 443), "DD?", "D??", "SSS"),

@@ -10,13 +10,13 @@ use std::time::Duration;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
-use super::{Options, Via};
 use crate::admin::Guard;
 use crate::analysis::{Finding, Report};
 use crate::config::{Doctor, File};
 use crate::k8s::Access;
 use crate::k8s::snapshot::Purpose;
 use crate::model::{Gap, Unchecked};
+use crate::operations::doctor::{self, Options, Via};
 use crate::task::{contained, supervised};
 
 /// Stops when dropped.
@@ -77,14 +77,14 @@ async fn run(guard: &Guard, mut files: watch::Receiver<File>, access: &Access) {
 
 /// A panic fails this run alone. The checks read what tenants write, and must not end the guard.
 async fn once(file: &File, settings: Doctor, access: &Access) -> Result<Report, String> {
-    let criteria = super::criteria(Some(file), settings.expiry_window.0, &Access::default());
+    let criteria = doctor::criteria(Some(file), settings.expiry_window.0, &Access::default());
     let options = Options {
         via: Via::Auto,
         timeout: settings.timeout.0,
         purpose: Purpose::Timer,
         progress: &|_| {},
     };
-    match contained(super::check_cluster(access, &criteria, &options)).await {
+    match contained(doctor::check_cluster(access, &criteria, &options)).await {
         Some(checked) => checked.map_err(|error| error.to_string()),
         None => Err("a check panicked; report the panic in the guard's log".into()),
     }

@@ -1,0 +1,122 @@
+//! The built-in presets, which are data in `presets.yaml`, `cnis.yaml` and `platforms.yaml`.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+
+use super::{Pattern, Rule};
+use crate::text::embedded;
+
+const PRESETS_YAML: &str = include_str!("presets.yaml");
+const CNIS_YAML: &str = include_str!("cnis.yaml");
+const PLATFORMS_YAML: &str = include_str!("platforms.yaml");
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Preset {
+    pub name: String,
+    #[serde(default)]
+    pub detect: Signs,
+    /// The namespaces that this platform lets no tenant create.
+    pub reserves: Option<Pattern>,
+    /// Accounts of its own that no rule names. A binding to one vouches for that namespace.
+    #[serde(default)]
+    pub other_accounts: Vec<Pattern>,
+    pub operator: Option<Operator>,
+    pub rules: Vec<Rule>,
+}
+
+/// What shows a platform. Any one is enough.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct Signs {
+    pub versions: BTreeSet<String>,
+    pub api_groups: BTreeSet<String>,
+    pub cluster_role_bindings: BTreeSet<String>,
+}
+
+/// An operator that installs its CNI in another namespace.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Operator {
+    pub namespace: String,
+    pub installs: String,
+    /// The account there that may patch the status of nodes.
+    pub account: String,
+}
+
+/// Those that are in force only where they are named.
+pub static GENERAL: LazyLock<Vec<Preset>> = LazyLock::new(|| embedded(PRESETS_YAML));
+pub static CNIS: LazyLock<Vec<Preset>> = LazyLock::new(|| embedded(CNIS_YAML));
+pub static PLATFORMS: LazyLock<Vec<Preset>> = LazyLock::new(|| embedded(PLATFORMS_YAML));
+
+pub fn all() -> impl Iterator<Item = &'static Preset> {
+    GENERAL.iter().chain(CNIS.iter()).chain(PLATFORMS.iter())
+}
+
+/// The presets, with the reason for each rule.
+pub fn source() -> String {
+    [PRESETS_YAML, CNIS_YAML, PLATFORMS_YAML].join("\n")
+}
+
+impl Signs {
+    pub(super) fn meets(&self, seen: &Self) -> bool {
+        self.versions.iter().any(|part| seen.versions.iter().any(|version| version.contains(part)))
+            || !self.api_groups.is_disjoint(&seen.api_groups)
+            || !self.cluster_role_bindings.is_disjoint(&seen.cluster_role_bindings)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admission::{Envelope, Operation};
+    use crate::policy::Installed;
+    use crate::policy::presets::Critical;
+
+    #[test]
+    fn no_platform_makes_critical_what_a_tenant_does_or_a_controller_does_for_one() {
+        let names = Vec::from_iter(PLATFORMS.iter().map(|it| it.name.as_str()));
+        let all: Critical = serde_json::from_value(serde_json::json!({"presets": names})).unwrap();
+        let rules = all.rules(&Installed::default());
+        let named = PLATFORMS.iter().flat_map(|it| &it.rules).flat_map(|it| it.resources.iter());
+        let resources = named.flat_map(|it| it.iter().map(Pattern::as_str));
+        let controllers = ["replicaset", "daemon-set", "job", "statefulset"]
+            .map(|it| format!("system:serviceaccount:kube-system:{it}-controller"));
+        let workloads = ["pods", "secrets", "persistentvolumeclaims"];
+        for (resource, operation) in
+            itertools::iproduct!(resources.chain(workloads), Operation::ALL)
+        {
+            let tenants = ["ann", "system:serviceaccount:shop:karpenter", "eks:ann", "kubelet-x"];
+            let acting =
+                controllers.iter().map(String::as_str).filter(|_| workloads.contains(&resource));
+            for user in tenants.into_iter().chain(acting) {
+                for namespace in ["", "shop", "default", "openshift-shop"] {
+                    let mut request = Envelope::sample(user, operation, resource, namespace);
+                    request.groups =
+                        vec!["system:authenticated".into(), "system:serviceaccounts".into()];
+                    assert_eq!(rules.classify(&request), None, "{request:?}");
+                }
+            }
+        }
+        for rule in PLATFORMS.iter().flat_map(|it| &it.rules) {
+            let is_bounded = rule.resources.is_some() || rule.users.is_none();
+            assert!(is_bounded && rule.groups.is_none(), "{}", rule.name);
+        }
+    }
+
+    #[test]
+    fn each_rule_cites_its_source() {
+        let mut comment = String::new();
+        for line in PLATFORMS_YAML.lines() {
+            if line.starts_with("    - name:") {
+                assert!(
+                    comment.contains("Source: ") || comment.contains("Second-hand: "),
+                    "{line}"
+                );
+            }
+            comment = if line.trim().starts_with('#') { comment + line } else { String::new() };
+        }
+    }
+}
