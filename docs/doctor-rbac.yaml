@@ -38,7 +38,11 @@ rules:
   - apiGroups: [addons.cluster.x-k8s.io]
     resources: [clusterresourcesets]
     verbs: [list]
-  # Copies of the guard's condition.
+  # Admission policies that block critical requests, or copy the guard's condition.
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [validatingadmissionpolicies, mutatingadmissionpolicies]
+    resources:
+      - validatingadmissionpolicies
+      - validatingadmissionpolicybindings
+      - mutatingadmissionpolicies
+      - mutatingadmissionpolicybindings
     verbs: [list]

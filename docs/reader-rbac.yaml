@@ -7,7 +7,7 @@ rules:
   # The apiserver's count of failed calls.
   - nonResourceURLs: [/metrics]
     verbs: [get]
-  # Whether what pods need exists, and which ClusterResourceSet holds an APIService.
+  # Whether what pods and admission policies need exists, and which ClusterResourceSet holds an APIService.
   - apiGroups: [""]
     resources: [configmaps, namespaces, serviceaccounts]
     verbs: [get]

@@ -64,10 +64,11 @@ pub fn without_answer(message: &str) -> String {
     format!("{FAILED} \"{entry}\": {cause}")
 }
 
-/// The ValidatingAdmissionPolicy that denied.
+/// The admission policy that denied. For a mutating one, the apiserver writes only "policy".
 pub fn denying_policy(message: &str) -> Option<&str> {
-    let (policy, rest) = message.split_once("ValidatingAdmissionPolicy '")?.1.split_once('\'')?;
-    rest.contains("denied request").then_some(policy)
+    let (before, rest) = message.split_once("olicy '")?;
+    let (policy, rest) = rest.split_once('\'')?;
+    (!is_about_a_webhook(before) && rest.contains("denied request")).then_some(policy)
 }
 
 /// The apiserver's own limit on a write, which names no webhook.

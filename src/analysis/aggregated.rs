@@ -1,6 +1,8 @@
 //! `apiservice-unavailable`: an aggregated API that breaks discovery for every client.
 
+use super::apiserver::OPEN_THE_PATH;
 use super::restorers::{self, Restorer};
+use super::service::Dials;
 use super::{Code, Context, Diagnosis, Finding, Severity, grouped};
 use crate::model::Role;
 use crate::model::objects::condition;
@@ -50,7 +52,16 @@ pub fn apis(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
             if outage.message.ends_with(": 404") {
                 finding = finding.evidence(["its server answers 404, so it no longer serves this API: the APIService is obsolete".into()]);
             }
-            finding = finding.cure("If the API is still wanted, mend its server.", []);
+            finding = if is_cut_off(context, diagnosis, &outage.message) {
+                finding
+                    .evidence([
+                        "its Service has ready pods, but the apiserver gets no connection to them"
+                            .into(),
+                    ])
+                    .cure(OPEN_THE_PATH, [])
+            } else {
+                finding.cure("If the API is still wanted, mend its server.", [])
+            };
             for fault in faults().filter(|fault| !fault.cure.is_empty()) {
                 finding.cure += &format!("\n{}", fault.cure);
             }
@@ -59,6 +70,17 @@ pub fn apis(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
         }
     }
     findings
+}
+
+/// `said` is how the apiserver's own probe ended.
+fn is_cut_off(context: &Context<'_>, diagnosis: &Diagnosis, said: &str) -> bool {
+    const SILENCE: [&str; 5] =
+        ["deadline exceeded", "Timeout", "timeout", "no route to host", "No agent available"];
+    let (target, snapshot) = (&diagnosis.target, context.snapshot);
+    let has_pods = target.config.service.as_ref().is_some_and(|it| !snapshot.has_no_endpoint(it));
+    let answers_doctor = Dials::of(snapshot, target).served().next().is_some();
+    let is_silent = SILENCE.iter().any(|words| said.contains(words));
+    has_pods && (is_silent && !diagnosis.is_dead || answers_doctor && said.contains("dial tcp"))
 }
 
 fn consequences(context: &Context<'_>) -> Vec<String> {
@@ -84,7 +106,7 @@ fn removal(
     deletions: impl Iterator<Item = String>,
 ) -> Finding {
     if restorers.is_empty() {
-        return finding.cure("If it is obsolete, delete it. Nothing here marks it as managed, but a ClusterResourceSet on a management cluster leaves no mark: if it comes back, look there.", deletions);
+        return finding.cure("If it is obsolete, save and delete it. Nothing here marks it as managed, but a ClusterResourceSet on a management cluster leaves no mark: if it comes back, look there.", deletions);
     }
     for restorer in restorers {
         let verb = if restorer.is_certain { "will" } else { "may" };
@@ -92,5 +114,5 @@ fn removal(
         finding = finding.consequences([format!("if it is only deleted, {who} {verb} restore it")]);
         finding = finding.cure(format!("If it is obsolete, first {advice}"), command.clone());
     }
-    finding.cure("Then delete it:", deletions)
+    finding.cure("Then save and delete it:", deletions)
 }

@@ -1,8 +1,10 @@
-//! `apiserver-cannot-call`: the server answers doctor, but the apiserver's own calls fail.
+//! `apiserver-cannot-call` and `webhook-unregistered`: failures that only the apiserver's own calls show.
 
 use super::hook::Hook;
 use super::{Code, Context, Finding, Severity};
-use crate::model::{CallTarget, Calls, DialResult, Gap, Role, Unchecked};
+use crate::model::{CallTarget, Calls, DialResult, Gap, Object, Role, Unchecked};
+
+pub const OPEN_THE_PATH: &str = "Open the path from the control plane to the pods' port: a firewall, a security group, a NetworkPolicy or Konnectivity.";
 
 /// What the apiserver's own evidence adds, for a target in which doctor's dials found no error.
 pub enum Sight {
@@ -29,12 +31,17 @@ pub fn sight(context: &Context<'_>, target: &CallTarget, is_served: bool) -> Sig
     let lately = if is_shared { Calls::default() } else { lately };
 
     let address = target.address();
-    let fault = |severity, seen: String, hangs| {
+    let fault = |severity, seen: String, hangs: bool| {
         let summary = format!("The apiserver's own calls to {address} fail.");
-        let finding = Finding::new(Code::ApiserverCannotCall, severity, summary)
-            .evidence([seen])
-            .evidence(is_served.then(|| "it finishes a TLS handshake with doctor".into()))
-            .cure("Open the path from the control plane to the pods' port: a firewall, a security group, a NetworkPolicy or Konnectivity. If that is open, the server hangs or answers with errors: see its log.", []);
+        let finding = Finding::new(Code::ApiserverCannotCall, severity, summary).evidence([seen]);
+        let finding = match ever.http_error.filter(|_| !hangs && !is_shared) {
+            Some(code) => finding
+                .evidence([format!("the server answers them with HTTP {code}, so the path to it is open")])
+                .cure("See its log. A server that no longer has this entry's path, or its version of AdmissionReview, answers so.", []),
+            None => finding
+                .evidence(is_served.then(|| "it finishes a TLS handshake with doctor".into()))
+                .cure(format!("{OPEN_THE_PATH} If that is open, the server hangs or answers with errors: see its log."), []),
+        };
         Sight::Fault { finding: Box::new(finding), hangs }
     };
     let gap = |why: String| {
@@ -62,6 +69,14 @@ pub fn sight(context: &Context<'_>, target: &CallTarget, is_served: bool) -> Sig
             fault(Severity::Error, format!("through the apiserver's proxy, {why}"), false)
         }
         _ if lately.failed > 0 => fault(Severity::Error, counted, false),
+        _ if ever.have_all_failed() && !is_shared => fault(
+            Severity::Error,
+            format!(
+                "the apiserver's metrics show that all {} of its calls have failed. If that is mended, the next call will show it",
+                ever.failed
+            ),
+            false,
+        ),
         _ if ever.failed > 0 && !is_shared => gap(format!(
             "{} of its {} calls there have failed since it started, and it made none while doctor looked",
             ever.failed,
@@ -75,4 +90,31 @@ pub fn sight(context: &Context<'_>, target: &CallTarget, is_served: bool) -> Sig
         }
         _ => gap("it made no call while doctor looked".into()),
     }
+}
+
+/// Entries that fail in the apiserver's metrics, and that no configuration has.
+pub fn unregistered(context: &Context<'_>, unchecked: &mut Vec<Unchecked>) -> Vec<Finding> {
+    let snapshot = context.snapshot;
+    // Otherwise its configuration may be among what could not be read.
+    if snapshot.unchecked.iter().any(|gap| gap.what.contains("WebhookConfiguration")) {
+        return Vec::new();
+    }
+    let mut findings = Vec::new();
+    for ((phase, name), (ever, lately)) in snapshot.apiserver.iter().flat_map(|it| &it.calls) {
+        if !snapshot.is_unregistered(name) {
+            continue;
+        }
+        if lately.failed > 0 {
+            let summary = "The apiserver fails to call this webhook, and no configuration has it.";
+            let finding = Finding::new(Code::WebhookUnregistered, Severity::Error, summary)
+                .about([Object { kind: "Webhook", name: name.clone() }])
+                .evidence([format!("the apiserver's metrics show {} failed calls to that {} entry while doctor looked", lately.failed, phase.as_str())])
+                .cure("Neither `rescue` nor the guard can change it. Look in the manifests that the apiserver's --admission-control-config-file names, or ask whoever runs the control plane. An owner may also be deleting and making its configuration over and over.", []);
+            findings.push(finding);
+        } else if ever.have_all_failed() {
+            let why = "every call has failed, by the apiserver's metrics, and no configuration has it; it was deleted, or the apiserver loads it from a file";
+            unchecked.push(Unchecked::new(Gap::NotSeen, format!("the webhook {name}"), why));
+        }
+    }
+    findings
 }

@@ -5,7 +5,11 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 
 use super::hook::Hook;
-use super::{Code, Context, Diagnosis, Finding, Severity, agents, grouped, scope, timeouts};
+use super::ordinary::Ordinary;
+use super::service::Dials;
+use super::{
+    Code, Context, Diagnosis, Finding, Severity, agents, grouped, repair, scope, timeouts,
+};
 use crate::model::{CallTarget, Role};
 use crate::text::first_few;
 
@@ -17,19 +21,27 @@ pub fn webhooks(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> 
         hooks.sort_by_key(|(hook, gated)| (!hook.fails_closed(), gated.is_empty()));
         let mut finding = Finding { cure: String::new(), ..fault.clone() };
         finding = finding.about(hooks.iter().map(|(hook, _)| hook.object.clone()));
+        let is_dead = affected.iter().all(|diagnosis| diagnosis.is_dead);
         if fault.severity == Severity::Error {
-            let is_dead = affected.iter().all(|diagnosis| diagnosis.is_dead);
             finding = consequences(context, diagnoses, finding, &hooks, is_dead);
             finding = first_cure(context, diagnoses, finding, &hooks);
         }
+        let has_rescue = !finding.cure.is_empty();
         finding.cure = [finding.cure.as_str(), &fault.cure].join("\n").trim().to_owned();
         finding = further_cures(context, finding, &affected);
-        if fault.code == Code::ServiceMissing {
+        if fault.severity == Severity::Error {
+            let hooks = Vec::from_iter(hooks.iter().map(|(hook, _)| *hook));
+            finding = way_out(context, diagnoses, finding, &hooks, has_rescue);
+        }
+        // A certificate that `repair` can mend is served by something that is still wanted.
+        if is_dead && !affected.iter().any(|it| can_repair(context, &it.target)) {
+            let prose = if fault.code == Code::ServiceMissing {
+                "Install the webhook again. If it was removed on purpose, save and delete what it left behind:"
+            } else {
+                "If it is a leftover of something that was removed or upgraded, save and delete it:"
+            };
             let deletions = affected.iter().map(|it| context.commands.delete(&it.target.object));
-            finding = finding.cure(
-                "Install the webhook again. If it was removed on purpose, delete what it left behind:",
-                deletions.unique(),
-            );
+            finding = finding.cure(prose, deletions.unique());
         }
         finding
     };
@@ -78,12 +90,13 @@ fn consequences(
 fn first_cure(
     context: &Context<'_>,
     diagnoses: &[Diagnosis],
-    mut finding: Finding,
+    finding: Finding,
     hooks: &[(&Hook, Vec<String>)],
 ) -> Finding {
     let dead = diagnoses.iter().filter(|it| it.is_dead && it.target.role == Role::Admission);
     let blocks_a_start = |hook: &Hook| dead.clone().any(|it| blocks_start_of(context, hook, it));
     let (mut names, mut also) = (BTreeSet::new(), BTreeSet::new());
+    let mut may_be_a_tenants = false;
     for (hook, gated) in hooks.iter().filter(|(hook, _)| hook.fails_closed()) {
         let agents = agents::gated(context, hook);
         let blocked = dead.clone().filter(|it| blocks_start_of(context, hook, it));
@@ -92,14 +105,12 @@ fn first_cure(
         if blocks_others || !own.is_empty() || !agents.is_empty() {
             names.insert(hook.object.name.as_str());
             // One that blocks only itself, or what any tenant can make look like an agent, may be a tenant's.
-            // A rescue would open its namespace at every other webhook that gates it. That is for a person to decide.
-            if blocks_others || !is_gated_by_another(context, diagnoses, hook) {
-                finding.broken.insert(hook.object.name.clone());
-            }
+            may_be_a_tenants |= !blocks_others && is_gated_by_another(context, diagnoses, hook);
         }
         for other in others {
             if context.hook(&other.target).is_some_and(blocks_a_start) {
                 names.insert(other.target.object.name.as_str());
+                may_be_a_tenants = true;
             }
         }
         also.extend(agents);
@@ -107,12 +118,59 @@ fn first_cure(
     if names.is_empty() {
         return finding;
     }
-    let prose = if also.is_empty() && names.iter().all(|it| finding.broken.contains(*it)) {
+    let prose = if also.is_empty() && !may_be_a_tenants {
         "First let critical requests through; tenants stay blocked:"
     } else {
         "First let critical requests through. That opens each named webhook's namespace and each --also, so drop any in which tenants write:"
     };
     finding.cure(prose, [context.commands.rescue(names, &also)])
+}
+
+/// Whatever a failing webhook blocks, some `rescue` frees it.
+fn way_out(
+    context: &Context<'_>,
+    diagnoses: &[Diagnosis],
+    mut finding: Finding,
+    hooks: &[&Hook],
+    has_rescue: bool,
+) -> Finding {
+    let Some(Ordinary { requests, example }) = Ordinary::at(hooks.iter().map(|hook| &hook.entry))
+    else {
+        return finding;
+    };
+    let refusing =
+        Vec::from_iter(hooks.iter().filter(|hook| hook.fails_closed() && hook.has_rules()));
+    let names = || refusing.iter().map(|hook| hook.object.name.as_str());
+    finding.broken.extend(names().map(str::to_owned));
+    let rescue = context.commands.rescue(names(), &BTreeSet::new());
+    let flags = format!("{example} for one kind of request, or --everyone");
+    if !has_rescue && refusing.iter().all(|hook| hook.is_protected()) {
+        return finding.cure(format!("Critical requests pass already, and the rest stays blocked: {requests}. To free that until the webhook answers, run `{rescue}` with {flags}."), []);
+    }
+    if !has_rescue {
+        let is_shared = refusing.iter().any(|hook| is_gated_by_another(context, diagnoses, hook));
+        let caution = if is_shared {
+            " It opens that namespace at other failing webhooks too, so do it only if no tenant writes there."
+        } else {
+            ""
+        };
+        finding = finding.cure(format!("Until it is mended, a rescue frees critical requests and those in the webhook's own namespace.{caution}"), [rescue]);
+    }
+    finding.cure(format!("The rescue leaves the rest blocked: {requests}. To free that until the webhook answers, add {flags}."), [])
+}
+
+/// As far as can be told without reading a Secret.
+fn can_repair(context: &Context<'_>, target: &CallTarget) -> bool {
+    let targets = std::slice::from_ref(target);
+    let has_source =
+        target.injector.as_ref().is_some_and(|it| it.starts_with("cert-manager.io/inject-ca-from"));
+    let dials = Dials::of(context.snapshot, target);
+    dials.served().any(|(place, seen)| {
+        let mounts_a_secret = !repair::mounted_at(context.snapshot, targets, place).is_empty();
+        seen.problem
+            .as_ref()
+            .is_some_and(|problem| mounts_a_secret || has_source && problem.lacks_ca())
+    })
 }
 
 fn blocks_start_of(context: &Context<'_>, hook: &Hook, server: &Diagnosis) -> bool {
@@ -143,13 +201,24 @@ fn further_cures(context: &Context<'_>, finding: Finding, affected: &[&Diagnosis
         .and_then(|it| context.snapshot.backend(it));
     match (finding.code, service.map(|it| &it.elsewhere[..])) {
         (Code::ServiceMissing, Some([namespace])) => {
-            let patch = |it: &CallTarget| context.commands.patch(&it.object, &it.patch("service/namespace", Some(namespace)).into());
-            finding.cure("If that Service is this webhook's, correct the namespace in the source, and here:", targets().map(patch))
+            let patch = |it: &CallTarget| {
+                context
+                    .commands
+                    .patch(&it.object, &it.patch("service/namespace", Some(namespace)).into())
+            };
+            finding.cure(
+                "If that Service is this webhook's, correct the namespace in the source, and here:",
+                targets().map(patch),
+            )
         }
-        (Code::CertificateUntrusted | Code::BundleInvalid, Some(_)) if context.snapshot.is_live => finding.cure(
-            "Or have it mended from the Secret that its pods mount. This shows the change, and asks:",
-            targets().take(1).map(|it| context.commands.guard("repair", [&it.object])),
-        ),
+        (Code::CertificateUntrusted | Code::BundleInvalid, _)
+            if let Some(target) = targets().find(|it| can_repair(context, it)) =>
+        {
+            finding.cure(
+                "Or have it mended from its own Secret. This shows the change, and asks:",
+                [context.commands.guard("repair", [&target.object])],
+            )
+        }
         _ => finding,
     }
 }

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use super::commands::named;
 use super::service::Dials;
-use super::{Code, Context, Finding, Severity, grouped};
+use super::{Code, Context, Finding, Severity, grouped, repair};
 use crate::model::{CallTarget, Endpoint, Place, Role};
 use crate::text::{excerpt, first_few};
 use crate::trust::{Bundle, Problem, Summary};
@@ -48,13 +48,13 @@ pub fn fault(
 fn invalid(target: &CallTarget, why: String, cure: &str) -> Finding {
     let summary = format!("Its caBundle cannot verify {}.", target.address());
     let fault = Finding::new(Code::BundleInvalid, Severity::Error, summary).evidence([why]);
-    match &target.injector {
-        Some(annotation) => fault.cure(
-            format!("{cure} The annotation {} asks an injector to do that, so check that it runs, and that its source exists.", excerpt(annotation, 200)),
-            [],
-        ),
-        None => fault.cure(cure, []),
-    }
+    blame_injector(fault.cure(cure, []), target)
+}
+
+fn blame_injector(fault: Finding, target: &CallTarget) -> Finding {
+    let Some(annotation) = &target.injector else { return fault };
+    let annotation = excerpt(annotation, 200);
+    fault.cure(format!("The annotation {annotation} asks a CA injector to keep the caBundle current, and the injector is not doing its job. Check that it runs, and that its source exists and has the right CA."), [])
 }
 
 fn untrusted(
@@ -92,6 +92,18 @@ fn untrusted(
     let fault = fault
         .evidence((!good.is_empty()).then(|| format!("trusted: {}", first_few(&good, 5))))
         .undecided(doubt.map(String::from));
+    if target.injector.is_some()
+        && good.is_empty()
+        && problems.iter().all(|(problem, _)| problem.lacks_ca())
+    {
+        let is_stale = |place: &&Place| {
+            !repair::mounted_at(context.snapshot, std::slice::from_ref(target), place).is_empty()
+        };
+        // A restart could help only a pod that has yet to load its Secret's new certificate.
+        let places =
+            problems.iter().flat_map(|(_, places)| places.iter().copied()).filter(is_stale);
+        return Some(restart(context, blame_injector(fault, target), places));
+    }
     Some(restart(context, fault, problems.iter().flat_map(|(_, places)| places.iter().copied())))
 }
 

@@ -36,7 +36,12 @@ impl Commands {
     }
 
     pub fn rescue_despite_denials(&self, name: &str, also: &BTreeSet<String>) -> String {
-        self.with_also("rescue --despite-denials", [name], also)
+        self.rescue_with("--despite-denials", name, also)
+    }
+
+    /// `flags` are ours, or quoted already.
+    pub fn rescue_with(&self, flags: &str, name: &str, also: &BTreeSet<String>) -> String {
+        self.with_also(&format!("rescue {flags}"), [name], also)
     }
 
     fn with_also<'a>(
@@ -73,8 +78,23 @@ impl Commands {
         self.kubectl("", &format!("patch {name} --type json -p {patch}"))
     }
 
+    /// A merge patch, which replaces each list that it names.
+    pub fn merge(&self, object: &Object, patch: &serde_json::Value) -> String {
+        let (name, patch) = (named(object.kind, &object.name), shell_word(&patch.to_string()));
+        self.kubectl("", &format!("patch {name} --type merge -p {patch}"))
+    }
+
+    /// It deletes the object only once that is saved.
     pub fn delete(&self, object: &Object) -> String {
-        self.kubectl("", &format!("delete {}", named(object.kind, &object.name)))
+        let name = named(object.kind, &object.name);
+        let file = shell_word(&format!(
+            "{}.{}.yaml",
+            object.kind.to_lowercase(),
+            object.name.replace('/', "_")
+        ));
+        let [save, delete] = [format!("get {name} -o yaml"), format!("delete {name}")]
+            .map(|words| self.kubectl("", &words));
+        format!("{save} > {file} && {delete}")
     }
 }
 

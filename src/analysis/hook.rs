@@ -10,12 +10,14 @@ use crate::model::annotations::{self, TWIN_SUFFIX};
 use crate::model::conditions::{self, is_guards};
 use crate::model::installation::{Installation, while_installed};
 use crate::model::matching::Matcher;
+use crate::model::objects::Namespace;
 use crate::model::record::Scope;
-use crate::model::selector::Labels;
+use crate::model::selector::{Labels, Selector};
 use crate::model::timeouts::Wait;
 use crate::model::{
     CallTarget, Condition, Configuration, Entry, Key, Object, ServiceRef, Snapshot,
 };
+use crate::policy::builtin::NODE_MAINTENANCE;
 use crate::policy::{Installed, Policy, Rules};
 use crate::text::excerpt;
 
@@ -27,13 +29,60 @@ pub struct Hook {
     pub is_twin: bool,
     /// The requests that our own condition keeps away from it.
     excluded: Option<Rules>,
-    /// Its `namespaceSelector` matches some namespace, or may match one that was not read.
+    /// Those that the condition of `doctor -o patch` does.
+    exempt: Option<Rules>,
     selects_any: bool,
 }
 
 /// How long these would hold a request, were they all to hang.
 pub fn wait<'a>(hooks: impl IntoIterator<Item = &'a Hook>) -> Wait {
     Wait::of(hooks.into_iter().map(|hook| (hook.phase, &hook.entry)), u32::MAX)
+}
+
+/// Whether it matches some namespace, or may match one that was not read.
+pub fn selects_any(snapshot: &Snapshot, selector: &Selector) -> bool {
+    let is_selected = |(name, namespace): (&String, &Namespace)| {
+        if snapshot.is_live {
+            selector.matches(&namespace.metadata.labels)
+        } else {
+            selector.matches(&snapshot.labels_of(name))
+        }
+    };
+    snapshot.is_live && !snapshot.has_all_namespaces
+        || selector.matches(&snapshot.labels_of("default"))
+        || snapshot.namespaces.iter().any(is_selected)
+}
+
+/// Takes a `namespaceSelector`, with the result of [`selects_any`] for it.
+pub fn selects_namespace(
+    snapshot: &Snapshot,
+    (selector, selects_any): (&Selector, bool),
+    request: &Request,
+) -> bool {
+    match (request.namespace_object.as_deref(), request.envelope.namespace.as_str()) {
+        _ if request.is_anywhere => selects_any,
+        // No namespaceSelector can exempt what is cluster-scoped.
+        (None, "") => true,
+        (Some(name), _) | (None, name) => selector.matches(&snapshot.labels_of(name)),
+    }
+}
+
+/// The name of the match condition that `doctor -o patch` prints.
+pub const EXEMPTION: &str = "exempt-cluster-components";
+
+/// That condition for this entry. It exempts what no selector can.
+pub fn exemption_for(entry: &Entry, rules: &Rules) -> String {
+    let scope = Scope { rules: exempt_identities(rules), per_entry: true, ..Scope::default() };
+    conditions::excluding(&scope.rules_cel_for(entry))
+}
+
+/// No person may skip a working webhook for good.
+fn exempt_identities(rules: &Rules) -> Rules {
+    let mut rules = rules.clone();
+    rules.list.retain(|rule| {
+        (rule.users.is_some() || rule.groups.is_some()) && rule.name != NODE_MAINTENANCE
+    });
+    rules
 }
 
 impl Hook {
@@ -43,7 +92,8 @@ impl Hook {
             snapshot.configurations.values().filter(|c| annotations::original_key(c).is_some());
         let configurations = snapshot.originals().chain(twins.map(|twin| (**twin).clone()));
         // Without a twin there is no record, but the condition may still be the usual one.
-        let usual = [snapshot.rules(policy), policy.rules(&Installed::default())];
+        let rules = snapshot.rules(policy);
+        let usual = [rules.clone(), policy.rules(&Installed::default())];
         let usual = usual.map(|rules| Scope { own_namespace: true, rules, ..Scope::default() });
         let short = usual.clone().map(|scope| Scope { per_entry: true, ..scope });
         let hooks = configurations.flat_map(|configuration| {
@@ -52,7 +102,7 @@ impl Hook {
                 scopes.extend([record.in_force()].into_iter().chain(record.retiring));
             }
             scopes.extend(usual.iter().chain(&short).cloned());
-            let hook = |entry| Self::new(snapshot, &configuration, &entry, &scopes);
+            let hook = |entry| Self::new(snapshot, &configuration, &entry, (&scopes, &rules));
             let is_twin = annotations::is_ours(&configuration);
             // With its guard uninstalled, a condition keeps nothing from an original, and all from a twin.
             let in_effect = |entry: &Entry| {
@@ -70,7 +120,7 @@ impl Hook {
         snapshot: &Snapshot,
         configuration: &Configuration,
         entry: &Entry,
-        scopes: &[Scope],
+        (scopes, rules): (&[Scope], &Rules),
     ) -> Self {
         let matcher = entry.matcher();
         let excluded = conditions::guard_conditions(entry).find_map(|live| {
@@ -88,17 +138,12 @@ impl Hook {
             rules.list.extend(bound.flat_map(|awaited| awaited.rules.list.clone()));
             Some(rules)
         });
-        let selector = &matcher.namespace_selector;
-        let mut selected = snapshot.namespaces.iter().filter(|(name, namespace)| {
-            if snapshot.is_live {
-                selector.matches(&namespace.metadata.labels)
-            } else {
-                selector.matches(&snapshot.labels_of(name))
-            }
-        });
-        let selects_default = selector.matches(&snapshot.labels_of("default"));
-        let is_any_unseen = snapshot.is_live && !snapshot.has_all_namespaces;
-        let selects_any = is_any_unseen || selects_default || selected.next().is_some();
+        let selects_any = selects_any(snapshot, &matcher.namespace_selector);
+        let is_exemption = |live: &&str| {
+            live.split_whitespace().eq(exemption_for(entry, rules).split_whitespace())
+        };
+        let exempt =
+            entry.condition(EXEMPTION).filter(is_exemption).map(|_| exempt_identities(rules));
         Self {
             object: (&configuration.key).into(),
             phase: configuration.key.phase,
@@ -106,6 +151,7 @@ impl Hook {
             is_twin: annotations::is_ours(configuration),
             matcher,
             excluded,
+            exempt,
             selects_any,
         }
     }
@@ -148,7 +194,10 @@ impl Hook {
 
     /// Whether our own condition keeps the request away from it.
     pub fn excludes(&self, request: &Request) -> bool {
-        self.excluded.as_ref().is_some_and(|rules| rules.classify(&request.envelope).is_some())
+        self.excluded
+            .iter()
+            .chain(&self.exempt)
+            .any(|rules| rules.classify(&request.envelope).is_some())
     }
 
     /// By everything but the object's labels and [`Self::undecided`].
@@ -164,17 +213,12 @@ impl Hook {
 
     /// By its rules and its `namespaceSelector`.
     pub fn selects(&self, snapshot: &Snapshot, request: &Request) -> bool {
-        let is_selected =
-            |name: &str| self.matcher.namespace_selector.matches(&snapshot.labels_of(name));
-        let envelope = &request.envelope;
         self.matcher.rules.iter().any(|rule| request.matches(rule))
-            && match (&request.namespace_object, envelope.namespace.as_str()) {
-                _ if request.is_anywhere => self.selects_any,
-                (Some(name), _) => is_selected(name),
-                // No namespaceSelector can exempt what is cluster-scoped.
-                (None, "") => true,
-                (None, name) => is_selected(name),
-            }
+            && selects_namespace(
+                snapshot,
+                (&self.matcher.namespace_selector, self.selects_any),
+                request,
+            )
     }
 
     pub fn gates(&self, snapshot: &Snapshot, request: &Request, labels: &Labels) -> bool {
@@ -183,7 +227,10 @@ impl Hook {
 
     /// Those that only CEL can decide.
     pub fn foreign_conditions(&self) -> impl Iterator<Item = &Condition> {
-        let is_known = |name: &str| is_guards(name) && (self.excluded.is_some() || self.is_twin);
+        let is_known = |name: &str| {
+            is_guards(name) && (self.excluded.is_some() || self.is_twin)
+                || name == EXEMPTION && self.exempt.is_some()
+        };
         self.entry.match_conditions.iter().filter(move |it| !is_known(&it.name))
     }
 

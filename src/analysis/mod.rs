@@ -6,9 +6,13 @@ mod apiserver;
 mod broken;
 mod certificates;
 mod commands;
+mod conditions;
 mod cycles;
 pub mod drill;
+pub mod exemptions;
 mod hook;
+mod maintenance;
+pub mod ordinary;
 mod policies;
 mod protection;
 pub mod repair;
@@ -37,12 +41,14 @@ use self::apiserver::Sight;
 pub use self::commands::Commands;
 pub use self::cycles::{Cycle, cycles_left};
 use self::hook::Hook;
+use self::policies::Policies;
 use self::report::Counts;
 pub use self::report::{Code, Digest, Finding, Report, Severity};
 use self::requests::Request;
-pub use self::requests::{implied_groups, known_resources};
+pub use self::requests::{implied_groups, is_cluster_scoped, known_resources};
 pub use self::survey::Survey;
 use crate::model::coverage::Coverage;
+use crate::model::objects::Workload;
 use crate::model::{CallTarget, Gap, Object, Role, Snapshot, Unchecked};
 use crate::policy::{Policy, Rules};
 
@@ -105,7 +111,13 @@ pub fn check(snapshot: &Snapshot, criteria: &Criteria) -> Report {
     findings.extend(timeouts::add_up(&context, &diagnoses));
     findings.extend(protection::pairs(&context, &diagnoses, &mut unchecked));
     findings.extend(unclaimed::namespaces(&context));
+    findings.extend(maintenance::blocked_in_an_outage(&context));
+    findings.extend(maintenance::denied_evictions(&context));
+    findings.extend(apiserver::unregistered(&context, &mut unchecked));
     findings.extend(policies::copies(&context));
+    let mut policies = Policies::new(&context);
+    findings.extend(policies.findings());
+    unchecked.extend(policies.unchecked());
     unchecked.sort();
     unchecked.dedup();
 
@@ -122,6 +134,27 @@ pub fn check(snapshot: &Snapshot, criteria: &Criteria) -> Report {
         },
         checked_at: Some(snapshot.now),
     }
+}
+
+/// The findings on admission policies alone.
+pub fn check_policies(snapshot: &Snapshot, criteria: &Criteria) -> Vec<Finding> {
+    Policies::new(&Context::new(snapshot, criteria)).findings()
+}
+
+/// Those of `workloads` that lack pods, and whose pods one of these configurations is called for.
+pub fn held_up(
+    snapshot: &Snapshot,
+    criteria: &Criteria,
+    names: &BTreeSet<String>,
+    mut workloads: Vec<Workload>,
+) -> Vec<Workload> {
+    let mut hooks = Hook::all(snapshot, &criteria.policy);
+    hooks.retain(|hook| names.contains(&hook.object.name));
+    workloads.retain(|workload @ Workload { kind, metadata, spec, .. }| {
+        let creation = start::pod(kind, &metadata.namespace, &spec.template).swap_remove(0);
+        workload.lacks_pods() && hooks.iter().any(|hook| hook.meets(snapshot, &creation))
+    });
+    workloads
 }
 
 fn diagnose(
@@ -192,7 +225,7 @@ impl<'a> Context<'a> {
         Self {
             snapshot,
             criteria,
-            requests: requests::critical(snapshot, &rules, &critical_namespaces, &criteria.policy),
+            requests: requests::critical(snapshot, &rules, &critical_namespaces),
             hooks: Hook::all(snapshot, &criteria.policy),
             commands: &criteria.commands,
             critical_namespaces,

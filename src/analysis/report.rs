@@ -51,7 +51,7 @@ pub struct Finding {
     /// The finding on the same configuration that explains this one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub caused_by: Option<Code>,
-    /// The configurations that its cure rescues because they fail, for `rescue --broken`.
+    /// The configurations that are failing requests, for `rescue --broken`.
     #[serde(skip)]
     pub broken: BTreeSet<String>,
 }
@@ -81,6 +81,9 @@ pub enum Code {
     NoEndpoints,
     Unreachable,
     ApiserverCannotCall,
+    WebhookUnregistered,
+    PolicyBlocks,
+    DeniesEvictions,
     WebhookCycle,
     TimeoutsAddUp,
     ApiserviceUnavailable,
@@ -90,6 +93,7 @@ pub enum Code {
     ConditionCopied,
     BlocksItself,
     BlocksCritical,
+    BlocksMaintenance,
     AgentUncovered,
     SlowOnLeases,
     CertificateExpiring,
@@ -142,6 +146,11 @@ impl Report {
             unchecked: self.unchecked.iter().map(|gap| gap.what.clone()).collect(),
             checked_at: self.checked_at,
         }
+    }
+
+    /// The configurations that are failing requests.
+    pub fn broken(&self) -> BTreeSet<String> {
+        self.findings.iter().flat_map(|finding| finding.broken.clone()).collect()
     }
 
     /// Sets aside each finding whose objects are all accepted. A name may end in `*`.

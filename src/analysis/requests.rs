@@ -1,6 +1,6 @@
-//! The requests that entries are tried against: those in `requests.yaml`, and a config's own.
+//! The requests that entries are tried against: those in `requests.yaml`, and those that each rule in force names.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::LazyLock;
 
 use serde::Deserialize;
@@ -8,8 +8,8 @@ use serde::Deserialize;
 use crate::admission::{Envelope, Operation};
 use crate::model::Snapshot;
 use crate::model::matching::{Attributes, OperationRule, split_subresource};
-use crate::policy::builtin::PLATFORMS;
-use crate::policy::{Pattern, Patterns, Policy, Rule, Rules};
+use crate::policy::builtin::{self, PLATFORMS, starts_a_platform};
+use crate::policy::{Pattern, Patterns, Rule, Rules};
 use crate::text::embedded;
 
 #[derive(Clone)]
@@ -22,6 +22,8 @@ pub struct Request {
     /// The Namespace that it writes, whose labels a `namespaceSelector` then sees.
     pub namespace_object: Option<String>,
     pub kind: Kind,
+    /// Only a rule names it. No start of a node or a pod is known to need it.
+    pub is_from_a_rule: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,7 +32,7 @@ pub enum Kind {
     BuiltIn,
     /// A CNI's, which the cluster may not have.
     Custom,
-    /// From a config's rule, which gives neither version nor scope.
+    /// A custom resource that a rule names, with neither its version nor its scope.
     Configured,
 }
 
@@ -48,16 +50,65 @@ struct Listed {
 
 static LISTED: LazyLock<Vec<Listed>> = LazyLock::new(|| embedded(include_str!("requests.yaml")));
 
-pub fn critical(
-    snapshot: &Snapshot,
-    rules: &Rules,
-    namespaces: &BTreeSet<String>,
-    policy: &Policy,
-) -> Vec<Request> {
-    let own = policy.critical.rules.iter().flat_map(|rule| of_rule(rule, namespaces));
+/// The built-in ones.
+const CLUSTER_SCOPED: [&str; 25] = [
+    "apiservices",
+    "certificatesigningrequests",
+    "clusterrolebindings",
+    "clusterroles",
+    "csidrivers",
+    "csinodes",
+    "customresourcedefinitions",
+    "flowschemas",
+    "ingressclasses",
+    "ipaddresses",
+    "mutatingwebhookconfigurations",
+    "namespaces",
+    "nodes",
+    "persistentvolumes",
+    "priorityclasses",
+    "prioritylevelconfigurations",
+    "runtimeclasses",
+    "selfsubjectaccessreviews",
+    "storageclasses",
+    "subjectaccessreviews",
+    "tokenreviews",
+    "validatingadmissionpolicies",
+    "validatingadmissionpolicybindings",
+    "validatingwebhookconfigurations",
+    "volumeattachments",
+];
+
+pub fn critical(snapshot: &Snapshot, rules: &Rules, namespaces: &BTreeSet<String>) -> Vec<Request> {
     let listed = LISTED.iter().flat_map(|listed| listed.requests(namespaces));
-    let all = listed.chain(of_platforms(snapshot)).chain(own);
-    all.filter(|request| rules.classify(&request.envelope).is_some()).collect()
+    let mut all = Vec::from_iter(listed.chain(of_platforms(snapshot)));
+    all.retain(|request| rules.classify(&request.envelope).is_some());
+    let mut places = HashSet::<_>::from_iter(all.iter().map(Request::place));
+    // The listed requests hold what a preset's accounts write to start a cluster.
+    let names_a_request = |rule: &&Rule| rule.resources.is_some() || !builtin::is_preset(rule);
+    for request in
+        rules.list.iter().filter(names_a_request).flat_map(|rule| of_rule(rule, namespaces))
+    {
+        if rules.classify(&request.envelope).is_some() && places.insert(request.place()) {
+            all.push(request);
+        }
+    }
+    all
+}
+
+/// By platform, what its server writes as it starts.
+pub fn starts_of_platforms(rules: &Rules) -> BTreeMap<&str, Vec<Request>> {
+    let mut starts = BTreeMap::<_, Vec<_>>::new();
+    for rule in rules.list.iter().filter(|rule| starts_a_platform(rule)) {
+        let platform = rule.name.split('/').next().unwrap_or_default();
+        starts.entry(platform).or_default().extend(of_rule(rule, &BTreeSet::new()));
+    }
+    starts
+}
+
+/// `resource` is spelled as in rules. False for any custom one.
+pub fn is_cluster_scoped(resource: &str) -> bool {
+    resource.split(['.', '/']).next().is_some_and(|plural| CLUSTER_SCOPED.contains(&plural))
 }
 
 /// What the cluster's platforms write, under their own names, so that a node can join.
@@ -67,14 +118,13 @@ pub fn of_platforms(snapshot: &Snapshot) -> Vec<Request> {
         let rules = platform.rules.iter().filter(|rule| rule.resources.is_some());
         for request in rules.flat_map(|rule| of_rule(rule, &BTreeSet::new())) {
             let why = format!("add a node on {}", platform.name);
-            let kind = Kind::BuiltIn;
             let needed = match request.parts() {
                 (_, "certificatesigningrequests", "") => Some(Operation::Create),
                 (_, "certificatesigningrequests" | "nodes", _) => Some(Operation::Update),
                 _ => None,
             };
             let is_needed = needed == Some(request.envelope.operation);
-            requests.extend(is_needed.then_some(Request { why, kind, ..request }));
+            requests.extend(is_needed.then_some(Request { why, is_from_a_rule: false, ..request }));
         }
     }
     requests
@@ -94,7 +144,18 @@ impl Request {
             is_anywhere: false,
             namespace_object: None,
             kind: Kind::BuiltIn,
+            is_from_a_rule: false,
         }
+    }
+
+    /// As [`Self::new`], in whichever namespace an entry selects.
+    pub fn anywhere(user: &str, operation: Operation, resource: &str) -> Self {
+        Self { is_anywhere: true, ..Self::new(user, operation, resource, "default") }
+    }
+
+    /// All that an entry's rules and selectors can see of it.
+    fn place(&self) -> (String, Option<String>, bool) {
+        (self.shown(), self.namespace_object.clone(), self.kind == Kind::Custom)
     }
 
     /// Its API group, resource and subresource.
@@ -107,6 +168,9 @@ impl Request {
     /// Such as `CREATE pods in shop`.
     pub fn shown(&self) -> String {
         let Envelope { operation, resource, namespace, .. } = &self.envelope;
+        if self.is_anywhere {
+            return format!("{operation} {resource} in any namespace");
+        }
         format!(
             "{operation} {resource}{}{namespace}",
             if namespace.is_empty() { "" } else { " in " }
@@ -180,16 +244,11 @@ fn of_rule(rule: &Rule, critical: &BTreeSet<String>) -> Vec<Request> {
         list.iter().flat_map(Patterns::iter).map(Pattern::to_string)
     }
     let user = examples(&rule.users).next().unwrap_or("anyone".into());
-    let mut namespaces: Vec<_> = examples(&rule.namespaces).collect();
-    if namespaces.is_empty() {
-        namespaces.push(String::new());
-    }
+    let namespaces = Vec::from_iter(examples(&rule.namespaces));
     let mut requests = Vec::new();
     for resource in examples(&rule.resources).filter(|resource| !resource.ends_with('*')) {
-        for (namespace, operation) in namespaces.iter().flat_map(|n| Operation::ALL.map(|o| (n, o)))
-        {
-            let request = Request::new(&user, operation, &resource, namespace);
-            requests.push(Request { kind: Kind::Configured, ..request });
+        for operation in possible_operations(&resource) {
+            requests.extend(samples(&user, (*operation, &resource), &namespaces));
         }
     }
     // A rule that names users but no resources covers all that they write, so try the listed requests.
@@ -198,11 +257,60 @@ fn of_rule(rule: &Rule, critical: &BTreeSet<String>) -> Vec<Request> {
     }
     for request in &mut requests {
         request.why = format!("follow the rule {}", rule.name).trim_end().to_owned();
+        request.is_from_a_rule = true;
         request.envelope.user = user.clone();
         request.envelope.groups = examples(&rule.groups).collect();
     }
     requests.retain(|request| rule.matches(&request.envelope));
     requests
+}
+
+/// One in each of `namespaces`, or with none given, wherever such a request can be.
+fn samples(
+    user: &str,
+    (operation, resource): (Operation, &str),
+    namespaces: &[String],
+) -> Vec<Request> {
+    let group = split_subresource(resource).0.split_once('.').map_or("", |(_, group)| group);
+    let is_built_in =
+        !group.contains('.') || group.ends_with(".k8s.io") && !group.starts_with("gateway.");
+    let kind = if is_built_in { Kind::BuiltIn } else { Kind::Configured };
+    let request =
+        |namespace: &str| Request { kind, ..Request::new(user, operation, resource, namespace) };
+    match namespaces {
+        [] if resource == "namespaces" => {
+            let of = |name: &str| {
+                let mut request = Request { namespace_object: Some(name.into()), ..request("") };
+                request.envelope.name = name.into();
+                request
+            };
+            vec![of("kube-system"), of("default")]
+        }
+        [] if is_built_in && !is_cluster_scoped(resource) => {
+            vec![Request::anywhere(user, operation, resource)]
+        }
+        [] => vec![request("")],
+        _ => namespaces.iter().map(|namespace| request(namespace)).collect(),
+    }
+}
+
+/// Those that the apiserver has for this resource.
+fn possible_operations(resource: &str) -> &'static [Operation] {
+    use Operation::{Connect, Create, Delete, Update};
+    match split_subresource(resource) {
+        (_, "exec" | "attach" | "portforward" | "proxy") => &[Connect],
+        (_, "binding" | "eviction" | "token") => &[Create],
+        (whole, "") if is_review(whole) => &[Create],
+        (_, "") => &[Create, Update, Delete],
+        _ => &[Update],
+    }
+}
+
+/// A question to the apiserver, which stores nothing.
+pub fn is_review(resource: &str) -> bool {
+    ["reviews.authentication.k8s.io", "reviews.authorization.k8s.io"]
+        .iter()
+        .any(|end| resource.ends_with(end))
 }
 
 #[cfg(test)]
@@ -218,6 +326,20 @@ mod tests {
         assert!(!requests.is_empty());
         for request in requests {
             assert!(rules.classify(&request.envelope).is_some(), "{:?}", request.envelope);
+        }
+    }
+
+    #[test]
+    fn each_resource_that_a_rule_names_is_tried() {
+        let everything = serde_json::json!({"presets": ["core", "drain", "cni", "platforms"]});
+        let critical_section: Critical = serde_json::from_value(everything).unwrap();
+        let rules = critical_section.rules(&crate::policy::Installed::everything());
+        let tried = critical(&Snapshot::default(), &rules, &["kube-system".into()].into());
+        for rule in &rules.list {
+            for resource in rule.resources.iter().flat_map(Patterns::iter) {
+                let is_it = |request: &Request| request.envelope.resource == resource.as_str();
+                assert!(tried.iter().any(is_it), "{}: {resource}", rule.name);
+            }
         }
     }
 }

@@ -111,6 +111,11 @@
   namespaceObject: openshift-ovn-kubernetes
   resources: {namespaces: [CREATE, UPDATE]}
 
+- why: let the CNI register its resources
+  in: cluster
+  user: system:serviceaccount:kube-system:cilium-operator
+  resources: {customresourcedefinitions.apiextensions.k8s.io: [CREATE, UPDATE]}
+
 # Most clusters lack these kinds, so they count only for a webhook that names their API group.
 - why: let the CNI give pods addresses
   in: cluster

@@ -47,7 +47,7 @@ pub fn gated(context: &Context<'_>, hook: &Hook) -> Vec<String> {
 }
 
 /// `None` unless the objectSelector matches. Where it is opt-in, says which objects have opted in.
-fn labelled(context: &Context<'_>, hook: &Hook, request: &Request) -> Option<Vec<String>> {
+pub fn labelled(context: &Context<'_>, hook: &Hook, request: &Request) -> Option<Vec<String>> {
     let snapshot = context.snapshot;
     let selector = &hook.matcher.object_selector;
     if selector.matches(&Labels::new()) {

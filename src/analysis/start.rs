@@ -46,6 +46,10 @@ impl Write {
         Self { is_guess: true, ..Self::new(&user, Create, resource, namespace) }
     }
 
+    pub fn guessed(self) -> Self {
+        Self { is_guess: true, ..self }
+    }
+
     /// Without this, a Service never leads to a new pod.
     pub fn endpoints(namespace: &str) -> Self {
         let user = controller("endpointslice-controller");

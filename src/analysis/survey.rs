@@ -4,8 +4,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::json;
-
 use super::hook::{self, Hook};
 use super::requests::Request;
 use super::rings::Rings;
@@ -14,7 +12,7 @@ use crate::admission::{Operation, Phase};
 use crate::model::coverage::Coverage;
 use crate::model::objects::Pod;
 use crate::model::record::Lifeline;
-use crate::model::selector::Labels;
+use crate::model::selector::{Labels, not_named};
 use crate::model::{Key, Snapshot, timeouts};
 use crate::policy::Installed;
 
@@ -63,7 +61,7 @@ impl Survey {
 impl Need {
     /// For a lifeline that leaves out pods, since a policy copies it: what a cold start then lacks, with the cure.
     pub fn without_pods(&self) -> Option<String> {
-        let exempt = json!({"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": self.pod_namespaces});
+        let exempt = not_named(&self.pod_namespaces);
         let cure = format!(
             "a policy copies its condition, so its lifeline leaves out pods, which a cold start needs; add this to the matchExpressions of its namespaceSelector: {exempt}"
         );

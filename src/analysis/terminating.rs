@@ -21,7 +21,7 @@ pub fn namespaces(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding
         Finding::new(Code::NamespaceStuck, Severity::Error, format!("It holds a deleted namespace in Terminating: {names}."))
             .about([object.clone()])
             .evidence(held.iter().take(6).map(|(name, why)| format!("{name}: {why}")))
-            .cure("Mend the webhook, and the deletion goes on. Removing the namespace's finalizer would leave its objects in etcd. If the webhook was removed on purpose, delete what it left behind:", [context.commands.delete(&object)])
+            .cure("Mend the webhook, and the deletion goes on. Removing the namespace's finalizer would leave its objects in etcd. If the webhook was removed on purpose, save and delete what it left behind:", [context.commands.delete(&object)])
     };
     grouped(held).into_iter().map(finding).collect()
 }

@@ -3,10 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
+
 use super::hook::{self, Hook};
-use super::requests::Request;
+use super::requests::{Kind, Request, is_cluster_scoped};
 use super::start::{self, Write};
-use super::{Code, Context, Diagnosis, Finding, Severity, objects, scope};
+use super::{Code, Context, Diagnosis, Finding, Severity, agents, objects, scope};
 use crate::admission::Operation;
 use crate::model::selector::Labels;
 use crate::model::timeouts::{self, LEASES, Wait};
@@ -75,7 +77,22 @@ pub fn hung<'a>(context: &'a Context<'_>, diagnoses: &[Diagnosis]) -> Vec<&'a Ho
         .collect()
 }
 
-/// One finding, for the first critical write that entries under `Ignore` can stop.
+/// A write of each kind that this entry is called for.
+fn writes_to(hook: &Hook) -> Vec<Write> {
+    let mut writes = Vec::new();
+    for rule in &hook.matcher.rules {
+        for (resource, operation) in rule.spelled_out().1.iter().cartesian_product(Operation::ALL) {
+            let resource = resource.replace(".*", "").replace("/*", "").replace('*', "pods");
+            let anywhere = Request::anywhere("anyone", operation, &resource);
+            let cluster_scoped = Request::new("anyone", operation, &resource, "");
+            let request = if is_cluster_scoped(&resource) { cluster_scoped } else { anywhere };
+            writes.push(Request { kind: Kind::Configured, ..request }.into());
+        }
+    }
+    writes
+}
+
+/// One finding, for the first write that entries under `Ignore` stop now, or the first critical one that they could.
 pub fn add_up(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Option<Finding> {
     let namespaces = context.critical_namespaces.iter();
     let pods = namespaces.map(|it| Write::pod_creation("DaemonSet", it, &Labels::new()));
@@ -83,7 +100,16 @@ pub fn add_up(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Option<Finding>
         start::node(context.snapshot).into_iter().filter(|it| it.request.parts().1 == "nodes");
     let writes = Vec::from_iter(pods.chain(nodes));
     let hung = hung(context, diagnoses);
-    let now = writes.iter().find_map(|it| Some((it, stalling(context, hung.iter().copied(), it)?)));
+    let mut others = Vec::from_iter(hung.iter().flat_map(|hook| writes_to(hook)));
+    others.splice(..0, context.requests.iter().cloned().map(Write::from));
+    let all = writes.iter().chain(&others);
+    let stalled = Vec::from_iter(
+        all.filter_map(|it| Some((it, stalling(context, hung.iter().copied(), it)?))),
+    );
+    let culprits = Vec::from_iter(
+        stalled.iter().flat_map(|(_, called)| called).copied().unique_by(|it| &it.object),
+    );
+    let now = stalled.into_iter().next();
     let is_now = now.is_some();
     let at_risk =
         |it| Some((it, stalling(context, context.hooks.iter(), it).filter(|it| it.len() > 1)?));
@@ -113,12 +139,13 @@ pub fn add_up(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Option<Finding>
         .evidence(called.iter().copied().map(line))
         .undecided(called.iter().flat_map(|hook| hook.undecided()));
     let finding = if is_now {
-        finding.rescue(
-            context,
-            "First let critical requests through:",
-            objects(called.iter().copied()),
-            &BTreeSet::new(),
-        )
+        let also =
+            BTreeSet::from_iter(culprits.iter().flat_map(|hook| agents::gated(context, hook)));
+        let caution = if also.is_empty() { "" } else { " Drop any --also in which tenants write." };
+        let prose = format!(
+            "First let critical requests through.{caution} For other requests, add --allow RULE or --everyone:"
+        );
+        finding.rescue(context, &prose, objects(culprits), &also)
     } else {
         finding
     };

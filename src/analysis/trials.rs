@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::drill::Subject;
 use super::drill::units::{self, Role, Unit};
 use super::hook::Hook;
+use super::policies::Policies;
 use super::start::Write;
 pub use super::start::{NODE, controller_labels};
 use super::{Context, Criteria};
@@ -13,6 +14,7 @@ use crate::admission::{Envelope, Operation};
 use crate::model::selector::Labels;
 use crate::model::{Key, Snapshot};
 
+#[derive(Clone)]
 pub struct Trial {
     pub what: String,
     /// The workload whose pod it is; `None` for a made-up object.
@@ -31,11 +33,10 @@ pub struct Trial {
 }
 
 /// An entry whose rules and selectors match.
+#[derive(Clone)]
 struct Callee {
     entry: String,
     configuration: String,
-    /// Its Service's namespace.
-    home: Option<String>,
     is_twin: bool,
     is_protected: bool,
     is_excluded: bool,
@@ -50,9 +51,11 @@ pub enum Outcome {
         by: String,
         why: Why,
     },
+    /// This admission policy refuses it.
+    Policy(String),
     /// It got no answer in time, and the apiserver does not say from whom.
     TimedOut,
-    /// This configuration answered, and a working webhook may well dislike a made-up object.
+    /// This configuration or policy answered, and a working one may well dislike a made-up object.
     SampleDenied(String),
     Untried(String),
 }
@@ -182,7 +185,6 @@ impl Callee {
         Self {
             entry: hook.entry.name.clone(),
             configuration: hook.original().name,
-            home: hook.service().map(|it| it.namespace.clone()),
             is_twin: hook.is_twin,
             is_protected: hook.is_protected(),
             is_excluded: hook.excludes(&write.request),
@@ -195,7 +197,24 @@ impl Callee {
 }
 
 impl Trial {
-    /// `None` where no webhook is in the way.
+    #[cfg(test)]
+    pub fn of_a_pod_in(namespace: &str) -> Self {
+        let request = Write::pod_creation("DaemonSet", namespace, &Labels::new()).request.envelope;
+        let (what, workload, labels, serves, callees, gate_now, gate_later) = Default::default();
+        Self {
+            what,
+            workload,
+            request,
+            labels,
+            serves,
+            is_critical: true,
+            callees,
+            gate_now,
+            gate_later,
+        }
+    }
+
+    /// `None` where no webhook or policy is in the way.
     fn new(
         context: &Context<'_>,
         given: &[Key],
@@ -216,11 +235,20 @@ impl Trial {
             gate_now: gate(context, given, std::slice::from_ref(write)),
             gate_later: gate(context, given, later),
         };
-        (!trial.callees.is_empty() || trial.gate_later.is_some()).then_some(trial)
+        let is_judged = trial.is_critical && Policies::new(context).is_any_asked(write);
+        (!trial.callees.is_empty() || trial.gate_later.is_some() || is_judged).then_some(trial)
     }
 
     /// From the apiserver's message.
     pub fn judge(&self, refusal: &str) -> Outcome {
+        if let Some(policy) = message::denying_policy(refusal) {
+            let is_real = self.workload.is_some() || refusal.contains("failed to configure");
+            return if is_real {
+                Outcome::Policy(policy.into())
+            } else {
+                Outcome::SampleDenied(policy.into())
+            };
+        }
         let denies = |it: &Callee| message::is_denial_by(refusal, &it.entry);
         let is_named =
             |it: &&Callee| denies(it) || message::failure_of(refusal, &it.entry).is_some();
@@ -252,16 +280,6 @@ impl Trial {
             _ => None,
         };
         by.map_or(outcome, |by| Outcome::Blocked { by, why: Why::StillCovers })
-    }
-
-    /// Whether it is grounds for rescuing `by` unasked. That opens the webhook's own namespace, so
-    /// nothing that a tenant can make there counts.
-    pub fn justifies(&self, by: &str) -> bool {
-        let is_beside = |it: &Callee| {
-            it.configuration == by && it.home.as_ref() == Some(&self.request.namespace)
-        };
-        !self.serves.contains(by)
-            && (self.is_critical || !self.serves.is_empty() && !self.callees.iter().any(is_beside))
     }
 
     /// Whether some entry of this configuration is sure to be asked about it.

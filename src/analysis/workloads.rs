@@ -95,7 +95,7 @@ fn culprit<'a>(
 }
 
 /// Why its controller last failed to create a pod.
-fn complaint<'a>(snapshot: &'a Snapshot, workload: &'a Workload) -> Option<&'a str> {
+pub fn complaint<'a>(snapshot: &'a Snapshot, workload: &'a Workload) -> Option<&'a str> {
     let meta = &workload.metadata;
     let events = snapshot.refusals.iter().filter(|event| {
         let about = &event.involved_object;

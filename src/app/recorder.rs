@@ -201,7 +201,7 @@ impl Recorder {
                 .any(|it| it.to.is_none() && !store::rescued(&cluster).contains_key(&it.webhook))
             {
                 self.take_turn().await;
-                self.home.note_rescues(&self.client, &cluster, now).await?;
+                self.home.note_rescues(&self.client, &cluster, now, None).await?;
             }
         }
         Ok(record)

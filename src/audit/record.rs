@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::outages::Outages;
 use super::{Class, Dropped, Entry, live_recheck};
 use crate::model::annotations::{Unreadable, parse_versioned};
+use crate::policy::Rule;
 use crate::text::excerpt;
 
 pub const FORMAT: u32 = 1;
@@ -84,6 +85,18 @@ pub struct Rescue {
     pub to: Option<Timestamp>,
     /// Those that it made critical, beyond the usual rules.
     pub namespaces: BTreeSet<String>,
+    /// The rules of `--allow` and `--everyone`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allowed: Vec<Rule>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub asked: Vec<Asked>,
+}
+
+/// Who ran `rescue`, and with which flags that let more through.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Asked {
+    pub by: String,
+    pub flags: String,
 }
 
 /// A replica's sign of life, which is stored apart from the record.
@@ -94,6 +107,13 @@ pub struct Heartbeat {
     /// As in [`Run`].
     #[serde(default)]
     pub unsaved: Option<Timestamp>,
+}
+
+impl Rescue {
+    fn new(webhook: String, from: Timestamp) -> Self {
+        let (namespaces, allowed, asked) = Default::default();
+        Self { webhook, from, to: None, namespaces, allowed, asked }
+    }
 }
 
 /// How often a replica shows that it is alive.
@@ -195,8 +215,34 @@ impl Record {
                 None => rescue.to = Some(now),
             }
         }
-        let new = |(webhook, namespaces)| Rescue { webhook, from, to: None, namespaces };
+        let new = |(webhook, namespaces)| Rescue { namespaces, ..Rescue::new(webhook, from) };
         self.rescues.extend(rescued.into_iter().map(new));
+        self.drop_old_rescues();
+    }
+
+    /// Where a guard took the twin over at once, no span is open, so this adds one that has ended.
+    pub fn note_request(
+        &mut self,
+        webhook: &str,
+        (asked, allowed): (&Asked, &[Rule]),
+        (from, now): (Timestamp, Timestamp),
+    ) {
+        let is_its =
+            |rescue: &Rescue| rescue.webhook == webhook && rescue.to.is_none_or(|to| to >= from);
+        if !self.rescues.iter().any(is_its) {
+            self.rescues.push(Rescue { to: Some(now), ..Rescue::new(webhook.into(), from) });
+        }
+        if let Some(rescue) = self.rescues.iter_mut().rfind(|rescue| is_its(rescue)) {
+            let new = Vec::from_iter(allowed.iter().filter(|rule| !rescue.allowed.contains(rule)));
+            rescue.allowed.extend(new.into_iter().cloned());
+            if !rescue.asked.contains(asked) {
+                rescue.asked.push(asked.clone());
+            }
+        }
+        self.drop_old_rescues();
+    }
+
+    fn drop_old_rescues(&mut self) {
         while self.rescues.len() > MAX_RESCUES
             && let Some(at) = self.rescues.iter().position(|it| it.to.is_some())
         {

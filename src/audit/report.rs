@@ -12,8 +12,10 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::outages::{Outage, RELAPSE_SECONDS};
+use super::record::Asked;
 use super::record::{HEARTBEAT, Record, Run, earlier, later};
 use super::{Dropped, Entry, Listing, Recheck, live_recheck};
+use crate::policy::Rule;
 use crate::telemetry::{Outcome, RecheckResult};
 
 #[derive(Debug, Serialize)]
@@ -63,6 +65,10 @@ pub struct Gap {
     /// Critical at the time, beyond today's rules.
     #[serde(skip)]
     pub namespaces: BTreeSet<String>,
+    #[serde(skip)]
+    pub allowed: Vec<Rule>,
+    /// For a rescue: who ran it, and with which flags.
+    pub asked: Vec<Asked>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -304,6 +310,8 @@ fn gaps(record: &Record, since: Timestamp, now: Timestamp) -> Vec<Gap> {
     gaps.extend(record.rescues.iter().map(|it| Gap {
         webhook: Some(it.webhook.clone()),
         namespaces: it.namespaces.clone(),
+        allowed: it.allowed.clone(),
+        asked: it.asked.clone(),
         ..Gap::new(
             GapKind::Rescue,
             (it.from, it.to),
@@ -344,8 +352,8 @@ fn incomplete(run: &Run, now: Timestamp) -> Option<Gap> {
 
 impl Gap {
     fn new(kind: GapKind, (from, to): (Timestamp, Option<Timestamp>), why: String) -> Self {
-        let (webhook, objects, unlisted, namespaces) = Default::default();
-        Self { kind, from, to, why, webhook, objects, unlisted, namespaces }
+        let (webhook, objects, unlisted, namespaces, allowed, asked) = Default::default();
+        Self { kind, from, to, why, webhook, objects, unlisted, namespaces, allowed, asked }
     }
 
     /// A creation time has whole seconds.

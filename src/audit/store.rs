@@ -6,15 +6,18 @@ use jiff::Timestamp;
 use kube::Client;
 use serde_json::{Value, json};
 
+use super::record::Asked;
 use super::record::{MAX_BYTES, Record};
 use crate::admission::Envelope;
 use crate::clock;
 use crate::k8s::write::IF_ABSENT;
 use crate::k8s::{ApiError, raw};
+use crate::model::Key;
 use crate::model::annotations::{self, Unreadable};
 use crate::model::stage::Stage;
 use crate::model::{self, Configurations, FIELD_MANAGER};
 use crate::text::printable;
+use itertools::Itertools;
 
 /// A guard's `cluster.name` and `cluster.namespace`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -131,15 +134,23 @@ impl Home {
     }
 
     /// Opens a span for each rescue that began at `from`, and closes those that are over.
+    /// `request` is what a person has just asked for these configurations.
     pub async fn note_rescues(
         &self,
         client: &Client,
         cluster: &Configurations,
         from: Timestamp,
+        request: Option<(&Asked, &[Key])>,
     ) -> Result<(), Error> {
         let change = |record: &mut Record| {
-            let before = record.rescues.clone();
-            record.note_rescues(rescued(cluster), from, clock::now());
+            let (before, now) = (record.rescues.clone(), clock::now());
+            record.note_rescues(rescued(cluster), from, now);
+            let (asked, keys) = request.unzip();
+            for (key, asked) in keys.into_iter().flatten().cartesian_product(asked) {
+                let twin = model::record::Record::of(cluster, key);
+                let allowed = twin.map(|twin| twin.settings.scope.allowed).unwrap_or_default();
+                record.note_request(&key.name, (asked, &allowed), (from, now));
+            }
             record.rescues != before
         };
         self.update_record(client, change).await.map(drop)

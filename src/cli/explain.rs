@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::Outcome;
 use super::output::{labelled, read_config, read_input, say};
 use crate::admission::{Envelope, Operation};
-use crate::analysis::{implied_groups, known_resources};
+use crate::analysis::{implied_groups, is_cluster_scoped, known_resources};
 use crate::model::matching::split_subresource;
 use crate::policy::{Installed, Policy, Rules, builtin, cel};
 use crate::text::{self, printable};
@@ -55,34 +55,6 @@ enum Verb {
     Delete,
     Connect,
 }
-
-/// The built-in ones. As with kubectl, a namespace means nothing for them.
-const CLUSTER_SCOPED: [&str; 24] = [
-    "apiservices",
-    "certificatesigningrequests",
-    "clusterrolebindings",
-    "clusterroles",
-    "csidrivers",
-    "csinodes",
-    "customresourcedefinitions",
-    "flowschemas",
-    "ingressclasses",
-    "ipaddresses",
-    "mutatingwebhookconfigurations",
-    "namespaces",
-    "nodes",
-    "persistentvolumes",
-    "priorityclasses",
-    "prioritylevelconfigurations",
-    "runtimeclasses",
-    "storageclasses",
-    "subjectaccessreviews",
-    "tokenreviews",
-    "validatingadmissionpolicies",
-    "validatingadmissionpolicybindings",
-    "validatingwebhookconfigurations",
-    "volumeattachments",
-];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -162,8 +134,8 @@ fn of_flags(args: &Args, user: &str, rules: &Rules) -> Envelope {
     // RBAC calls these `create` or `get`, and admission calls them CONNECT.
     let connects = ["exec", "attach", "portforward", "proxy"].contains(&subresource);
     let operation = if connects { Operation::Connect } else { operation };
-    let plural = whole.split('.').next().unwrap_or_default();
-    let namespace = args.namespace.as_deref().filter(|_| !CLUSTER_SCOPED.contains(&plural));
+    // As with kubectl, a namespace means nothing for those.
+    let namespace = if is_cluster_scoped(whole) { None } else { args.namespace.as_deref() };
     let groups = implied_groups(user).into_iter().chain(args.group.clone()).collect();
     Envelope {
         groups,

@@ -7,7 +7,8 @@ use textwrap::Options;
 use textwrap::WordSplitter::NoHyphenation;
 
 use crate::config::{ConfigError, File, Source, read_file};
-use crate::plan::{self, Action, Planned};
+use crate::operations::Notice;
+use crate::plan::{self, Action};
 use crate::shell::with_program;
 use crate::text::{PREFIX, printable};
 
@@ -51,11 +52,15 @@ pub fn say_write(write: &plan::Write, is_dry_run: bool) {
     say(&format!("{verb} {}: {}", write.object.key, write.summary));
 }
 
-pub fn say_warnings(steps: &[Planned]) {
-    for step in steps {
-        for warning in &step.warnings {
-            say(&labelled("warning: ", &format!("{}: {warning}", step.key)));
-        }
+pub fn say_notice(notice: Notice<'_>, is_dry_run: bool) {
+    let verb = |done, would| if is_dry_run { would } else { done };
+    match notice {
+        Notice::Wrote(write) => say_write(write, is_dry_run),
+        Notice::Deleted(what) => say(&format!("{} {what}", verb("deleted", "would delete"))),
+        Notice::Woke(what) => say(&labelled(verb("woke ", "would wake "), what)),
+        Notice::Found(text) => say(&labelled("", text)),
+        Notice::Note(text) => say(&labelled("note: ", text)),
+        Notice::Warning(text) => say(&labelled("warning: ", text)),
     }
 }
 

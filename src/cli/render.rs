@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use super::Outcome;
-use super::home::several_guards;
 use super::output::{complain, read_config, say};
 use crate::controller::session::{Request, Session, Wish};
 use crate::k8s::Access;
@@ -14,6 +13,7 @@ use crate::model::annotations::Canary;
 use crate::model::conditions::{CONDITION, RENDERED, unsigned};
 use crate::model::record::Record;
 use crate::model::{Condition, Configuration, Entry};
+use crate::operations::home::several_guards;
 
 /// Print the twin and the match condition, for Git or a vendor's chart values
 ///

@@ -6,7 +6,7 @@ use std::io::{IsTerminal, Write};
 use itertools::Itertools;
 
 use super::Outcome;
-use super::output::{labelled, say, say_write, show_progress};
+use super::output::{labelled, say, say_notice, say_write, show_progress};
 use crate::analysis::repair::{Addition, Plan, Restart, SecretName, shown};
 use crate::k8s::Access;
 use crate::operations::doctor::Via;
@@ -89,6 +89,9 @@ pub async fn run(args: Args) -> Outcome {
             "{state}: each endpoint's certificate is trusted. The apiserver's own call was not tried."
         )
     });
+    if has_changes && was_called {
+        repair.wake_workloads(&|notice| say_notice(notice, false)).await?;
+    }
     if let Some(key) = &rescued {
         let undo = repair.criteria.commands.guard("rescue --undo", [&key.into()]);
         say(&format!("To end its rescue: {undo}"));

@@ -23,7 +23,11 @@ pub struct Counters {
     /// When it started, which tells one apiserver from another.
     pub process: String,
     pub failed: BTreeMap<(Phase, String), u64>,
-    pub made: BTreeMap<(Phase, String), u64>,
+    made: BTreeMap<(Phase, String), u64>,
+    denied: BTreeMap<(Phase, String), u64>,
+    http_errors: BTreeMap<(Phase, String), u16>,
+    /// By an admission policy's name and its binding's.
+    pub policy_denials: BTreeMap<(String, String), u64>,
 }
 
 /// Calls back until it is dropped.
@@ -53,15 +57,23 @@ impl Counters {
         if let Some(started) = line.strip_prefix("process_start_time_seconds ") {
             self.process = started.to_owned();
         }
-        let (series, count) =
-            line.strip_prefix("apiserver_admission_webhook_")?.rsplit_once(' ')?;
+        let (series, count) = line.strip_prefix("apiserver_")?.rsplit_once(' ')?;
+        let count = || count.parse::<f64>().ok().map(|count| count as u64);
         let label = |name: &str| {
             let mut pairs = series.split(['{', ',', '}']);
             pairs.find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'))
         };
+        let add = |total: &mut u64| count().map(|count| *total = total.saturating_add(count));
+        let metric = series.split_once('{')?.0;
+        if metric == "validating_admission_policy_check_total"
+            && label("enforcement_action")? == "deny"
+        {
+            let key = (label("policy")?.into(), label("policy_binding")?.into());
+            return add(self.policy_denials.entry(key).or_default());
+        }
         // A scrape reads one metric after another. So a rejected call counts as made by the same
         // series that says whether it failed, or a run of failures would seem to hold a success.
-        let (is_call, is_failure) = match series.split_once('{')?.0 {
+        let (is_call, is_failure) = match metric.strip_prefix("admission_webhook_")? {
             "admission_duration_seconds_count" => (label("rejected")? == "false", false),
             "rejection_count" => (true, label("error_type")? == "calling_webhook_error"),
             "fail_open_count" => (false, true),
@@ -69,12 +81,19 @@ impl Counters {
         };
         let phase = if label("type")? == "admit" { Phase::Mutating } else { Phase::Validating };
         let key = (phase, label("name")?.to_owned());
-        let count = count.parse::<f64>().ok()? as u64;
-        for (applies, counts) in [(is_call, &mut self.made), (is_failure, &mut self.failed)] {
-            if applies {
-                let total = counts.entry(key.clone()).or_default();
-                *total = total.saturating_add(count);
-            }
+        let code = label("rejection_code").and_then(|code| code.parse().ok());
+        let is_denial = label("error_type") == Some("no_error") && code != Some(429);
+        // The apiserver gives 503 to each failure that has no code of its own.
+        if let Some(code) = code.filter(|code| is_failure && *code != 503) {
+            self.http_errors.insert(key.clone(), code);
+        }
+        let counts = [
+            (is_call, &mut self.made),
+            (is_failure, &mut self.failed),
+            (is_denial, &mut self.denied),
+        ];
+        for (_, counts) in counts.into_iter().filter(|(applies, _)| *applies) {
+            add(counts.entry(key.clone()).or_default());
         }
         Some(())
     }
@@ -84,10 +103,19 @@ impl Counters {
         let before = if before.process == self.process { before } else { self };
         let of = |key: &(Phase, String)| {
             let count = |counts: &BTreeMap<_, u64>| counts.get(key).copied().unwrap_or_default();
-            let ever = Calls { made: count(&self.made), failed: count(&self.failed) };
-            let made = ever.made.saturating_sub(count(&before.made));
-            let failed = ever.failed.saturating_sub(count(&before.failed));
-            (key.clone(), (ever, Calls { made, failed }))
+            let ever = Calls {
+                made: count(&self.made),
+                failed: count(&self.failed),
+                denied: count(&self.denied),
+                http_error: self.http_errors.get(key).copied(),
+            };
+            let lately = Calls {
+                made: ever.made.saturating_sub(count(&before.made)),
+                failed: ever.failed.saturating_sub(count(&before.failed)),
+                denied: ever.denied.saturating_sub(count(&before.denied)),
+                ..ever
+            };
+            (key.clone(), (ever, lately))
         };
         self.made.keys().chain(self.failed.keys()).map(of).collect()
     }

@@ -5,7 +5,7 @@ use kube::api::ListParams;
 
 use super::api::{Partial, api, policy_kind};
 use super::{ApiError, within};
-use crate::model::objects::AdmissionPolicy;
+use crate::model::admission_policy::AdmissionPolicy;
 
 /// With their kinds.
 pub async fn list(client: &Client) -> Result<Vec<(&'static str, AdmissionPolicy)>, ApiError> {

@@ -1,5 +1,6 @@
 //! Reads a cluster into a [`Snapshot`]. Whatever cannot be read is noted, and the rest goes on.
 
+mod policies;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,7 +22,7 @@ use super::{ApiError, detect, installation, within};
 use crate::admission::Phase;
 use crate::model::annotations::Canary;
 use crate::model::installation::Installation;
-use crate::model::objects::{AdmissionPolicy, ConfigMap, Crd, Namespace, Pod, Service};
+use crate::model::objects::{ConfigMap, Crd, Namespace, Pod, Service};
 use crate::model::selector::Selector;
 use crate::model::standby::Shared;
 use crate::model::{Configuration, Gap, ServiceBackend, ServiceRef, Snapshot, Unchecked};
@@ -72,15 +73,11 @@ pub async fn load(
         loader.installations(&mut snapshot).await;
         loader.installed(&mut snapshot).await;
         loader.workloads(&mut snapshot, policy).await;
+        loader.policies(&mut snapshot, policy).await;
     }
     match purpose {
-        Purpose::Drill => {
-            loader.needs(&mut snapshot).await;
-            // An installed guard has recorded which of them copy, so a missing right is no gap.
-            snapshot.policies = super::policies::list(client).await.unwrap_or_default();
-        }
+        Purpose::Drill => loader.needs(&mut snapshot).await,
         Purpose::Doctor | Purpose::Timer => {
-            loader.policies(&mut snapshot).await;
             if let Some(version) = resource_sets {
                 loader.resource_sets(&mut snapshot, &version).await;
             }
@@ -191,19 +188,6 @@ impl<'a> Loader<'a> {
         for it in all {
             let holds = installation::holds(self.client, &it).await;
             snapshot.installations.extend(holds.map(|holds| (it, holds)));
-        }
-    }
-
-    async fn policies(&self, snapshot: &mut Snapshot) {
-        for kind in AdmissionPolicy::KINDS {
-            let listed = match self.pages(api::policy_kind(kind), "", page(), Some).await {
-                // This release of Kubernetes has none.
-                Err(ApiError::NotFound(_)) => continue,
-                listed => {
-                    self.noted(&format!("each {kind}, for copies of the guard's condition"), listed)
-                }
-            };
-            snapshot.policies.extend(listed.into_iter().flatten().map(|policy| (kind, policy)));
         }
     }
 

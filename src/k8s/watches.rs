@@ -16,9 +16,8 @@ use super::api::{self, API_SERVICE, CLUSTER_ROLE_BINDING, CRD, Kind, NAMESPACE, 
 use super::cache::{Cache, Query};
 use super::detect::Detection;
 use super::{ApiError, ServiceName};
-use crate::model::objects::{
-    AdmissionPolicy, ApiService, ClusterRoleBinding, Crd, CrdSpec, Meta, Workload,
-};
+use crate::model::admission_policy::AdmissionPolicy;
+use crate::model::objects::{ApiService, ClusterRoleBinding, Crd, CrdSpec, Meta, Workload};
 use crate::model::selector::Labels;
 
 pub struct Watches {

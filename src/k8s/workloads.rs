@@ -1,23 +1,25 @@
-//! Wakes critical workloads whose controllers are backing off.
+//! Wakes workloads whose controllers are backing off.
 //!
 //! Mending a webhook wakes nothing, and the back-off grows to minutes. Any change to the workload
 //! makes its controller try again at once; one outside the pod template restarts no pod.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kube::Client;
 use kube::api::{ListParams, Patch, PatchParams};
 use serde_json::json;
 
-use super::api::{Partial, api};
+use super::api::{Partial, SMALL_PAGE, api, list_page};
 use super::{ApiError, raw, within};
 use crate::admission::{Envelope, Operation};
 use crate::model::annotations::WOKEN;
-use crate::model::objects::Workload;
+use crate::model::objects::{Pod, Workload};
 use crate::model::record::Record;
 use crate::model::{Configurations, FIELD_MANAGER, Key};
 use crate::policy::Rules;
 use crate::text::digest;
+
+const DEPLOYMENT_CONTROLLER: &str = "system:serviceaccount:kube-system:deployment-controller";
 
 /// The DaemonSets and ReplicaSets whose pods the twins of `keys` call critical.
 pub async fn critical(
@@ -35,13 +37,15 @@ pub async fn critical(
     }
     let mut workloads = Vec::new();
     for namespace in named_by(client, &rules).await? {
+        let mut kinds = Vec::new();
         for (kind, controller) in [("DaemonSet", "daemon-set"), ("ReplicaSet", "replicaset")] {
             let user = format!("system:serviceaccount:kube-system:{controller}-controller");
             let pod = Envelope::sample(&user, Operation::Create, "pods", &namespace);
             if rules.iter().any(|rules| rules.classify(&pod).is_some()) {
-                workloads.extend(list(client, kind, &namespace).await?);
+                kinds.push(kind);
             }
         }
+        workloads.extend(by_pods(client, &kinds, &namespace).await?);
     }
     Ok(workloads)
 }
@@ -61,10 +65,83 @@ pub async fn all(client: &Client) -> Result<Vec<Workload>, ApiError> {
     Ok(workloads)
 }
 
-pub async fn refreshed(client: &Client, workload: &Workload) -> Result<Workload, ApiError> {
-    let Workload { kind, metadata, .. } = workload;
+/// Those in one namespace or in all, each with a status that its pods bear out.
+pub async fn by_pods(
+    client: &Client,
+    kinds: &[&str],
+    namespace: &str,
+) -> Result<Vec<Workload>, ApiError> {
+    let mut workloads = Vec::new();
+    for kind in kinds {
+        workloads.extend(list(client, kind, namespace).await?);
+    }
+    if workloads.is_empty() {
+        return Ok(workloads);
+    }
+    // A guard has little memory, and a tenant may write pods in a webhook's namespace.
+    let limit = if namespace.is_empty() { 500 } else { SMALL_PAGE };
+    let counts =
+        match count_pods(client, namespace, ListParams::default().limit(limit), &workloads).await {
+            // The status is then all that there is to go by.
+            Err(ApiError::Forbidden(_)) => Vec::new(),
+            counts => counts?,
+        };
+    workloads.iter_mut().zip(counts).for_each(|(workload, pods)| workload.correct_status(pods));
+    Ok(workloads)
+}
+
+/// Whether it has as many pods as it wants by now.
+pub async fn has_its_pods(client: &Client, workload: &Workload) -> Result<bool, ApiError> {
+    let Workload { kind, metadata, spec, .. } = workload;
     let api = api::<Partial<Workload>>(client, ("apps", "v1", kind), &metadata.namespace);
-    Ok(within(10, api.get(&metadata.name)).await?.object)
+    let mut now = [within(10, api.get(&metadata.name)).await?.object];
+    let selected = ListParams::default().labels_from(&spec.selector.0);
+    let pods = count_pods(client, &metadata.namespace, selected, &now).await?[0];
+    // Its controller may still be unable to write the status.
+    now[0].status.replicas = pods;
+    now[0].status.current_number_scheduled = pods;
+    Ok(!now[0].lacks_pods())
+}
+
+/// How many pods each of some workloads has.
+pub(super) struct PodCounts<'a> {
+    by_namespace: BTreeMap<&'a str, Vec<(usize, &'a Workload)>>,
+    pub counts: Vec<i64>,
+}
+
+impl<'a> PodCounts<'a> {
+    pub fn new(workloads: &'a [Workload]) -> Self {
+        let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
+        for (at, workload) in workloads.iter().enumerate() {
+            by_namespace.entry(&*workload.metadata.namespace).or_default().push((at, workload));
+        }
+        Self { by_namespace, counts: vec![0; workloads.len()] }
+    }
+
+    pub fn add(&mut self, pod: &Pod) {
+        for (at, workload) in self.by_namespace.get(&*pod.metadata.namespace).into_iter().flatten()
+        {
+            self.counts[*at] += i64::from(workload.has(pod));
+        }
+    }
+}
+
+async fn count_pods(
+    client: &Client,
+    namespace: &str,
+    mut params: ListParams,
+    workloads: &[Workload],
+) -> Result<Vec<i64>, ApiError> {
+    let pods = api::<Partial<Pod>>(client, ("", "v1", "Pod"), namespace);
+    let mut counting = PodCounts::new(workloads);
+    loop {
+        let (page, metadata) = within(30, list_page(&pods, &params)).await?;
+        page.iter().for_each(|pod| counting.add(&pod.object));
+        params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(counting.counts);
+        }
+    }
 }
 
 /// The annotation's value. It changes only with these configurations, so that a second `rescue`
@@ -89,9 +166,19 @@ pub async fn annotate(
 ) -> Result<(), ApiError> {
     let Workload { kind, metadata, .. } = workload;
     let api = api::<Partial<Workload>>(client, ("apps", "v1", kind), &metadata.namespace);
-    let patch = Patch::Merge(json!({"metadata": {"annotations": {WOKEN: token}}}));
+    let patch = json!({"metadata": {"annotations": {WOKEN: token}}});
     let params = PatchParams::apply(FIELD_MANAGER);
-    within(35, api.patch(&metadata.name, &params, &patch)).await.map(drop)
+    match within(35, api.patch(&metadata.name, &params, &Patch::Merge(&patch))).await {
+        // Where only controllers may start a webhook's pods past it, only they may write its ReplicaSet.
+        Err(refusal @ ApiError::Webhook(_)) if kind == "ReplicaSet" => {
+            let path = raw::object("replicasets.apps", &metadata.namespace, &metadata.name);
+            raw::merge_as(client, DEPLOYMENT_CONTROLLER, &path, &patch)
+                .await
+                .map(drop)
+                .map_err(|_| refusal)
+        }
+        result => result.map(drop),
+    }
 }
 
 async fn list(client: &Client, kind: &str, namespace: &str) -> Result<Vec<Workload>, ApiError> {

@@ -1,19 +1,24 @@
 //! Reads manifests into a [`Snapshot`]. A document that cannot be read is noted, and hides no other.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::admission_policy::{AdmissionPolicy, Parameters};
 use super::documents::Reader;
 use super::matching::Matcher;
 use super::objects::{
-    AdmissionPolicy, ClusterRoleBinding, Crd, Named, Namespace, Pod, Service, Workload,
+    ClusterRole, ClusterRoleBinding, Crd, Meta, Named, Namespace, Pod, Service, Workload,
 };
-use super::{Configuration, Entry, Gap, ServiceBackend, ServiceRef, Snapshot, Unchecked, olm};
+use super::{
+    CallTarget, Configuration, Entry, Gap, ServiceBackend, ServiceRef, Snapshot, Unchecked, olm,
+};
 use crate::admission::Phase;
 use crate::policy::Installed;
+use crate::policy::installed::SYSTEM_NAMESPACES;
 use crate::text::{decode_strictly, excerpt};
 
 #[derive(Default)]
@@ -23,6 +28,8 @@ struct Reading {
     /// Pods, and workloads' pod templates.
     pods: Vec<Pod>,
     objects: usize,
+    /// By kind. Any object can be a policy's parameter.
+    metadata: BTreeMap<String, Vec<Meta>>,
     reader: Reader,
 }
 
@@ -107,15 +114,24 @@ impl Reading {
         self.objects += usize::from(!kind.is_empty());
         let version = value["apiVersion"].as_str().unwrap_or_default().to_owned();
         let group = version.rsplit_once('/').map_or("", |(group, _)| group);
+        if let Ok(Named { metadata }) = typed(&value) {
+            self.metadata
+                .entry(kind.into())
+                .or_default()
+                .push(Meta { annotations: BTreeMap::new(), ..metadata });
+        }
+        let policy_kind = AdmissionPolicy::KINDS.into_iter().find(|it| kind.starts_with(it));
         match (group, kind) {
             (_, "MutatingWebhookConfiguration") => self.configuration(Phase::Mutating, value)?,
             (_, "ValidatingWebhookConfiguration") => {
                 self.configuration(Phase::Validating, value)?
             }
-            ("admissionregistration.k8s.io", _)
-                if let Some(kind) = AdmissionPolicy::KINDS.into_iter().find(|it| *it == kind) =>
-            {
-                self.snapshot.policies.push((kind, typed(&value)?))
+            ("admissionregistration.k8s.io", _) if let Some(policy_kind) = policy_kind => {
+                if kind.ends_with("Binding") {
+                    self.snapshot.policy_bindings.push((policy_kind, typed(&value)?))
+                } else {
+                    self.snapshot.policies.push((policy_kind, typed(&value)?))
+                }
             }
             ("", "Service") => self.services.push(typed(&value)?),
             ("", "Pod") => self.pods.push(typed(&value)?),
@@ -132,7 +148,18 @@ impl Reading {
                 self.document(olm::objects(&value).into()).into_iter().next().map_or(Ok(()), Err)?
             }
             ("rbac.authorization.k8s.io", "ClusterRoleBinding") => {
-                typed::<ClusterRoleBinding>(&value)?.add_to(&mut self.snapshot.evidence)
+                let binding: ClusterRoleBinding = typed(&value)?;
+                binding.add_to(&mut self.snapshot.evidence);
+                let has_account = binding.subjects.iter().any(|it| it.kind == "ServiceAccount");
+                if binding.role_ref.name == "cluster-admin" && has_account {
+                    self.may_register("ClusterRoleBinding", &binding.metadata);
+                }
+            }
+            ("rbac.authorization.k8s.io", "ClusterRole") => {
+                let role: ClusterRole = typed(&value)?;
+                if role.may_register_webhooks() {
+                    self.may_register("ClusterRole", &role.metadata);
+                }
             }
             ("", "Namespace") => {
                 let namespace: Namespace = typed(&value)?;
@@ -145,6 +172,9 @@ impl Reading {
                     pod.metadata.namespace = workload.metadata.namespace.clone();
                     pod.metadata.name = workload.metadata.name.clone();
                     self.pods.push(pod);
+                    self.snapshot
+                        .pod_specs
+                        .insert(workload.shown(), value["spec"]["template"]["spec"].take());
                     self.snapshot.workloads.push(workload);
                 }
             }
@@ -210,12 +240,59 @@ impl Reading {
         self.snapshot.unchecked.push(Unchecked::new(Gap::NeedsCluster, what, why));
     }
 
+    fn may_register(&mut self, kind: &str, Meta { name, .. }: &Meta) {
+        let why = "it may create webhook configurations, as operators do when they start; run this without -f once it runs";
+        self.needs_cluster(
+            &format!("any webhook that the account with {kind} {name} registers"),
+            why,
+        );
+    }
+
+    fn note_entries_without_rules(&mut self) {
+        for original in Vec::from_iter(self.snapshot.originals()) {
+            for entry in original.entries.iter().filter(|entry| entry.matcher().rules.is_empty()) {
+                let why = "it has no rules, so its operator probably fills them in when it starts; run this without -f once it runs";
+                self.needs_cluster(&format!("the entry {} of {}", entry.name, original.key), why);
+            }
+        }
+    }
+
+    fn find_parameters(&mut self) {
+        let mut found = BTreeMap::new();
+        let namespaces =
+            self.snapshot.namespaces.keys().map(String::as_str).chain(SYSTEM_NAMESPACES);
+        for (kind, policy, binding) in self.snapshot.bound_policies() {
+            let (Some(param_kind), Some(wanted)) =
+                (&policy.spec.param_kind, &binding.spec.param_ref)
+            else {
+                continue;
+            };
+            let objects = self.metadata.get(&param_kind.kind).into_iter().flatten();
+            let homes = BTreeSet::from_iter(
+                objects.filter(|it| wanted.selects(it)).map(|it| &*it.namespace),
+            );
+            // One with no namespace is cluster-scoped, or leaves that to the installer.
+            let parameters =
+                if homes.is_empty() || homes.contains("") || !wanted.namespace.is_empty() {
+                    Parameters::Shared(homes.contains("") || homes.contains(&*wanted.namespace))
+                } else {
+                    Parameters::PerNamespace(
+                        namespaces.clone().map(|it| (it.into(), homes.contains(it))).collect(),
+                    )
+                };
+            found.insert((kind, binding.metadata.name.clone()), parameters);
+        }
+        self.snapshot.parameters = found;
+    }
+
     fn finish(mut self) -> Snapshot {
         self.snapshot.installed = Installed::default().after(&self.snapshot.evidence);
         let targets = self.snapshot.call_targets();
         let called = Vec::from_iter(targets.iter().filter_map(|it| it.config.service.as_ref()));
-        for wanted @ ServiceRef { namespace, name, .. } in &called {
-            match self.backend(wanted, &called) {
+        self.find_parameters();
+        self.note_entries_without_rules();
+        for wanted @ ServiceRef { namespace, name, .. } in called {
+            match self.backend(wanted, &targets) {
                 Some(backend) => {
                     drop(self.snapshot.backends.insert((namespace.clone(), name.clone()), backend))
                 }
@@ -236,18 +313,47 @@ impl Reading {
         self.snapshot
     }
 
+    /// What ties a caller to its vendor: its own name, and the custom API groups that it is for.
+    fn subjects(&self, target: &CallTarget) -> Vec<String> {
+        let name = &target.object.name;
+        let mut groups = Vec::new();
+        if target.entry.is_empty() {
+            groups.extend(name.split_once('.').map(|(_, group)| group.to_owned()));
+        }
+        for original in self.snapshot.originals().filter(|it| it.key.name == *name) {
+            let rules = original.entries.iter().flat_map(|entry| entry.matcher().rules);
+            groups.extend(rules.flat_map(|rule| rule.api_groups));
+        }
+        groups.retain(|group| group.contains('.') && !group.ends_with(".k8s.io"));
+        groups.push(name.clone());
+        groups
+    }
+
     /// `None` where the manifests do not say.
-    fn backend(&self, wanted: &ServiceRef, called: &[&ServiceRef]) -> Option<ServiceBackend> {
+    fn backend(&self, wanted: &ServiceRef, targets: &[CallTarget]) -> Option<ServiceBackend> {
         // Charts often leave the namespace to `helm install`.
         let is_here = |namespace: &str| namespace.is_empty() || namespace == wanted.namespace;
         let mut namesakes = self.services.iter().filter(|it| it.metadata.name == wanted.name);
         let homes = namesakes.clone().map(|it| it.metadata.namespace.clone());
         let Some(service) = namesakes.rfind(|it| is_here(&it.metadata.namespace)) else {
-            // A namesake that something else calls may be a different server.
-            let is_called = |home: &String| {
-                called.iter().any(|it| (&it.namespace, &it.name) == (home, &wanted.name))
+            // A namesake that only unrelated things call may be another vendor's server.
+            let subjects_at = |namespace: &str| {
+                let calls_it =
+                    |target: &&CallTarget| {
+                        target.config.service.as_ref().is_some_and(|it| {
+                            (&*it.namespace, &it.name) == (namespace, &wanted.name)
+                        })
+                    };
+                BTreeSet::from_iter(
+                    targets.iter().filter(calls_it).flat_map(|it| self.subjects(it)),
+                )
             };
-            let elsewhere = Vec::from_iter(homes.filter(|home| !is_called(home)));
+            let own = subjects_at(&wanted.namespace);
+            let is_likely = |home: &String| {
+                let theirs = subjects_at(home);
+                theirs.is_empty() || !theirs.is_disjoint(&own)
+            };
+            let elsewhere = Vec::from_iter(homes.filter(is_likely));
             return (!elsewhere.is_empty())
                 .then(|| ServiceBackend { elsewhere, ..ServiceBackend::default() });
         };

@@ -104,6 +104,20 @@ impl Matcher {
 }
 
 impl OperationRule {
+    /// Its operations, and its resources as the guard's rules spell them. A wildcard stays `*`.
+    pub fn spelled_out(&self) -> (&[String], Vec<String>) {
+        let spell = |group: &String, pattern: &String| {
+            let (resource, subresource) = split_subresource(pattern);
+            let dot = if group.is_empty() { "" } else { "." };
+            format!("{resource}{dot}{group}/{subresource}").trim_end_matches('/').to_owned()
+        };
+        let resources = self
+            .api_groups
+            .iter()
+            .flat_map(|group| self.resources.iter().map(move |it| spell(group, it)));
+        (&self.operations, resources.collect())
+    }
+
     pub fn matches(&self, request: Attributes<'_>) -> bool {
         let fits =
             |pattern: &str, value: Option<&str>| value.is_none_or(|v| ["*", v].contains(&pattern));

@@ -1,5 +1,6 @@
 //! One model of the cluster, for protection and for `doctor`. No I/O.
 
+pub mod admission_policy;
 pub mod annotations;
 mod call_target;
 pub mod conditions;

@@ -9,11 +9,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelectorRequirement;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::{Deserialize, Deserializer};
 
-use super::conditions::{guard_conditions, is_copy, unsigned};
 use super::selector::{Labels, Selector};
-use super::{ClientConfig, Entry, ServiceRef};
+use super::{ClientConfig, ServiceRef};
 use crate::policy::installed::Evidence;
-use crate::policy::{cel, lifeline};
 
 /// Every field may be absent, and the apiserver writes `null` for some empty lists.
 macro_rules! views {
@@ -27,7 +25,9 @@ macro_rules! views {
     )*};
 }
 
-fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+pub(super) use views;
+
+pub(super) fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
     deserializer: D,
 ) -> Result<T, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
@@ -49,7 +49,9 @@ views! {
     Conditions { conditions: Vec<Condition> }
 
     Namespace { metadata: Meta, status: Conditions }
-    ClusterRoleBinding { metadata: Meta, subjects: Vec<Reference> }
+    ClusterRoleBinding { metadata: Meta, subjects: Vec<Reference>, role_ref: Reference }
+    ClusterRole { metadata: Meta, rules: Vec<Grant> }
+    Grant { api_groups: Vec<String>, resources: Vec<String>, resource_names: Vec<String>, verbs: Vec<String> }
 
     Node { metadata: Meta, spec: NodeSpec, status: Conditions }
     NodeSpec { taints: Vec<Taint> }
@@ -118,6 +120,10 @@ views! {
 
     Workload { kind: String, metadata: Meta, spec: WorkloadSpec, status: WorkloadStatus }
     WorkloadSpec { replicas: Option<i64>, selector: Selector, template: Pod }
+    /// Whole, for an admission policy's expressions. It is never shown.
+    WorkloadBody { metadata: Meta, spec: BodySpec }
+    BodySpec { template: BodyTemplate }
+    BodyTemplate { spec: serde_json::Value }
     WorkloadStatus {
         observed_generation: i64,
         replicas: i64,
@@ -152,10 +158,6 @@ views! {
     CrdStatus { stored_versions: Vec<String> }
     Conversion { strategy: String, webhook: ConversionWebhook }
     ConversionWebhook { client_config: ClientConfig }
-
-    /// A validating or a mutating one.
-    AdmissionPolicy { metadata: Meta, spec: PolicySpec }
-    PolicySpec { match_conditions: Vec<super::Condition> }
 
     /// Cluster API's ClusterResourceSet.
     ResourceSet { metadata: Meta, spec: ResourceSetSpec }
@@ -283,6 +285,23 @@ impl Workload {
         }
     }
 
+    /// Whether this pod counts among its own.
+    pub fn has(&self, pod: &Pod) -> bool {
+        pod.metadata.namespace == self.metadata.namespace
+            && pod.metadata.deletion_timestamp.is_none()
+            && !pod.is_over()
+            && self.spec.selector.matches(&pod.metadata.labels)
+    }
+
+    /// A webhook that blocks its pods may block the writes of its status too, so the pods outrank that.
+    pub fn correct_status(&mut self, pods: i64) {
+        let WorkloadStatus { replicas, current_number_scheduled, ready_replicas, .. } =
+            &mut self.status;
+        for count in [replicas, current_number_scheduled, ready_replicas] {
+            *count = pods.min(*count);
+        }
+    }
+
     /// The account of its pods, where a Service with this selector leads to them.
     pub fn account_behind(&self, selector: &Labels) -> Option<&str> {
         let Pod { metadata, spec, .. } = &self.spec.template;
@@ -304,48 +323,6 @@ impl Event {
     }
 }
 
-impl AdmissionPolicy {
-    pub const KINDS: [&str; 2] = ["ValidatingAdmissionPolicy", "MutatingAdmissionPolicy"];
-
-    /// Whether one of its conditions holds the guard's condition on `entry`, under any name.
-    pub fn copies(&self, entry: &Entry) -> bool {
-        guard_conditions(entry)
-            .any(|ours| self.spec.match_conditions.iter().any(|it| holds(it, ours)))
-    }
-
-    /// Whether it has a copy of the guard's condition on this configuration, or would take one.
-    pub fn follows(&self, live: &super::Configuration) -> bool {
-        let is_template =
-            |owner: &Reference| owner.api_version.starts_with("templates.gatekeeper.sh/");
-        // Gatekeeper copies this entry's conditions into each policy that it makes from a template.
-        let is_gatekeepers = |entry: &Entry| {
-            entry.name == "validation.gatekeeper.sh"
-                && self.metadata.owner_references.iter().any(is_template)
-        };
-        live.entries.iter().any(|entry| self.copies(entry) || is_gatekeepers(entry))
-    }
-
-    /// Whether it has a copy of a guard's condition that covers pods, and so does not judge those.
-    pub fn has_wide_copy(&self) -> bool {
-        self.copied_conditions().any(|text| !lifeline::leaves_out_pods(text))
-    }
-
-    /// Whether it has a copy that covers people's requests too.
-    pub fn has_copy_for_people(&self) -> bool {
-        self.copied_conditions().any(|text| !cel::is_confined(text))
-    }
-
-    fn copied_conditions(&self) -> impl Iterator<Item = &str> {
-        let copies = self.spec.match_conditions.iter().filter(|condition| is_copy(condition));
-        copies.map(|condition| condition.expression.as_str())
-    }
-}
-
-fn holds(theirs: &super::Condition, ours: &str) -> bool {
-    let bare = |text: &str| text.split_whitespace().collect::<String>();
-    bare(&theirs.expression).contains(&bare(unsigned(ours)))
-}
-
 impl ClusterRoleBinding {
     pub fn add_to(&self, evidence: &mut Evidence) {
         let account = |subject: &Reference| match &*subject.kind {
@@ -358,6 +335,19 @@ impl ClusterRoleBinding {
         };
         evidence.signs.cluster_role_bindings.insert(self.metadata.name.clone());
         evidence.bound_accounts.extend(self.subjects.iter().filter_map(account));
+    }
+}
+
+impl ClusterRole {
+    pub fn may_register_webhooks(&self) -> bool {
+        let has =
+            |list: &[String], wanted: &str| list.iter().any(|it| it == "*" || it.ends_with(wanted));
+        self.rules.iter().any(|grant| {
+            has(&grant.api_groups, "admissionregistration.k8s.io")
+                && has(&grant.resources, "webhookconfigurations")
+                && has(&grant.verbs, "create")
+                && grant.resource_names.is_empty()
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use super::installation::{Installation, while_installed};
 use super::stage::{Path, Position, Reason, Stage};
 use super::{ClientConfig, Configuration, Configurations, Entry, Key, ServiceRef};
 use crate::policy::presets::Awaited;
-use crate::policy::{Rule, Rules, cel, lifeline, waits};
+use crate::policy::{Rule, Rules, allowance, cel, lifeline, waits};
 
 /// A release that reads only format 1 would delete a lifeline, so it must leave these alone.
 pub const FORMAT: u32 = 2;
@@ -90,6 +90,9 @@ pub struct Scope {
     /// Namespaces that `rescue` made critical. A guard keeps them until the webhook has recovered.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub rescued: BTreeSet<String>,
+    /// The rules of `rescue --allow` and `--everyone`, which a guard keeps just as long.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allowed: Vec<Rule>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub starting: Starting,
     /// The only entries that it is for, where given.
@@ -219,6 +222,16 @@ impl Scope {
         self.entries.as_ref().is_none_or(|names| names.contains(&entry.name))
     }
 
+    /// Whether `rescue` has added to it.
+    pub fn is_widened(&self) -> bool {
+        !self.rescued.is_empty() || !self.allowed.is_empty()
+    }
+
+    pub fn end_rescue(&mut self) {
+        self.rescued.clear();
+        self.allowed.clear();
+    }
+
     /// It holds nothing outside the lifeline.
     pub fn is_lifeline(&self) -> bool {
         self.rules.within.is_some() && self.starting.is_empty()
@@ -274,6 +287,10 @@ impl Scope {
             Rule::for_namespaces("rescued-namespaces", self.rescued.iter().map(String::as_str));
         let mut rules = self.rules.clone();
         [own, rescued, starting].into_iter().flatten().for_each(|rule| rules.add(rule));
+        rules.list.extend(self.allowed.iter().cloned());
+        if allowance::is_everyone(&self.allowed) {
+            rules.except.clear();
+        }
         rules
     }
 }

@@ -1,6 +1,6 @@
 //! Label selectors. kube evaluates them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{self, SelectorExt};
@@ -22,6 +22,11 @@ impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.matches(labels)
     }
+}
+
+/// An item of a `namespaceSelector`'s `matchExpressions` that leaves these out.
+pub fn not_named(namespaces: &BTreeSet<String>) -> serde_json::Value {
+    serde_json::json!({"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": namespaces})
 }
 
 impl TryFrom<LabelSelector> for Selector {

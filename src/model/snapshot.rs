@@ -5,17 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::admission_policy::{AdmissionPolicy, Parameters, PolicyBinding};
 use super::annotations;
 use super::installation::Installation;
 use super::objects::{
-    AdmissionPolicy, ApiService, Crd, EndpointSlice, Event, Meta, Namespace, Node, Pod,
-    ResourceSet, Service, Workload,
+    ApiService, Crd, EndpointSlice, Event, Meta, Namespace, Node, Pod, ResourceSet, Service,
+    Workload,
 };
 use super::record::Record;
 use super::selector::Labels;
 use super::{
-    ApiserverEvidence, Configuration, Configurations, Dial, DialResult, Endpoint, Key, Object,
-    ServiceRef, Target, inline,
+    ApiserverEvidence, Configuration, Configurations, Dial, DialResult, Endpoint, FIELD_MANAGER,
+    Key, Object, ServiceRef, Target, inline,
 };
 use crate::admission::{Envelope, Operation};
 use crate::policy::installed::{Evidence, SYSTEM_NAMESPACES};
@@ -37,6 +38,12 @@ pub struct Snapshot {
     pub backends: BTreeMap<(String, String), ServiceBackend>,
     /// With their kinds.
     pub policies: Vec<(&'static str, AdmissionPolicy)>,
+    /// With their policies' kinds.
+    pub policy_bindings: Vec<(&'static str, PolicyBinding)>,
+    /// By a policy's kind and its binding's name.
+    pub parameters: BTreeMap<(&'static str, String), Parameters>,
+    /// The whole spec of each critical workload's pods, where there is a policy to judge it. By [`Workload::shown`].
+    pub pod_specs: BTreeMap<String, serde_json::Value>,
     pub api_services: Vec<ApiService>,
     /// Those with a conversion webhook.
     pub crds: Vec<Crd>,
@@ -110,6 +117,24 @@ impl Snapshot {
     /// Whether this condition asks about a guard that is known to be uninstalled.
     pub fn has_lapsed(&self, condition: &str) -> bool {
         Installation::named_in(condition).and_then(|it| self.installations.get(&it)) == Some(&false)
+    }
+
+    /// Whether no configuration has an entry of this name. Our own come and go, and do not count.
+    pub fn is_unregistered(&self, entry: &str) -> bool {
+        let mut entries = self.configurations.values().flat_map(|live| &live.entries);
+        !entry.contains(FIELD_MANAGER) && entries.all(|known| known.name != entry)
+    }
+
+    /// Each binding with its policy and that policy's kind. A policy with no binding does nothing.
+    pub fn bound_policies(
+        &self,
+    ) -> impl Iterator<Item = (&'static str, &AdmissionPolicy, &PolicyBinding)> {
+        self.policy_bindings.iter().filter_map(|(kind, binding)| {
+            let is_its = |(its_kind, policy): &&(_, AdmissionPolicy)| {
+                its_kind == kind && policy.metadata.name == binding.spec.policy_name
+            };
+            Some((*kind, &self.policies.iter().rfind(is_its)?.1, binding))
+        })
     }
 
     pub fn record(&self, original: &Key) -> Option<Record> {

@@ -32,6 +32,7 @@ pub fn merged(spec: &TwinSpec, stored: &Record, live: &Configuration) -> Result<
             let (mut next, asked) = (moved(), &spec.settings.scope);
             let scope = &mut next.settings.scope;
             (scope.rescued, scope.starting) = (asked.rescued.clone(), asked.starting.clone());
+            scope.allowed = asked.allowed.clone();
             scope.installation = asked.installation.clone();
             next
         }

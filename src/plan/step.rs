@@ -173,7 +173,7 @@ impl Current {
     pub fn new(record: Option<&Record>, now: Instant) -> Self {
         let position = record.map(|record| record.position.clone()).unwrap_or_default();
         let marked_at = position.marks.keys().map(|name| (name.clone(), now)).collect();
-        let is_widened = record.is_some_and(|record| !record.settings.scope.rescued.is_empty());
+        let is_widened = record.is_some_and(|record| record.settings.scope.is_widened());
         Self { position, is_widened, marked_at, calm_since: now, rescued_at: now }
     }
 

@@ -24,6 +24,9 @@ pub struct Preset {
     #[serde(default)]
     pub other_accounts: Vec<Pattern>,
     pub operator: Option<Operator>,
+    /// The names of the rules without which the platform's server does not start.
+    #[serde(default)]
+    pub starts_with: Vec<String>,
     pub rules: Vec<Rule>,
 }
 
@@ -53,6 +56,29 @@ pub static PLATFORMS: LazyLock<Vec<Preset>> = LazyLock::new(|| embedded(PLATFORM
 
 pub fn all() -> impl Iterator<Item = &'static Preset> {
     GENERAL.iter().chain(CNIS.iter()).chain(PLATFORMS.iter())
+}
+
+/// The one rule of `core` that is for people.
+pub const NODE_MAINTENANCE: &str = "core/node-maintenance";
+
+pub fn is_preset(rule: &Rule) -> bool {
+    rule.name.split_once('/').is_some_and(|(name, _)| all().any(|preset| preset.name == name))
+}
+
+/// Whether a platform's server exits where this rule's requests are refused.
+pub fn starts_a_platform(rule: &Rule) -> bool {
+    let Some((preset, name)) = rule.name.split_once('/') else { return false };
+    let mut platforms = PLATFORMS.iter().filter(|platform| platform.name == preset);
+    platforms.any(|platform| platform.starts_with.iter().any(|needed| needed == name))
+}
+
+impl Preset {
+    /// Its rules, each named `preset/rule`.
+    pub fn named_rules(&self) -> impl Iterator<Item = Rule> {
+        let named =
+            |rule: &Rule| Rule { name: format!("{}/{}", self.name, rule.name), ..rule.clone() };
+        self.rules.iter().map(named)
+    }
 }
 
 /// The presets, with the reason for each rule.

@@ -66,11 +66,14 @@ impl Installed {
         found.flat_map(|platform| &platform.reserves).any(|names| names.matches(namespace))
     }
 
-    /// `rule`, without the namespaces and accounts that a tenant could step into.
-    pub(super) fn narrowed(&self, rule: &Rule) -> Option<Rule> {
+    /// Its rules, without the namespaces and accounts that a tenant could step into.
+    pub(super) fn narrowed(&self, preset: &Preset) -> impl Iterator<Item = Rule> {
+        preset.named_rules().filter_map(|rule| self.narrowed_rule(rule))
+    }
+
+    fn narrowed_rule(&self, mut rule: Rule) -> Option<Rule> {
         let is_safe =
             |namespace: Option<&str>| namespace.is_none_or(|name| self.namespaces.contains(name));
-        let mut rule = rule.clone();
         if let Some(list) = &mut rule.namespaces {
             *list = list.keep(|name| is_safe(unless_built_in(name.as_str())))?;
         }

@@ -2,6 +2,7 @@
 //!
 //! No person's request is among them, and none in a tenant's namespace.
 
+use super::builtin::{NODE_MAINTENANCE, starts_a_platform};
 use super::installed::SYSTEM_NAMESPACES;
 use super::presets;
 use super::{Installed, Pattern, Patterns, Policy, Rule, Rules, cel};
@@ -115,9 +116,14 @@ fn by_controllers(name: &str, namespaces: Patterns, resources: &[&str]) -> Rule 
     }
 }
 
-/// A rule with no resources is the apiserver's or a CNI's, and all of it is needed.
+/// A rule with no resources is the apiserver's or a CNI's. All of that is needed, as is all of a platform's start.
 fn for_a_cold_start(rule: Rule) -> Option<Rule> {
-    let Some(resources) = &rule.resources else { return Some(rule) };
+    if rule.name == NODE_MAINTENANCE {
+        return None;
+    }
+    let (Some(resources), false) = (&rule.resources, starts_a_platform(&rule)) else {
+        return Some(rule);
+    };
     let is_needed = |resource: &Pattern| {
         resource.as_str().split('/').next().is_some_and(|whole| NODE_START.contains(&whole))
     };

@@ -1,5 +1,6 @@
 //! Which requests are critical, and what becomes of each request. No I/O.
 
+pub mod allowance;
 pub mod builtin;
 pub mod cel;
 pub mod decision;

@@ -2,6 +2,7 @@
 # In a cluster, `platforms` stands for those with any match under `detect`: a part of the server's
 # version, an API group, or a ClusterRoleBinding. No tenant can write these. A namespace counts only
 # where the platform reserves its name, or a ClusterRoleBinding names one of these accounts in it.
+# `startsWith` lists the rules without which the platform's server exits as it starts.
 
 - name: eks
   # Binding. Source: awsdocs/amazon-eks-user-guide latest/ug/troubleshooting/troubleshooting.adoc
@@ -124,6 +125,11 @@
         - openshift-dns-operator
         # Source: openshift/csi-operator README.md
         - openshift-cluster-csi-drivers
+        # MicroShift stops its start if it cannot apply its router and its volume driver.
+        # Source: openshift/microshift pkg/components/components.go, assets/components/openshift-router/namespace.yaml
+        - openshift-ingress
+        # Source: openshift/microshift assets/components/lvms/topolvm-openshift-storage_namespace.yaml
+        - openshift-storage
     # A joining kubelet asks for its certificate.
     # Source: openshift/machine-config-operator manifests/machineconfigserver/csr-bootstrap-role-binding.yaml
     - name: node-certificates
@@ -175,6 +181,7 @@
   # Version. Source: k3s-io/k3s scripts/version.sh
   # Binding. Source: k3s-io/k3s manifests/ccm.yaml
   detect: {versions: ["+k3s"], clusterRoleBindings: [k3s-cloud-controller-manager]}
+  startsWith: [load-balancer, supervisor]
   rules:
     # New nodes must lose their start taint. Source: k3s-io/k3s manifests/ccm.yaml
     - name: cloud-controller
@@ -206,6 +213,7 @@
   # Version. Source: rancher/rke2 README.md
   # Bindings. Source: rancher/rke2 pkg/rke2/clusterrole_bootstrap.go
   detect: {versions: ["+rke2"], clusterRoleBindings: [rke2-cloud-controller-manager, "system:rke2-controller"]}
+  startsWith: [load-balancer, supervisor, default-account, system-namespaces, network-policies]
   rules:
     # New nodes must lose their start taint. Source: rancher/rke2 pkg/rke2/clusterrole_bootstrap.go
     - name: cloud-controller
@@ -236,6 +244,17 @@
       users: ["system:rke2-supervisor"]
       resources: [serviceaccounts]
       operations: [UPDATE]
+    # With that profile it also gives its namespaces network policies and annotates them, or stops.
+    # Source: rancher/rke2 pkg/rke2/np.go
+    - name: system-namespaces
+      users: ["system:rke2-supervisor"]
+      resources: [namespaces]
+      operations: [UPDATE]
+    # Source: rancher/rke2 pkg/rke2/np.go
+    - name: network-policies
+      namespaces: [default, kube-public, kube-system]
+      users: ["system:rke2-supervisor"]
+      resources: [networkpolicies.networking.k8s.io]
 
 - name: karpenter
   # Source: aws/karpenter-provider-aws charts/karpenter/templates/clusterrole-core.yaml

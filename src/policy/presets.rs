@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::builtin::{self, CNIS, GENERAL, PLATFORMS, Preset};
+use super::builtin::{self, CNIS, GENERAL, NODE_MAINTENANCE, PLATFORMS, Preset};
 use super::{Installed, Pattern, Patterns, Rule, Rules};
 
 /// The `critical` section of a config file.
@@ -83,24 +83,23 @@ impl Critical {
         self.names("cni") || self.names("platforms")
     }
 
-    /// A preset that is named by itself is taken at the user's word. The others need evidence.
+    /// A CNI or platform that is named by itself is taken at the user's word. All else needs evidence.
     pub(super) fn preset_rules(&self, installed: &Installed) -> Vec<Rule> {
         let is_found = |platform: &Preset| installed.platforms.contains(&platform.name);
-        let presets = (GENERAL.iter().map(|preset| (preset, false)))
-            .chain(CNIS.iter().map(|cni| (cni, self.names("cni"))))
-            .chain(PLATFORMS.iter().map(|it| (it, self.names("platforms") && is_found(it))));
         let mut list = Vec::new();
-        for (preset, is_implied) in presets {
-            let named = |rule: &Rule| Rule {
-                name: format!("{}/{}", preset.name, rule.name),
-                ..rule.clone()
-            };
+        for preset in GENERAL.iter().filter(|preset| self.names(&preset.name)) {
+            list.extend(installed.narrowed(preset));
+        }
+        let cnis = CNIS.iter().map(|cni| (cni, self.names("cni")));
+        let platforms = PLATFORMS.iter().map(|it| (it, self.names("platforms") && is_found(it)));
+        for (preset, is_implied) in cnis.chain(platforms) {
             if self.names(&preset.name) {
-                list.extend(preset.rules.iter().map(named));
+                list.extend(preset.named_rules());
             } else if is_implied {
-                list.extend(preset.rules.iter().filter_map(|it| installed.narrowed(&named(it))));
+                list.extend(installed.narrowed(preset));
             }
         }
+        list.retain(|rule| self.people || rule.name != NODE_MAINTENANCE);
         list
     }
 

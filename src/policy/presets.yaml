@@ -82,3 +82,29 @@
     - name: role-aggregation
       users: ["system:serviceaccount:kube-system:clusterrole-aggregation-controller"]
       resources: [clusterroles.rbac.authorization.k8s.io]
+
+    # A broken node must be cordoned and removed. No rule can tell a cordon from another update of a node.
+    - name: node-maintenance
+      groups: &administrators ["system:masters", "kubeadm:cluster-admins", "system:cluster-admins"]
+      resources: [nodes]
+      operations: [UPDATE, DELETE]
+
+# Not a default: while a webhook on pods is down, an evicted tenant's pod cannot be replaced.
+- name: drain
+  rules:
+    - name: administrators
+      groups: *administrators
+      resources: [pods/eviction]
+    # The autoscalers' usual accounts, and the users with which platforms replace nodes.
+    - name: autoscalers
+      users:
+        - system:serviceaccount:kube-system:cluster-autoscaler*
+        - system:serviceaccount:kube-system:karpenter
+        - system:serviceaccount:kube-system:karpenter-sa
+        - system:serviceaccount:karpenter:karpenter
+        - system:serviceaccount:openshift-machine-config-operator:machine-config-controller
+        - system:serviceaccount:openshift-machine-api:machine-api-controllers
+        - system:cluster-autoscaler
+        - eks:node-manager
+        - aksService
+      resources: [pods/eviction]

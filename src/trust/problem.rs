@@ -84,6 +84,18 @@ pub enum Role {
 }
 
 impl Problem {
+    /// Whether the right CA in the bundle could be the whole cure.
+    pub fn lacks_ca(&self) -> bool {
+        matches!(
+            self,
+            Self::EmptyBundle
+                | Self::DamagedBundle { .. }
+                | Self::SameNameOtherKey(_)
+                | Self::UnknownIssuer { .. }
+                | Self::MissingIntermediate { .. }
+        )
+    }
+
     /// Stable, for programs.
     pub fn code(&self) -> &'static str {
         self.into()

@@ -111,7 +111,7 @@ subjects:
 
 {{- define "webhook-guard.wakeRules" -}}
 - apiGroups: [""]
-  resources: [namespaces]
+  resources: [namespaces, pods]
   verbs: [list]
 - apiGroups: [apps]
   resources: [daemonsets, replicasets]

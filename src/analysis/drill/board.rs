@@ -1,6 +1,6 @@
 //! The units against the entries that gate them, and the play of a cold start.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::guard::Guard;
 use super::units::{Role, Unit};
@@ -20,6 +20,8 @@ pub struct Board<'a> {
     /// For each unit and each of its writes, the gates that are called and may be dead.
     calls: Vec<Vec<Vec<usize>>>,
     needs: Vec<Vec<usize>>,
+    /// The units that an admission policy keeps down, each with the reason.
+    pub held: BTreeMap<usize, String>,
 }
 
 /// An entry may have two: one for all that it blocks, and one for what it blocks only until the guard is up.
@@ -108,7 +110,13 @@ impl<'a> Board<'a> {
         let needs = |unit: &Unit| {
             (0..units.len()).filter(|at| unit.needs.contains(&units[*at].role)).collect()
         };
-        Self { units, gates, calls, needs: units.iter().map(needs).collect() }
+        Self {
+            units,
+            gates,
+            calls,
+            needs: units.iter().map(needs).collect(),
+            held: BTreeMap::new(),
+        }
     }
 
     /// The pods of a webhook that stays alive need no start.
@@ -127,7 +135,8 @@ impl<'a> Board<'a> {
             let is_free = |at: &usize| {
                 let mut writes = self.units[*at].writes.iter().zip(&self.calls[*at]);
                 freed.contains(at)
-                    || !writes.any(|(write, calls)| self.refuses(write, calls, &dead))
+                    || !self.held.contains_key(at)
+                        && !writes.any(|(write, calls)| self.refuses(write, calls, &dead))
             };
             let round = Vec::from_iter(self.frontier(state).filter(is_free));
             if round.is_empty() {

@@ -5,26 +5,26 @@
 
 pub(super) mod board;
 mod change;
-mod conditions;
 pub(super) mod deadlocks;
 pub(super) mod guard;
 pub(super) mod units;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use serde::Serialize;
 
 use self::board::{Board, State, stuck};
 pub use self::change::Change;
-use self::conditions::Conditions;
 use self::deadlocks::deadlocks;
 use self::guard::Guard;
 pub use self::units::Subject;
 use self::units::{Role, Unit};
+use super::conditions::Conditions;
 use super::hook::Hook;
+use super::policies::Policies;
 use super::start::Write;
-use super::{Context, Criteria};
+use super::{Context, Criteria, Finding, maintenance};
 use crate::model::annotations::Canary;
 use crate::model::coverage::Coverage;
 use crate::model::{Gap, Snapshot, Unchecked};
@@ -42,7 +42,10 @@ pub struct Drill {
     pub stuck: Vec<Stuck>,
     /// Each link ends where the next starts, and the last where the first does.
     pub cycles: Vec<Vec<Link>>,
+    /// What frees all that webhooks block.
     pub change: Option<Change>,
+    /// As `doctor` has them: admission policies that block a start, and webhooks that would stop drains or scheduling.
+    pub findings: Vec<Finding>,
     /// Conditions that were taken to match.
     pub undecided: BTreeSet<String>,
     /// It would recover if none of those did.
@@ -93,6 +96,11 @@ pub fn drill(
             namespace.or(home.as_deref()).unwrap_or("kube-system"),
         );
     }
+    let mut policies = Policies::new(&context);
+    units::add_rules(&mut units, &context, |write| {
+        write.request.is_from_a_rule && context.hooks.iter().any(|hook| hook.meets(snapshot, write))
+            || policies.refusal(&write.clone().guessed(), None).is_some()
+    });
     // Entries that share a Service share its pods, and so die together.
     let named = Vec::from_iter(context.hooks.iter().filter(|it| names.contains(&it.object.name)));
     let starts_dead = |hook: &Hook| {
@@ -121,13 +129,29 @@ pub fn drill(
         };
         let board = Board::new(&context, &units, &guard, starts_dead, is_called);
         let mut state = board.start();
-        let rounds = board.play(&mut state, &[]);
-        (board, state, rounds, !undecided.is_empty())
+        board.play(&mut state, &[]);
+        (board, state, !undecided.is_empty())
     };
-    let (board, state, rounds, has_doubts) = board_where(true);
+    let (mut board, state, has_doubts) = board_where(true);
+    let is_blocked = stuck(&state).next().is_some();
+    let change = is_blocked.then(|| change::smallest(&context, &board, &guard, &state));
+    let is_moot = is_blocked && has_doubts && stuck(&board_where(false).1).next().is_none();
+
+    // No change to a webhook or a guard gets anything past a policy, so policies join the play only now.
+    board.held = held_by_policies(snapshot, &mut policies, &units);
+    let mut state = board.start();
+    let rounds = board.play(&mut state, &[]);
     let is_stuck = stuck(&state).next().is_some();
-    let hinges_on_undecided =
-        is_stuck && has_doubts && stuck(&board_where(false).1).next().is_none();
+    let hinges_on_undecided = is_moot && board.held.is_empty();
+    let mut findings = policies.findings();
+    let mut warnings = maintenance::blocked_in_an_outage(&context);
+    warnings.retain(|finding| names.is_empty() || names.contains(&finding.object.name));
+    findings.extend(warnings);
+    let mut assumed = assumptions(snapshot, &board, &guard, &state);
+    let admits = |(policy, write)| {
+        format!("{policy} admits {write}, though its expressions read more than is known")
+    };
+    assumed.extend(policies.undecided().into_iter().map(admits));
 
     let subjects =
         |round: Vec<usize>| round.into_iter().map(|at| units[at].subject.clone()).collect();
@@ -141,13 +165,27 @@ pub fn drill(
         order: rounds.into_iter().map(subjects).collect(),
         stuck: stuck(&state).map(|at| explain(&board, &state, &dead_at_last, at)).collect(),
         cycles: cycles(&board, &state),
-        change: is_stuck.then(|| change::smallest(&context, &board, &guard, &state)),
-        assumed: assumptions(snapshot, &board, &guard, &state),
+        change,
+        findings,
+        assumed,
         links: stuck(&start).flat_map(|at| links(&board, &start, &dead_at_first, at)).collect(),
         undecided,
         hinges_on_undecided,
         unchecked,
     }
+}
+
+fn held_by_policies(
+    snapshot: &Snapshot,
+    policies: &mut Policies<'_>,
+    units: &[Unit],
+) -> BTreeMap<usize, String> {
+    let refusal = |(at, unit): (usize, &Unit)| {
+        // The first write of a workload makes its pod.
+        let mut workload = unit.workload.map(|at| &snapshot.workloads[at]);
+        Some((at, unit.writes.iter().find_map(|write| policies.refusal(write, workload.take()))?))
+    };
+    units.iter().enumerate().filter_map(refusal).collect()
 }
 
 fn explain(board: &Board<'_>, state: &State, dead: &[bool], unit: usize) -> Stuck {
@@ -164,6 +202,7 @@ fn explain(board: &Board<'_>, state: &State, dead: &[bool], unit: usize) -> Stuc
         }
     };
     let mut reasons = Vec::from_iter(board.blocks(unit, dead).iter().map(reason).unique());
+    reasons.extend(board.held.get(&unit).cloned());
     let missing =
         Vec::from_iter(board.missing(state, unit).map(|at| board.units[at].subject.to_string()));
     reasons.extend((!missing.is_empty()).then(|| format!("it needs {}", first_few(missing, 4))));

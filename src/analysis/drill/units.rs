@@ -7,6 +7,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use crate::analysis::hook::Hook;
+use crate::analysis::requests::{self, Request};
 use crate::analysis::start::{self, Write};
 use crate::analysis::{Context, agents};
 use crate::model::objects::{Pod, Taint, Workload};
@@ -80,6 +81,27 @@ pub fn all(context: &Context<'_>) -> Vec<Unit> {
     }
     units.sort_by(|a, b| (a.role, &a.subject).cmp(&(b.role, &b.subject)));
     units
+}
+
+/// Adds the start of each platform's server, and the requests that only a rule names.
+/// `is_in_the_way` leaves out those that nothing would be asked about.
+pub fn add_rules(
+    units: &mut Vec<Unit>,
+    context: &Context<'_>,
+    mut is_in_the_way: impl FnMut(&Write) -> bool,
+) {
+    let mut unit = |subject, role, requests: Vec<Request>| {
+        let writes =
+            Vec::from_iter(requests.into_iter().map(Write::from).filter(|it| is_in_the_way(it)));
+        (!writes.is_empty()).then(|| Unit::new(subject, role, writes))
+    };
+    for (platform, requests) in requests::starts_of_platforms(&context.rules) {
+        units.splice(
+            ..0,
+            unit(Subject::new("Platform", "", platform), Role::ControlPlane, requests),
+        );
+    }
+    units.extend(unit(Subject::new("Rule", "", "*"), Role::Other, context.requests.clone()));
 }
 
 /// Gives the guard's workload its role, or adds a stand-in that is like the chart's.
@@ -235,6 +257,8 @@ impl fmt::Display for Subject {
         match (&*self.kind, &*self.namespace, &self.name) {
             ("Lease", ..) => f.write_str("the control plane's elections"),
             ("Node", ..) => f.write_str("new nodes"),
+            ("Platform", _, name) => write!(f, "the start of {name}'s server"),
+            ("Rule", ..) => f.write_str("other critical requests"),
             ("Service", namespace, name) => write!(f, "the pods of Service {namespace}/{name}"),
             (kind, "", name) => write!(f, "{kind} {name}"),
             (kind, namespace, name) => write!(f, "{kind} {namespace}/{name}"),

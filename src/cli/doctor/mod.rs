@@ -12,11 +12,11 @@ use strum::VariantNames;
 use super::fleet::{Checked, Fleet};
 use super::output::{Format, read_config, say, say_json, show_progress};
 use super::{Outcome, files};
-use crate::analysis::{Code, Report, Severity};
+use crate::analysis::{Code, Criteria, Report, Severity, exemptions};
 use crate::config::Span;
 use crate::k8s::Access;
-use crate::k8s::snapshot::{Progress, Purpose};
-use crate::model::Snapshot;
+use crate::k8s::snapshot::{self, Progress, Purpose};
+use crate::model::{Gap, Snapshot};
 use crate::operations::doctor::{self, Options, Via};
 
 /// Find what will deadlock a cluster, and print the cure (exit 0 no errors, 1 errors found)
@@ -38,7 +38,7 @@ pub struct Args {
     ignore: Vec<(Code, String)>,
     /// The form of the output
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-    output: Format,
+    output: Output,
     /// Use this config's rules instead of the default presets
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -62,11 +62,24 @@ enum Threshold {
     Never,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Output {
+    Text,
+    Json,
+    /// The selectors that make the cluster safe with no guard, for kustomize or kubectl
+    Patch,
+}
+
+const PATCH_NOTE: &str = "\
+# What this exempts skips each webhook always, also while that works. Exempt no namespace in which tenants write.
+# List it under `patches` in a kustomization, or use: kubectl apply --server-side --force-conflicts -f FILE";
+
 const EXAMPLES: &str = "\
 Examples:
   webhook-guard doctor
   webhook-guard doctor -o json --fail-on warning
   webhook-guard doctor --all-contexts
+  webhook-guard doctor -o patch > exemptions.yaml
   helm template ./chart | webhook-guard doctor -f -";
 
 pub async fn run(args: Args) -> Outcome {
@@ -80,20 +93,25 @@ pub async fn run(args: Args) -> Outcome {
         doctor::check_cluster(access, &criteria(access), &options).await
     };
     let access = &args.fleet.access;
+    let format = match args.output {
+        Output::Text => Format::Text,
+        Output::Json => Format::Json,
+        Output::Patch => return args.print_patches(&criteria(access)).await,
+    };
     let report = if !args.filename.is_empty() {
         let snapshot = Snapshot::from_files(files::read(&args.filename), Timestamp::now());
         doctor::check(&snapshot, &criteria(access))
     } else if args.fleet.is_several() {
         return args
             .fleet
-            .run(args.output, async |access| Ok(args.judge(check(access, &|_| {}).await?)));
+            .run(format, async |access| Ok(args.judge(check(access, &|_| {}).await?)));
     } else {
         let checked = check(access, &show_progress).await;
         show_progress("");
         checked?
     };
     let report = args.accepting(report);
-    match args.output {
+    match format {
         Format::Json => say_json(&report)?,
         Format::Text => say(&text::report(&report)),
     }
@@ -104,6 +122,27 @@ pub async fn run(args: Args) -> Outcome {
 }
 
 impl Args {
+    /// A patch from a partial look would claim too much, so then there is none.
+    async fn print_patches(&self, criteria: &Criteria) -> Outcome {
+        let snapshot = if !self.filename.is_empty() {
+            Snapshot::from_files(files::read(&self.filename), Timestamp::now())
+        } else if self.fleet.is_several() {
+            return Err("-o patch is for one cluster; give one --context".into());
+        } else {
+            let client = self.fleet.access.connect().await?;
+            snapshot::load(&client, &criteria.policy, Purpose::Doctor, &|_| {}).await?
+        };
+        if let Some(gap) = snapshot.unchecked.iter().find(|gap| gap.reason == Gap::Unreadable) {
+            return Err(format!("{}: {}", gap.what, gap.why).into());
+        }
+        let patches = exemptions::patches(&snapshot, criteria);
+        say(if patches.is_empty() { "# No webhook needs a patch." } else { PATCH_NOTE });
+        for patch in patches {
+            say(&format!("---\n{}", serde_saphyr::to_string(&patch)?.trim_end()));
+        }
+        Ok(true)
+    }
+
     fn accepting(&self, mut report: Report) -> Report {
         report.ignore(&self.ignore);
         report

@@ -24,7 +24,7 @@ pub fn report(report: &Report) -> String {
     blocks.join("\n\n")
 }
 
-fn block(siblings: &[Finding]) -> String {
+pub fn block(siblings: &[Finding]) -> String {
     let Some(first) = siblings.first() else { return String::new() };
     let shown = |object: &Object| format!("{} {}", object.kind, object.name);
     let severity = first.severity.as_ref().to_uppercase();

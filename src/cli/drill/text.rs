@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use crate::analysis::drill::{Change, Drill, Link};
 use crate::analysis::values::HOW_TO_APPLY;
-use crate::cli::doctor::text::could_not_check;
+use crate::cli::doctor::text::{block, could_not_check};
 use crate::cli::output::{labelled, wrap};
 use crate::text::{first_few, printable};
 
@@ -33,6 +33,7 @@ pub fn drill(drill: &Drill) -> String {
         drill.stuck.iter().map(|it| (it.subject.to_string(), it.reasons.clone())),
     ));
     blocks.extend(drill.change.as_ref().map(change));
+    blocks.extend(drill.findings.chunks(1).map(block));
     blocks.extend(list("Undecided, and taken to match:", drill.undecided.iter()));
     blocks.extend(list("Assumed:", drill.assumed.iter()));
     blocks.extend(could_not_check(&drill.unchecked));

@@ -3,6 +3,7 @@
 use itertools::Itertools;
 use jiff::Timestamp;
 
+use crate::audit::record::Asked;
 use crate::audit::report::{Gap, Incident, Made, Report, Totals, UNSAVED};
 use crate::audit::{Class, Entry};
 use crate::cli::bypasses::{recheck, verdict, webhook};
@@ -107,6 +108,10 @@ fn gap(gap: &Gap) -> Vec<Block> {
         Block::Heading(format!("No record {}", span(gap.from, gap.to))),
         Block::Paragraph(format!("Cause: {}.", gap.why)),
     ];
+    let asked = |Asked { by, flags }: &Asked| {
+        format!("Asked for by {by}: rescue {flags}").trim_end().to_owned()
+    };
+    blocks.extend(gap.asked.iter().map(asked).map(Block::Paragraph));
     blocks.extend(table(
         &["MADE MEANWHILE", "NAMESPACE", "NAME", "CREATED", "RECHECK"],
         gap.objects.iter().map(row).collect(),

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::Outcome;
-use super::home::{self, Found, Which};
+use super::home::Which;
 use super::output::{complain, say, say_json, show_progress};
 use crate::audit::record::{Record, earlier};
 use crate::audit::report::Report;
@@ -16,6 +16,7 @@ use crate::audit::store;
 use crate::clock;
 use crate::config::Span;
 use crate::k8s::{Access, list_configurations};
+use crate::operations::home::{self, Found};
 use crate::operations::report::{Rechecker, gaps};
 
 /// List each outage, what got in during it, by whom, and what the webhook makes of it now

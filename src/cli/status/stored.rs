@@ -12,10 +12,11 @@ use crate::admin::replicas::{Replica, disagreements};
 use crate::audit::record::{Heartbeat, Record, is_silent};
 use crate::audit::{Listing, report};
 use crate::cli::Outcome;
-use crate::cli::home::{self, Found, Which};
+use crate::cli::home::Which;
 use crate::cli::output::{Format, labelled, say, say_json, titled};
 use crate::clock;
 use crate::k8s::Access;
+use crate::operations::home::{self, Found};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -135,7 +135,7 @@ impl Case<'_> {
         spec.position = next.position;
         spec.settings.lifeline.is_copied = facts.is_copied;
         if next.ends_rescue {
-            spec.settings.scope.rescued.clear();
+            spec.settings.scope.end_rescue();
         }
 
         let hold = self.hold(&facts, stage);

@@ -42,6 +42,10 @@ pub fn protection(
         let warning =
             |it| format!("`rescue` made the namespace {it} critical, until the webhook recovers");
         it.warnings.extend(rescued.map(warning));
+        let allowed = record.iter().flat_map(|it| &it.settings.scope.allowed);
+        let warning =
+            |name| format!("`rescue` also lets through {name}, until the webhook recovers");
+        it.warnings.extend(allowed.map(|rule| &rule.name).unique().map(warning));
         if it.state == State::Refused && is_conditioned && record.is_none() {
             it.warnings.push(format!(
                 "it has the condition and no twin, so critical requests can skip it even while it is healthy; list it under `protect`, or run `webhook-guard release {}`",

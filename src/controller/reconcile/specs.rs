@@ -63,6 +63,7 @@ pub fn of(
                 .get(key)
                 .map(|record| rescued(record, original, &scope))
                 .unwrap_or_default();
+            scope.allowed = stored.map(|stored| stored.allowed.clone()).unwrap_or_default();
             scope.starting = survey
                 .rings
                 .starting(original, &coverage, &bound, |it| inputs.services.has_no_pod(it));

@@ -16,6 +16,7 @@ use crate::k8s::write::{Effect, apply};
 use crate::k8s::{ApiError, list_configurations};
 use crate::model::annotations::{self, CANARY, Canary, RECORD};
 use crate::model::record::Record;
+use crate::model::twin_entry::original_name;
 use crate::model::{Configuration, Configurations, Key, conditions, inline};
 use crate::plan::{self, Desired, Intent, MAX_ROUNDS, Planned, State, Write};
 use crate::text::{nearest, printable};
@@ -155,6 +156,16 @@ impl Session {
         Ok(())
     }
 
+    /// The configurations with an entry of this name, which is all that the apiserver's errors show.
+    pub fn holders_of_entry(&self, entry: &str) -> BTreeSet<String> {
+        let has_it =
+            |live: &&Configuration| live.entries.iter().any(|it| it.name == original_name(entry));
+        annotations::originals(&self.cluster)
+            .filter(has_it)
+            .map(|live| live.key.name.clone())
+            .collect()
+    }
+
     pub fn record(&self, key: &Key) -> Option<Record> {
         Record::of(&self.cluster, key)
     }
@@ -175,6 +186,8 @@ impl Session {
             }
             for write in writes {
                 match apply(&self.client, &write, effect).await {
+                    // A real run would try again.
+                    Err(ApiError::Conflict(_)) if self.is_dry_run => made.push(write),
                     Err(ApiError::Conflict(_) | ApiError::NotFound(_)) => {}
                     result => made.push(result.map(|()| write)?),
                 }
@@ -185,8 +198,7 @@ impl Session {
                 self.cluster = list_configurations(&self.client).await?
             }
         }
-        Err(ApiError::Conflict("the guard's objects keep changing; stop the guards first".into())
-            .into())
+        Err(ApiError::Conflict("the guard's objects keep changing; run this again".into()).into())
     }
 
     fn unknown(&self, name: &str) -> Error {

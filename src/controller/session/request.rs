@@ -19,6 +19,7 @@ use crate::model::standby::Shared;
 use crate::model::{Configuration, Key, inline};
 use crate::plan::{self, Actor, Current, Desired, Facts, Intent, Skip, TwinSpec};
 use crate::policy::Installed;
+use crate::policy::allowance::Allowance;
 use crate::policy::presets::Critical;
 
 pub struct Request<'a> {
@@ -33,6 +34,7 @@ pub enum Wish<'a> {
     Rescue {
         /// More namespaces to make critical.
         also: &'a BTreeSet<String>,
+        allowances: &'a [Allowance],
         despite_denials: bool,
         /// Under `--broken`, which names nobody and so opens no namespace: each one's `Scope::starting`.
         starting: Option<&'a BTreeMap<Key, Starting>>,
@@ -107,7 +109,7 @@ impl Session {
                     }
                     spec
                 }
-                (Wish::Rescue { also, despite_denials, starting }, stored) => {
+                (Wish::Rescue { also, allowances, despite_denials, starting }, stored) => {
                     let actor = Actor::Rescue { despite_denials: *despite_denials };
                     let position = step(stored.as_ref(), actor);
                     let is_guards =
@@ -132,6 +134,11 @@ impl Session {
                         None => scope.own_namespace = true,
                     }
                     widen(scope, &(&peers | also));
+                    for rule in allowances.iter().flat_map(|it| it.rules(&basis.installed)) {
+                        if !scope.allowed.contains(&rule) {
+                            scope.allowed.push(rule);
+                        }
+                    }
                     // A rescue must hold after its guard is uninstalled.
                     scope.installation = None;
                     let lifeline = Lifeline {
@@ -182,7 +189,7 @@ impl Session {
             let position = step(Some(&record), Actor::UndoRescue);
             let mut spec =
                 TwinSpec { made_by: Maker::Rescue, ..TwinSpec::moving(record, position) };
-            spec.settings.scope.rescued.clear();
+            spec.settings.scope.end_rescue();
             Some((key, Intent::Protect(Arc::new(spec))))
         };
         Desired {
@@ -206,6 +213,7 @@ impl Session {
             // What an owner ships must hold for whatever rules it gives the entry later.
             per_entry: false,
             starting: BTreeMap::new(),
+            allowed: Vec::new(),
             awaited: None,
             is_detected: false,
             installation: Shared::all(&self.cluster).next().and_then(|shared| shared.installation),

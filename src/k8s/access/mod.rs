@@ -70,6 +70,18 @@ impl Access {
             .collect())
     }
 
+    /// Who this is, by the flags and the kubeconfig alone.
+    pub fn claimed_user(&self) -> Option<String> {
+        if let Some(user) = &self.as_user {
+            return Some(user.clone());
+        }
+        let file = kubeconfig::read(self.kubeconfig.as_deref()).ok()?;
+        let name = self.contexts.first().or(file.current_context.as_ref())?;
+        let context =
+            file.contexts.iter().find(|context| context.name == *name)?.context.as_ref()?;
+        Some(format!("the kubeconfig's user {}", context.user.as_ref()?))
+    }
+
     pub fn with_context(&self, context: &str) -> Self {
         Self { contexts: vec![context.into()], server: Arc::default(), ..self.clone() }
     }

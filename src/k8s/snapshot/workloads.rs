@@ -1,13 +1,15 @@
 //! The workloads that a cluster heals with, and what their pods need.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, stream};
 
 use super::{Loader, POD, Purpose, READS_AT_ONCE, each, page};
 use crate::k8s::ApiError;
+use crate::k8s::workloads::PodCounts;
 use crate::model::Snapshot;
-use crate::model::objects::{Event, Workload};
+use crate::model::objects::{Event, Pod, Workload};
 use crate::policy::Policy;
 use crate::text::excerpt;
 
@@ -34,6 +36,18 @@ impl Loader<'_> {
                 workloads.extend(
                     self.noted(&format!("{kind}s in {namespace}"), listed).unwrap_or_default(),
                 );
+            }
+            if !workloads.is_empty() {
+                let counting = RefCell::new(PodCounts::new(&workloads));
+                let count = |pod: Pod| -> Option<()> {
+                    counting.borrow_mut().add(&pod);
+                    None
+                };
+                let listed = self.pages(POD, &namespace, page(), count).await;
+                if self.noted(&format!("pods in {namespace}"), listed).is_some() {
+                    let counts = counting.into_inner().counts;
+                    workloads.iter_mut().zip(counts).for_each(|(it, pods)| it.correct_status(pods));
+                }
             }
             let (mut events, mut pods) = (None, None);
             if !is_drill && workloads.iter().any(Workload::lacks_pods) {

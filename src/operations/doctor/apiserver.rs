@@ -44,9 +44,6 @@ impl Watch {
         };
         let mut targets = snapshot.call_targets();
         targets.retain(|it| matches!(it.role, Role::Admission | Role::Conversion) && !is_down(it));
-        if targets.is_empty() {
-            return;
-        }
         let services = targets
             .iter()
             .filter_map(|it| it.config.service.as_ref())
@@ -71,23 +68,32 @@ impl Watch {
 
         let counting = async {
             let first = self.first?;
-            if first.failed.keys().any(|(_, name)| targets.iter().any(|it| it.entry == *name)) {
+            let is_open = |name: &str| {
+                targets.iter().any(|it| it.entry == name) || snapshot.is_unregistered(name)
+            };
+            if first.failed.keys().any(|(_, name)| is_open(name)) {
                 (options.progress)("watching the apiserver's calls");
                 sleep_until(self.since + WINDOW).await;
             }
-            Ok(scrape(client).await?.calls(&first))
+            let last = scrape(client).await?;
+            Ok((last.calls(&first), last.policy_denials))
         };
+        let counted = counting.await;
         let unread = |error: ApiError| {
             let why = why_unread(&error, READER_RBAC);
             snapshot.unchecked.push(Unchecked::new(
                 Gap::NotSeen,
-                "the apiserver's metrics of its calls to webhooks",
+                "the apiserver's metrics of webhooks and admission policies",
                 why,
             ));
         };
-        let calls = counting.await.map_err(unread).unwrap_or_default();
-        snapshot.apiserver =
-            Some(ApiserverEvidence { calls, proxied: proxied.collect(), shares_path });
+        let (calls, policy_denials) = counted.map_err(unread).unwrap_or_default();
+        snapshot.apiserver = Some(ApiserverEvidence {
+            calls,
+            policy_denials,
+            proxied: proxied.collect(),
+            shares_path,
+        });
     }
 }
 

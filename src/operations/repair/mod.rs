@@ -9,6 +9,7 @@ use std::time::Duration;
 use kube::Client;
 
 use super::doctor::{self, Dialer, Options, Via};
+use super::{Tell, wake};
 use crate::analysis::Criteria;
 use crate::analysis::repair::{self, Addition, Plan, SecretName};
 use crate::config::Doctor;
@@ -141,6 +142,14 @@ impl Repair {
             was_called,
             rescued: originals.into_iter().map(|it| it.key).find(is_rescued),
         })
+    }
+
+    /// Call this once the webhook works again.
+    pub async fn wake_workloads(&self, tell: Tell<'_>) -> Result<(), Error> {
+        let callers = repair::callers(&self.look().await?, &self.name).into_iter().flatten();
+        let names = callers.map(|caller| caller.object.name).collect();
+        wake::held_up(&self.client, &self.criteria, &names, tell).await;
+        Ok(())
     }
 
     async fn look(&self) -> Result<Snapshot, Error> {

@@ -15,7 +15,7 @@ use crate::model::annotations;
 use crate::model::coverage::Coverage;
 use crate::model::matching::Matcher;
 use crate::model::record::{Mode, Record};
-use crate::policy::{Installed, Rules};
+use crate::policy::{Installed, Patterns, Rules};
 
 /// What can run code or grant rights. They are listed beside the kinds that an entry names.
 const NAMESPACED: [&str; 11] = [
@@ -31,6 +31,7 @@ const NAMESPACED: [&str; 11] = [
     "roles.rbac.authorization.k8s.io",
     "rolebindings.rbac.authorization.k8s.io",
 ];
+const CREATOR: &str = "system:serviceaccount:kube-system:daemon-set-controller";
 const AT_ONCE: usize = 8;
 
 pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut [Gap]) {
@@ -124,6 +125,12 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
                 |it| it.settings.scope,
             );
             scope.rescued.extend(gap.namespaces.clone());
+            scope.allowed.extend(gap.allowed.clone());
+            // Nothing shows who made an object, so all that such a rule could have let in is listed.
+            for rule in &mut scope.allowed {
+                rule.users = Patterns::exactly([CREATOR]);
+                rule.groups = None;
+            }
             scope.rules.list.extend(scope.awaited.take().into_iter().flat_map(|it| it.rules.list));
             entries.extend(live.entries.iter().map(|entry| {
                 let rules = scope.rules_for(&entry.client_config);
@@ -152,9 +159,8 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
         }
         wanted.passed_over.extend(meets("secrets").then_some(SECRETS));
         let is_critical = |(resource, namespace): &Collection| {
-            let user = "system:serviceaccount:kube-system:daemon-set-controller";
             rules
-                .classify(&Envelope::sample(user, Operation::Create, resource, namespace))
+                .classify(&Envelope::sample(CREATOR, Operation::Create, resource, namespace))
                 .is_some()
         };
         resources.retain(|resource| resource != "nodes" && meets(resource));

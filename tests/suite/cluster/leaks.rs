@@ -99,9 +99,12 @@ fn nothing_of_a_failed_call_a_recheck_or_an_override_holds_the_marker() {
     wait_until("the record cannot be written", || guard.status()["record"]["problem"].is_string());
     assert_clean(&guard.traces());
 
-    webhook.answer(|seen| match seen.review()["request"]["resource"]["resource"] == "pods" {
-        true => seen.deny(MARKER),
-        false => allowing(seen),
+    webhook.answer(|seen| {
+        if seen.review()["request"]["resource"]["resource"] == "pods" {
+            seen.deny(MARKER)
+        } else {
+            allowing(seen)
+        }
     });
     wait_until("the verdicts are stored", || {
         let report = cluster.report(&[]);

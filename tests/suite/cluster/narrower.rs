@@ -101,10 +101,9 @@ fn a_platform_is_found_by_what_no_tenant_can_write_and_a_missing_right_adds_noth
     let guard = Setup::from_chart(&cluster, &config).start();
     guard.await_state("protected");
     cluster.await_admission();
-    assert_has(
-        &guard.status()["cluster"]["unseen"].to_string(),
-        &["which CNI and platform", "clusterrolebindings"],
-    );
+    wait_until("it says what it cannot tell", || {
+        flowed(&guard.status_text()).contains("cannot tell which CNI and platform")
+    });
     assert!(!passes(eks));
     drop(guard);
 

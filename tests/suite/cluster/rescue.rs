@@ -37,6 +37,11 @@ fn workload(
     let path = format!("/apis/apps/v1/namespaces/{namespace}/{resource}");
     cluster.create(&path, &json!({"metadata": {"name": name}, "spec": spec}));
     cluster.patch(&format!("{path}/{name}/status"), &json!({"status": status}));
+    for at in 0..status["currentNumberScheduled"].as_u64().unwrap_or(0) {
+        let mut own = pod(&format!("{name}-{at}"));
+        own["metadata"]["labels"] = json!({"a": name});
+        cluster.create(&format!("/api/v1/namespaces/{namespace}/pods"), &own);
+    }
     format!("{path}/{name}")
 }
 
@@ -226,7 +231,7 @@ fn what_cannot_be_done_is_explained_and_leaves_the_cluster_as_it_was() {
             .run("nobody", &[command, "windows-gmsa"])
             .failure(&["permission is missing", "cannot list"]);
     }
-    cluster.run("admin", &["rescue", "w.example.com"]).failure(&["did you mean windows-gmsa?"]);
+    cluster.run("admin", &["release", "w.example.com"]).failure(&["did you mean windows-gmsa?"]);
     cluster.run("admin", &["rescue", "taken", "--context", "absent"]).failure(&["absent"]);
     cluster
         .run("operator", &["rescue", "windows-gmsa"])

@@ -64,10 +64,10 @@ fn broken_does_not_open_a_tenants_namespace_for_a_dead_webhook_that_lives_there(
     cluster.await_admission();
     assert_has(
         &flowed(&cluster.run("admin", &["rescue", "--broken"]).stdout),
-        &["by tenants", "rescue policy tenants"],
+        &["tenants is failing requests", "rescue policy tenants"],
     );
     assert!(!cluster.condition(VALIDATING, "policy").unwrap().contains("shop"));
-    assert_eq!(cluster.condition(MUTATING, "tenants"), None);
+    assert!(!cluster.try_controllers_pod("shop", "p").is_ok());
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod heartbeats;
 mod standby;
 mod starved;
 mod tenant;
+mod way_out;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;

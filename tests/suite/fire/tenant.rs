@@ -23,8 +23,7 @@ const POD_NAMES: [&str; 5] = ["error", "hang", "reset", "webhook-guard-canary", 
 const LABELS: [&str; 4] =
     ["webhook-guard/canary", "webhook-guard/witness", "k8s-app", "kubernetes.io/metadata.name"];
 
-struct Tenant<'a> {
-    cluster: &'a Cluster,
+struct Tenant {
     client: Client,
     rng: Rng,
     namespaces: Vec<String>,
@@ -41,7 +40,7 @@ fn policy(seen: &Seen) -> Answer {
     }
 }
 
-impl Tenant<'_> {
+impl Tenant {
     fn post(&self, path: &str, object: &Value) -> Reply {
         let headers =
             [("authorization", &*format!("Bearer {TENANT}")), ("content-type", "application/json")];
@@ -122,8 +121,7 @@ fn nothing_that_a_tenant_writes_gets_their_pod_past_a_webhook_or_a_critical_one_
     rng.shuffle(&mut unclaimed);
     let client = Client::tls(cluster.address, &cluster.ca.pem());
     let namespaces = vec!["shop".into(), "default".into()];
-    let tenant =
-        Mutex::new(Tenant { cluster: &cluster, client, rng: rng.fork(), namespaces, unclaimed });
+    let tenant = Mutex::new(Tenant { client, rng: rng.fork(), namespaces, unclaimed });
     let is_enforced = || cluster.try_pod("kube-system", "cni").is_denial();
     let (mut outages, end) = (0, Instant::now() + duration(0, 1.0));
     let acts = under_traffic(

@@ -52,6 +52,8 @@ impl Cluster {
     }
 
     fn furnished(self) -> Self {
+        // doctor reads these counters, and they know an entry only by its name.
+        self.request(None, "DELETE", "/metrics", &Value::Null).ok();
         self.namespace("shop");
         let name = format!("{ALL_RIGHTS}-{}", fastrand::u32(..));
         let role = json!({"kind": "ClusterRole", "name": "cluster-admin"});
@@ -125,6 +127,7 @@ impl Cluster {
         Output::of(
             command
                 .args(args)
+                .current_dir(self.folder.root())
                 .env("KUBECONFIG", self.kubeconfig("admin"))
                 .env("HOME", self.folder.root()),
         )
@@ -225,6 +228,14 @@ impl Cluster {
     }
 
     #[track_caller]
+    /// A dry run, as an administrator's `kubectl drain` makes it.
+    pub fn try_eviction(&self, namespace: &str, name: &str) -> Reply {
+        let eviction =
+            json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
+        let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction?dryRun=All");
+        self.request(None, "POST", &path, &eviction)
+    }
+
     pub fn create_pod(&self, namespace: &str, name: &str) -> Reply {
         self.request(None, "POST", &format!("/api/v1/namespaces/{namespace}/pods"), &pod(name))
     }

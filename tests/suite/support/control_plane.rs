@@ -17,7 +17,7 @@ use super::{Folder, Process, free_address, wait_until};
 /// Users with tokens of their own, and no rights but those that a test grants.
 const USERS: [&str; 3] = ["guard", "operator", "nobody"];
 
-const FLAGS: [&str; 9] = [
+const FLAGS: [&str; 8] = [
     "--bind-address=127.0.0.1",
     "--advertise-address=127.0.0.1",
     "--endpoint-reconciler-type=none",
@@ -28,7 +28,6 @@ const FLAGS: [&str; 9] = [
     // No controller-manager makes the accounts.
     "--disable-admission-plugins=ServiceAccount",
     "--enable-priority-and-fairness=false",
-    "--profiling=false",
 ];
 
 /// Those with the usual flags that no test is using.

@@ -165,7 +165,7 @@ impl Cluster {
                 kind,
                 &name,
                 &[entry(
-                    &format!("{name}.example.com"),
+                    &format!("{name}.webhook-guard.test"),
                     json!({"url": "https://127.0.0.1:1"}),
                     json!({"rules": rules, "objectSelector": selector}),
                 )],
@@ -175,7 +175,7 @@ impl Cluster {
             let path = "/api/v1/namespaces/kube-system/podtemplates?dryRun=All";
             wait_until("the apiserver calls the marker", || {
                 let refusal = self.request(None, "POST", path, &template).message();
-                refusal.contains(&format!("failed calling webhook \"{name}.example.com\""))
+                refusal.contains(&format!("failed calling webhook \"{name}.webhook-guard.test\""))
             });
             self.delete(&format!("{kind}/{name}"));
         }

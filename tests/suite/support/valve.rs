@@ -110,7 +110,7 @@ impl State {
         let body = body.collect().await?.to_bytes();
         let refusal = self.refusal.lock().unwrap()(&head.uri.to_string());
         if let Some(code) = refusal {
-            let status = serde_json::json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": format!("injected {code}")});
+            let status = serde_json::json!({"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure", "code": code, "message": format!("injected {code}")});
             let body = Either::Right(status.to_string().into());
             let head = http::Response::builder().status(code);
             let head = if code == 429 { head.header("retry-after", "1") } else { head };

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::controller::witness::{Heard, Outcome};
-use crate::model::objects::AdmissionPolicy;
+use crate::model::admission_policy::AdmissionPolicy;
 use crate::model::record::Maker;
 use crate::model::standby::FallbackReason;
 use crate::telemetry::Reason;

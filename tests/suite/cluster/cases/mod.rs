@@ -1,10 +1,15 @@
 //! Small inputs in the shapes of public outage reports and vendors' files.
 
+mod cures;
+mod policies;
+mod reports;
+mod startup;
+
 use std::net::TcpListener;
 
 use serde_json::{Value, json};
 
-use super::doctor::{Report, commands, flowed};
+use super::doctor::{Report, commands, flowed, routing_cluster, server};
 use crate::support::apiserver::{Cluster, VALIDATING, entry};
 use crate::support::guard::{run, run_with_input};
 use crate::support::pki::{Ca, base64};
@@ -28,6 +33,29 @@ pub fn applied(name: &str) -> Cluster {
     cluster.tool("kubectl", &["apply", "--validate=false", "-f", &case(name)]).success();
     cluster.await_admission();
     cluster
+}
+
+/// With a ready pod behind the case's Service in `hooks`, whose CA no caller trusts yet.
+fn served(name: &str, service: &str) -> (Cluster, Webhook) {
+    let (cluster, webhook) = (routing_cluster(), server(service));
+    cluster.plant_pod(service, "server-0", json!([{"containerPort": 8443}]));
+    cluster.tool("kubectl", &["apply", "--validate=false", "-f", &case(name)]).success();
+    cluster.plant_endpoint(service, "server-0", webhook.address, true);
+    (cluster, webhook)
+}
+
+impl Cluster {
+    fn set_bundle(&self, kind: &str, name: &str, ca: &Ca) {
+        let patch = json!([{"op": "add", "path": "/webhooks/0/clientConfig/caBundle", "value": ca.base64()}]);
+        self.patch(&format!("{kind}/{name}"), &patch);
+        self.await_admission();
+    }
+
+    /// What it printed, whatever its exit code.
+    fn said(&self, args: &[&str]) -> (i32, String) {
+        let output = self.run("admin", args);
+        (output.code, flowed(&(output.stdout + &output.stderr)))
+    }
 }
 
 #[test]
@@ -336,10 +364,8 @@ fn a_webhook_that_denies_everything_is_offered_rescue_despite_denials() {
     let report = Report::of(&cluster, "admin", &[]);
     report.assert_says("workload-blocked", "hook", &["rescue --despite-denials hook"]);
     // A denial is a denial, until a person names the webhook.
-    assert_has(
-        &cluster.run("admin", &["rescue", "--broken"]).success().stdout,
-        &["Nothing was changed"],
-    );
+    let (code, said) = cluster.said(&["rescue", "--broken"]);
+    assert!(code == 1 && said.contains("Nothing was changed"), "{said}");
     cluster.paste(&commands(report.finding("workload-blocked", "hook"))[0]);
     assert!(cluster.try_pod("kube-system", "p").is_ok());
     Report::of(&cluster, "admin", &[]).assert_says(

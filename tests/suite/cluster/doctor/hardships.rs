@@ -68,7 +68,9 @@ fn each_missing_right_is_named_and_never_called_clean() {
     as_operator().assert_is(&EVERYTHING);
 
     let rules = documented_role()["rules"].as_array().unwrap().clone();
-    for resource in rules.iter().flat_map(|rule| rule["resources"].as_array().unwrap()) {
+    let resources = rules.iter().flat_map(|rule| rule["resources"].as_array().unwrap());
+    // Those are read only where there is a policy, which the tests of policies cover.
+    for resource in resources.filter(|it| !it.as_str().unwrap().ends_with("policybindings")) {
         let mut fewer = rules.clone();
         fewer
             .iter_mut()

@@ -180,6 +180,13 @@ impl Cluster {
             _ => json!({"observedGeneration": 1, "replicas": pods}),
         };
         self.patch(&format!("{path}/{name}/status"), &json!({"status": status}));
+        let selected = format!("/api/v1/namespaces/{namespace}/pods?labelSelector=app={name}");
+        if has_pods && self.get(&selected).json()["items"] == json!([]) {
+            // Past any webhook.
+            let metadata = json!({"namespace": namespace, "name": format!("{name}-own"), "uid": name, "labels": labels});
+            let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec["template"]["spec"]});
+            self.put_in_etcd(&format!("/registry/pods/{namespace}/{name}-own"), &pod);
+        }
     }
 
     /// As a controller reports the apiserver's `message`.

@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::{Report, commands};
 use crate::support::apiserver::{Cluster, MUTATING, VALIDATING, entry, everything};
+use crate::support::assert_has;
 use crate::support::guard::{Setup, run_with_input};
 use crate::support::webhook::{Fault, Webhook};
 
@@ -24,6 +25,7 @@ fn a_protected_webhook_is_clean_while_its_guard_runs() {
     Report::of(&cluster, "admin", &[]).assert_is(&[
         "warning blocks-critical inline",
         "warning blocks-critical split",
+        "warning blocks-maintenance split",
         "warning slow-on-leases split",
     ]);
 
@@ -31,7 +33,11 @@ fn a_protected_webhook_is_clean_while_its_guard_runs() {
     let guard = Setup::protecting(&cluster, &["split", "inline"], "split").with(modes).start();
     guard.await_state("protected");
     // Between them, their timeouts are over the time budget.
-    let cuts = ["warning wait-shortened inline", "warning wait-shortened split"];
+    let cuts = [
+        "warning wait-shortened inline",
+        "warning wait-shortened split",
+        "warning blocks-maintenance split",
+    ];
     Report::of(&cluster, "admin", &[]).assert_is(&cuts);
     let exported = cluster
         .tool(
@@ -46,15 +52,15 @@ fn a_protected_webhook_is_clean_while_its_guard_runs() {
     webhook.inject(Fault::Expired);
     let report = Report::of(&cluster, "admin", &[]);
     report.assert_is(
-        &[["error certificate-untrusted inline", "error certificate-untrusted split"], cuts]
+        &[&["error certificate-untrusted inline", "error certificate-untrusted split"][..], &cuts]
             .concat(),
     );
-    assert!(!report.json.to_string().contains("rescue"));
+    assert_has(&report.json.to_string(), &["Critical requests pass already", "--everyone"]);
     webhook.cure();
 
     drop(guard);
     let report = Report::of(&cluster, "admin", &[]);
-    report.assert_is(&[["error twin-stale inline", "error twin-stale split"], cuts].concat());
+    report.assert_is(&[&["error twin-stale inline", "error twin-stale split"][..], &cuts].concat());
     report.assert_says("twin-stale", "inline", &["refused", "under inline"]);
     assert!(!report.json.to_string().contains("/twin/"), "a twin's token is shown");
 }

@@ -81,6 +81,7 @@ fn blocks_critical_names_exactly_the_entries_that_the_apiserver_calls() {
         expected.extend(is_called.then(|| format!("warning blocks-critical {name}")));
     }
 
+    expected.push("warning blocks-maintenance pods-star".into());
     let report = Report::of(&cluster, "admin", &[]);
     report.assert_is(&expected.iter().map(String::as_str).collect::<Vec<_>>());
     assert_eq!(report.finding("blocks-critical", "pods")["kind"], "ValidatingWebhookConfiguration");
@@ -170,6 +171,7 @@ fn a_sound_cluster_is_clean_until_a_webhook_gates_itself_or_leases() {
     report.assert_is(&[
         "warning blocks-itself own-pods",
         "warning blocks-itself own-binding",
+        "warning blocks-maintenance own-binding",
         "warning blocks-itself cni",
         "warning blocks-critical cni",
         "warning blocks-critical not-the-cni",

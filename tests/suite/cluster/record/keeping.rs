@@ -114,7 +114,8 @@ fn each_cause_is_kept_whether_or_not_the_webhook_recovers_in_between() {
         cluster.try_pod("kube-system", "p");
         !items(&cluster.report(&[]), "outages", "reason", "status").is_empty()
     });
-    for (outage, cause) in await_outages(3).iter().zip(["CA", "refused", "HTTP 500"]) {
+    for (outage, cause) in await_outages(3).iter().zip(["unknown authority", "refused", "HTTP 500"])
+    {
         assert_has(outage["why"].as_str().unwrap(), &[cause]);
     }
 }

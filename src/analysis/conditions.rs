@@ -1,8 +1,8 @@
-//! Other people's `matchConditions`, evaluated on the part of a request that is known.
+//! Other people's CEL, evaluated on the part of a request that is known.
 //!
 //! Whatever is not known is an error, which CEL's `&&` and `||` absorb where it cannot matter.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use cel::common::ast::{Expr, IdedExpr};
@@ -15,8 +15,15 @@ use crate::analysis::start::Write;
 
 pub struct Conditions {
     env: Arc<Env>,
-    /// `None` for one that cannot be parsed, or could take long.
-    parsed: BTreeMap<String, Option<IdedExpr>>,
+    /// By its text and whether a pod's spec is known. `None` for one that cannot be parsed, or could take long.
+    parsed: BTreeMap<(String, bool), Option<IdedExpr>>,
+}
+
+/// What an admission policy's expression can read beyond the write.
+#[derive(Default)]
+pub struct Extras<'a> {
+    pub pod_spec: Option<&'a serde_json::Value>,
+    variables: HashMap<String, Value>,
 }
 
 const KNOWN: [&str; 13] = [
@@ -51,23 +58,52 @@ impl Default for Conditions {
 impl Conditions {
     /// `None` where that cannot be told.
     pub fn holds(&mut self, expression: &str, write: &Write) -> Option<bool> {
-        if !self.parsed.contains_key(expression) {
-            self.parsed.insert(expression.into(), parse(expression));
+        self.holds_with(expression, write, &Extras::default())
+    }
+
+    pub fn holds_with(
+        &mut self,
+        expression: &str,
+        write: &Write,
+        extras: &Extras<'_>,
+    ) -> Option<bool> {
+        match self.evaluate(expression, write, extras)? {
+            Value::Bool(holds) => Some(holds),
+            _ => None,
         }
-        let parsed = self.parsed[expression].as_ref()?;
+    }
+
+    /// One that cannot be told is left out, so that whatever reads it cannot be told either.
+    pub fn define(
+        &mut self,
+        (name, expression): (&str, &str),
+        write: &Write,
+        extras: &mut Extras<'_>,
+    ) {
+        let value = self.evaluate(expression, write, extras);
+        // Each could otherwise be a multiple of the last.
+        let value = value.filter(|value| format!("{value:?}").len() <= 16 * MAX_BYTES);
+        extras.variables.extend(value.map(|value| (name.into(), value)));
+    }
+
+    fn evaluate(&mut self, expression: &str, write: &Write, extras: &Extras<'_>) -> Option<Value> {
+        let has_spec = extras.pod_spec.is_some();
+        let parsed = self.parsed.entry((expression.into(), has_spec));
+        let parsed = parsed.or_insert_with(|| parse(expression, has_spec)).as_ref()?;
         let mut context = Context::with_env(self.env.clone());
         let (request, object) = variables(write);
         context.add_variable("request", request).ok()?;
-        object.map(|object| context.add_variable("object", object)).transpose().ok()?;
-        match context.resolve(parsed) {
-            Ok(Value::Bool(holds)) => Some(holds),
-            _ => None,
+        context.add_variable_from_value("variables", extras.variables.clone());
+        if let Some(mut object) = object {
+            object["spec"] = extras.pod_spec.cloned().unwrap_or_default();
+            context.add_variable("object", object).ok()?;
         }
+        context.resolve(parsed).ok()
     }
 }
 
 /// The crate's default parser overflows the stack on input that this one refuses, and is far larger.
-fn parse(expression: &str) -> Option<IdedExpr> {
+fn parse(expression: &str, has_spec: bool) -> Option<IdedExpr> {
     // It recurses on each of these, with no limit of its own.
     let count = |marks: &str| expression.matches(|c| marks.contains(c)).count();
     let is_short =
@@ -80,16 +116,20 @@ fn parse(expression: &str) -> Option<IdedExpr> {
         .ok()?;
     // No list is longer than the commas in the text allow, but for the request's own.
     let width = 16.max(count(",") + 1);
-    (restrict(&mut parsed.expr, width, 0)? <= MAX_STEPS).then_some(parsed)
+    (restrict(&mut parsed.expr, (width, has_spec), 0)? <= MAX_STEPS).then_some(parsed)
 }
 
 /// Makes an error of each look at what is not known, and returns a bound on the steps that it takes.
-fn restrict(expr: &mut Expr, width: usize, depth: usize) -> Option<usize> {
+fn restrict(expr: &mut Expr, (width, has_spec): (usize, bool), depth: usize) -> Option<usize> {
     let of = |it: &mut IdedExpr| {
-        restrict(&mut it.expr, width, Some(depth + 1).filter(|it| *it < MAX_DEPTH)?)
+        restrict(&mut it.expr, (width, has_spec), Some(depth + 1).filter(|it| *it < MAX_DEPTH)?)
     };
-    let is_known =
-        |path: &str| KNOWN.iter().any(|known| format!("{path}.").starts_with(&format!("{known}.")));
+    let is_known = |path: &str| {
+        KNOWN
+            .iter()
+            .chain(has_spec.then_some(&"object.spec"))
+            .any(|known| format!("{path}.").starts_with(&format!("{known}.")))
+    };
     let steps = match (path(expr, MAX_DEPTH), &mut *expr) {
         (Some(path), _) if is_known(&path) => 0,
         (Some(_), _) | (_, Expr::Map(_) | Expr::Struct(_)) => {
@@ -166,6 +206,7 @@ fn variables(write: &Write) -> (serde_json::Value, Option<serde_json::Value>) {
     }
     let kind = match (resource, subresource) {
         (_, "binding") => "Binding",
+        (_, "eviction" | "scale" | "exec" | "attach" | "portforward" | "proxy") => "",
         (_, "token") => "TokenRequest",
         ("pods", _) => "Pod",
         ("nodes", _) => "Node",
@@ -174,10 +215,13 @@ fn variables(write: &Write) -> (serde_json::Value, Option<serde_json::Value>) {
         ("secrets", _) => "Secret",
         ("serviceaccounts", _) => "ServiceAccount",
         ("endpointslices", _) => "EndpointSlice",
-        _ => "CertificateSigningRequest",
+        ("certificatesigningrequests", _) => "CertificateSigningRequest",
+        _ => "",
     };
     let group = if kind == "TokenRequest" { "authentication.k8s.io" } else { group };
-    request["kind"] = json!({"group": group, "version": "v1", "kind": kind});
+    if !kind.is_empty() {
+        request["kind"] = json!({"group": group, "version": "v1", "kind": kind});
+    }
     if write.is_guess {
         return (request, None);
     }

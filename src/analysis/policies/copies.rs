@@ -1,8 +1,8 @@
 //! `condition-copied`: an admission policy that the guard's condition switches off.
 
-use super::{Code, Context, Finding, Severity};
+use crate::analysis::{Code, Context, Finding, Severity};
 use crate::model::Object;
-use crate::model::objects::AdmissionPolicy;
+use crate::model::admission_policy::AdmissionPolicy;
 
 pub fn copies(context: &Context<'_>) -> Vec<Finding> {
     let finding = |(kind, policy): &(&'static str, AdmissionPolicy)| {

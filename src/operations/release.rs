@@ -1,0 +1,233 @@
+//! `release`: undoes the guard's changes to other people's configurations.
+
+use super::home::{homes, note_rescues};
+use super::notice::tell_warnings;
+use super::{Notice, Tell, wake};
+use crate::audit::store::{self, Home};
+use crate::clock;
+use crate::controller::secret_name;
+use crate::controller::session::{self, Session};
+use crate::k8s::{ApiError, workloads};
+use crate::model::Key;
+use crate::model::annotations::{Canary, SKIP, WOKEN};
+use crate::model::objects::Workload;
+use crate::model::record::Maker;
+use crate::plan::{Desired, Intent, Skip, Write};
+
+/// One run of the command.
+pub struct Release<'a> {
+    session: Session,
+    tell: Tell<'a>,
+    pub changes: usize,
+    pub is_anything_left: bool,
+    /// The guards whose records stay.
+    pub kept_records: Vec<Home>,
+}
+
+/// For `--all`.
+pub struct Uninstall<'a> {
+    pub guard: Option<&'a str>,
+    pub namespace: Option<&'a str>,
+    pub deletes_record: bool,
+}
+
+impl<'a> Release<'a> {
+    pub fn new(session: Session, tell: Tell<'a>) -> Self {
+        Self { session, tell, changes: 0, is_anything_left: false, kept_records: Vec::new() }
+    }
+
+    /// Each name is a configuration's, or an entry's.
+    pub async fn undo_rescue(&mut self, names: &[String]) -> Result<(), session::Error> {
+        let mut keys = Vec::new();
+        for name in names {
+            let holders = Vec::from_iter(self.session.holders_of_entry(name));
+            keys.extend(match self.session.find(std::slice::from_ref(name)) {
+                Err(_) if !holders.is_empty() => self.session.find(&holders)?,
+                found => found?,
+            });
+        }
+        self.restore(&self.session.undo_rescue(keys)).await
+    }
+
+    async fn restore(&mut self, desired: &Desired) -> Result<(), session::Error> {
+        self.session.preflight(desired).await?;
+        let keys = Vec::from_iter(desired.intents.keys().cloned());
+        if keys.iter().any(|key| self.session.is_rescued(key)) {
+            let listed = wake::candidates(&self.session, &keys).await;
+            self.clear_wake_annotations(listed).await;
+        }
+        self.note_end_of_rescues(desired).await;
+        self.converge(desired).await
+    }
+
+    /// Returns whether guards now leave any of them alone.
+    pub async fn named(&mut self, names: &[String]) -> Result<bool, session::Error> {
+        // Undoing a rescue must not keep a guard away, now or later.
+        let is_rescued =
+            |key: &Key| self.session.record(key).is_some_and(|it| it.made_by == Maker::Rescue);
+        let (rescued, keys): (Vec<_>, Vec<_>) =
+            self.session.find(names)?.into_iter().partition(is_rescued);
+        let mut desired = self.session.release(keys.clone(), Skip::Set);
+        desired.intents.extend(self.session.release(rescued, Skip::Leave).intents);
+        self.restore(&desired).await?;
+        match self.session.note_released(&keys, true).await {
+            Ok(writes) => writes.iter().for_each(|write| self.tell_wrote(write)),
+            Err(error) => (self.tell)(Notice::Warning(&format!(
+                "the release ends if its owner removes the annotation {SKIP}, since the canary cannot be written: {error}"
+            ))),
+        }
+        Ok(!keys.is_empty())
+    }
+
+    pub async fn undo(&mut self, names: &[String]) -> Result<(), session::Error> {
+        let keys = self.session.find(names)?;
+        let intents = keys.iter().map(|key| (key.clone(), Intent::Unmark)).collect();
+        let desired = Desired { intents, ..Desired::default() };
+        self.session.preflight(&desired).await?;
+        for write in self.session.note_released(&keys, false).await? {
+            self.tell_wrote(&write);
+        }
+        self.converge(&desired).await
+    }
+
+    pub async fn all(
+        &mut self,
+        Uninstall { guard, namespace, deletes_record }: Uninstall<'_>,
+    ) -> Result<(), session::Error> {
+        let homes = homes(&self.session.cluster, guard, namespace);
+        let mut desired = self.session.release(self.session.touched(guard), Skip::Clear);
+        self.session.preflight(&desired).await?;
+        self.session.stop_guards(guard).await?;
+        // A guard on standby may have engaged before it stopped.
+        desired
+            .intents
+            .extend(self.session.release(self.session.touched(guard), Skip::Clear).intents);
+        // All of these while the twins still let them past a dead webhook.
+        let Session { client, cluster, .. } = &self.session;
+        let keys = Vec::from_iter(desired.intents.keys().cloned());
+        // After standby has stepped back, no twin says which workloads were critical.
+        let listed = match workloads::all(client).await {
+            Err(ApiError::Forbidden(_)) => workloads::critical(client, cluster, &keys).await,
+            all => all,
+        };
+        self.clear_wake_annotations(listed).await;
+        if !deletes_record {
+            self.note_end_of_rescues(&desired).await;
+        }
+        for home in &homes {
+            self.delete_ca(home).await;
+            self.settle_record(home, deletes_record).await;
+        }
+        self.converge(&desired).await?;
+        self.session.delete_canaries(guard).await?.iter().for_each(|write| self.tell_wrote(write));
+        for key in self.session.leftovers(&desired, guard) {
+            self.left(&format!("{key} has come back; stop the guard, and run this again"));
+        }
+        Ok(())
+    }
+
+    async fn converge(&mut self, desired: &Desired) -> Result<(), session::Error> {
+        let Self { session, changes, tell, .. } = self;
+        let wrote = |write: &_| {
+            *changes += 1;
+            tell(Notice::Wrote(write));
+        };
+        tell_warnings(&session.converge(desired, wrote).await?, self.tell);
+        Ok(())
+    }
+
+    async fn note_end_of_rescues(&mut self, desired: &Desired) {
+        let Self { session, tell, .. } = self;
+        if !store::rescued(&session.cluster).is_empty() && !session.is_dry_run {
+            let (_, after, _) = crate::plan::rehearse(&session.cluster, desired);
+            let before = std::mem::replace(&mut session.cluster, after);
+            note_rescues(session, clock::now(), None, *tell).await;
+            session.cluster = before;
+        }
+    }
+
+    async fn delete_ca(&mut self, home: &Home) {
+        let what =
+            format!("secret/{} in {}: the guard's CA", secret_name(&home.guard), home.namespace);
+        let deleted = self.session.delete_ca(&home.namespace, &home.guard).await;
+        self.note_deletion(home, &what, deleted);
+    }
+
+    /// Deletes the stored status, and the record if that is wanted.
+    async fn settle_record(&mut self, home: &Home, deletes_record: bool) {
+        let record =
+            format!("{}: the record of outages and bypasses", home.shown(&home.record_name()));
+        let status = format!("{}: the replicas' status", home.shown(&home.status_name()));
+        let deleted = self.delete_stored(home, home.status_name()).await;
+        self.note_deletion(home, &status, deleted);
+        if deletes_record {
+            let deleted = self.delete_stored(home, home.record_name()).await;
+            return self.note_deletion(home, &record, deleted);
+        }
+        if !home.read(&self.session.client, home.record_name()).await.is_ok_and(|it| it.exists()) {
+            return;
+        }
+        if !self.session.is_dry_run {
+            // Without this, `report` only overstates a gap.
+            let _ = home.note_release(&self.session.client).await;
+        }
+        self.kept_records.push(home.clone());
+    }
+
+    async fn delete_stored(&self, home: &Home, name: String) -> Result<bool, ApiError> {
+        let stored = home.read(&self.session.client, name).await?;
+        if stored.exists() && !self.session.is_dry_run {
+            stored.delete(&self.session.client).await?;
+        }
+        Ok(stored.exists())
+    }
+
+    async fn clear_wake_annotations(&mut self, listed: Result<Vec<Workload>, ApiError>) {
+        let listed = listed.unwrap_or_else(|error| {
+            self.left(&format!(
+                "any annotation {WOKEN} is left, since workloads cannot be listed: {error}"
+            ));
+            Vec::new()
+        });
+        for workload in listed.iter().filter(|it| it.metadata.annotations.contains_key(WOKEN)) {
+            let what = format!("the annotation {WOKEN} of {}", workload.shown());
+            let cleared = if self.session.is_dry_run {
+                Ok(())
+            } else {
+                workloads::annotate(&self.session.client, workload, None).await
+            };
+            match cleared {
+                Ok(()) | Err(ApiError::NotFound(_)) => self.tell_deleted(&what),
+                Err(error) => self.left(&format!("{what} is left: {error}")),
+            }
+        }
+    }
+
+    fn note_deletion(&mut self, home: &Home, what: &str, existed: Result<bool, ApiError>) {
+        let was_there = self.session.cluster.contains_key(&Canary::key(&home.guard));
+        match existed {
+            Ok(false) => {}
+            Ok(true) => self.tell_deleted(what),
+            // Nothing shows that a guard was ever here, and whoever ran `rescue` needs no such right.
+            Err(error @ ApiError::Forbidden(_)) if !was_there => {
+                (self.tell)(Notice::Note(&format!("{what}, is left if it exists: {error}")))
+            }
+            Err(error) => self.left(&format!("{what}, is left if it exists: {error}")),
+        }
+    }
+
+    fn tell_wrote(&mut self, write: &Write) {
+        self.changes += 1;
+        (self.tell)(Notice::Wrote(write));
+    }
+
+    fn tell_deleted(&mut self, what: &str) {
+        self.changes += 1;
+        (self.tell)(Notice::Deleted(what));
+    }
+
+    fn left(&mut self, why: &str) {
+        self.is_anything_left = true;
+        (self.tell)(Notice::Warning(why));
+    }
+}

@@ -1,0 +1,274 @@
+//! `rescue`: lets requests past a webhook that gives no verdict, with no guard installed.
+
+mod checks;
+mod input;
+mod progress;
+mod recovery;
+mod verdict;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use itertools::Itertools;
+use jiff::Timestamp;
+use serde_json::json;
+
+pub use self::verdict::{Next, Verdict};
+use super::doctor::{self, Options, Via};
+use super::home::note_rescues;
+use super::notice::tell_warnings;
+use super::{Notice, Tell, wake};
+use crate::analysis::ordinary::Ordinary;
+use crate::analysis::{Criteria, Report, Survey};
+use crate::audit::record::Asked;
+use crate::clock;
+use crate::config::{Doctor, File};
+use crate::controller::session::{self, Request, Session, Wish};
+use crate::k8s::snapshot::{self, Progress, Purpose};
+use crate::k8s::{Access, ApiError, policies, raw};
+use crate::model::coverage::Coverage;
+use crate::model::record::{Maker, Scope, Starting};
+use crate::model::{Configuration, Key};
+use crate::plan::{Intent, State};
+use crate::policy::allowance::{self, Allowance};
+use crate::policy::builtin::PLATFORMS;
+use crate::policy::installed::namespaces_of;
+use crate::shell::shell_word;
+
+/// What the person asked for.
+#[derive(Default)]
+pub struct Flags {
+    /// The names were found, so nobody vouches for the webhooks' namespaces.
+    pub broken: bool,
+    pub also: BTreeSet<String>,
+    pub allowances: Vec<Allowance>,
+    pub despite_denials: bool,
+    pub dry_run: bool,
+}
+
+/// One run of the command.
+pub struct Rescue<'a> {
+    pub flags: Flags,
+    pub criteria: Criteria,
+    /// The configurations to rescue.
+    pub names: BTreeSet<String>,
+    file: Option<File>,
+    access: &'a Access,
+    session: Session,
+    started: Timestamp,
+    tell: Tell<'a>,
+    progress: Progress<'a>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Cluster(#[from] ApiError),
+    #[error(transparent)]
+    Session(#[from] session::Error),
+    #[error("{0}. Nothing was changed")]
+    Input(String),
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// What is in force after a rescue.
+pub struct Effect {
+    /// Its twin is one that `render` made, which calls only the guard.
+    pub is_rendered: bool,
+    /// Critical beyond the rules.
+    pub namespaces: BTreeSet<String>,
+    pub platform_namespaces: BTreeSet<&'static str>,
+    /// The names of the rules of `--allow`.
+    pub allowed: BTreeSet<String>,
+    pub is_for_everyone: bool,
+    /// What the webhook goes on refusing while it is down.
+    pub ordinary: Option<Ordinary>,
+}
+
+/// A dead webhook may hang the question.
+const WHOAMI_LIMIT: Duration = Duration::from_secs(2);
+
+impl Flags {
+    /// Those that let more through, as they are typed.
+    pub fn widening(&self) -> String {
+        let also = self.also.iter().map(|namespace| format!("--also {}", shell_word(namespace)));
+        let skip = self.despite_denials.then(|| "--despite-denials".into());
+        also.chain(self.allowances.iter().map(Allowance::to_string)).chain(skip).join(" ")
+    }
+}
+
+impl<'a> Rescue<'a> {
+    pub async fn open(
+        access: &'a Access,
+        (flags, file): (Flags, Option<File>),
+        tell: Tell<'a>,
+        progress: Progress<'a>,
+    ) -> Result<Self, Error> {
+        let criteria = doctor::criteria(file.as_ref(), Duration::ZERO, access);
+        let session = Session::open(access.connect().await?, flags.dry_run).await?;
+        let (names, started) = (BTreeSet::new(), clock::now());
+        let rescue =
+            Self { flags, criteria, names, file, access, session, started, tell, progress };
+        rescue.check_namespaces().await?;
+        rescue.check_resources().await?;
+        Ok(rescue)
+    }
+
+    /// Picks every webhook that is failing requests, by doctor's checks and by dry runs.
+    pub async fn pick_broken(&mut self) -> Result<(Report, Verdict), Error> {
+        let (report, tried) = tokio::join!(self.diagnose(), self.verify(&[], &[]));
+        let report = report?;
+        self.names = &report.broken() | &tried.failing();
+        for name in &self.names {
+            (self.tell)(Notice::Found(&format!("{name} is failing requests")));
+        }
+        Ok((report, tried))
+    }
+
+    /// Rescues what was picked, and checks its work.
+    pub async fn run(&mut self) -> Result<Verdict, Error> {
+        self.warn_of_copies().await;
+        let verdict = loop {
+            let verdict = self.apply().await?;
+            // The apiserver names only the first webhook that fails, so each rescue can show the next.
+            let more = &verdict.failing() - &self.names;
+            if !self.flags.broken || more.is_empty() {
+                break verdict;
+            }
+            more.iter().for_each(|name| (self.tell)(Notice::Found(&format!("{name} fails too"))));
+            self.names.extend(more);
+        };
+        if !self.flags.dry_run {
+            let asked = Asked { by: self.whoami().await, flags: self.flags.widening() };
+            note_rescues(&self.session, self.started, Some((&asked, &self.keys()?)), self.tell)
+                .await;
+        }
+        Ok(verdict)
+    }
+
+    pub fn keys(&self) -> Result<Vec<Key>, session::Error> {
+        self.session.find(&Vec::from_iter(self.names.iter().cloned()))
+    }
+
+    pub fn effect(&self, keys: &[Key]) -> Effect {
+        let records = Vec::from_iter(keys.iter().filter_map(|key| self.session.record(key)));
+        let scopes = || records.iter().map(|record| &record.settings.scope);
+        let is_rendered = records.iter().any(|record| record.made_by == Maker::Render);
+        let is_for_everyone =
+            !is_rendered && scopes().all(|scope| allowance::is_everyone(&scope.allowed));
+        let is_covered = |namespace: &&str| scopes().any(|scope: &Scope| scope.covers(namespace));
+        let lives = keys.iter().filter_map(|key| self.session.cluster.get(key));
+        Effect {
+            namespaces: scopes().flat_map(|scope| scope.rescued.clone()).collect(),
+            platform_namespaces: PLATFORMS
+                .iter()
+                .flat_map(namespaces_of)
+                .filter(is_covered)
+                .collect(),
+            allowed: scopes()
+                .flat_map(|scope| &scope.allowed)
+                .map(|rule| rule.name.clone())
+                .collect(),
+            ordinary: Ordinary::at(lives.flat_map(|live| &live.entries)),
+            is_rendered,
+            is_for_everyone,
+        }
+    }
+
+    async fn diagnose(&self) -> Result<Report, ApiError> {
+        let timeout = Doctor::default().timeout.0;
+        let options =
+            Options { via: Via::Auto, timeout, purpose: Purpose::Doctor, progress: self.progress };
+        let report = doctor::check_cluster(self.access, &self.criteria, &options).await;
+        (self.progress)("");
+        report
+    }
+
+    /// By discovery's rules, the webhooks whose pods may start past each of these.
+    async fn starting(&self, keys: &[Key]) -> Result<BTreeMap<Key, Starting>, ApiError> {
+        let snapshot =
+            snapshot::load(&self.session.client, &self.criteria.policy, Purpose::Drill, &|_| {})
+                .await?;
+        let stored = Coverage::stored(&snapshot.configurations).map(|(coverage, _)| coverage);
+        let coverage = self.criteria.coverage.clone().or(stored).unwrap_or_default();
+        let rings = Survey::of(&snapshot, &coverage).rings;
+        let bound = rings.bound_in(&snapshot);
+        let starting = |original: Configuration| {
+            let starting =
+                rings.starting(&original, &coverage, &bound, |it| snapshot.has_no_endpoint(it));
+            (original.key, starting)
+        };
+        Ok(snapshot
+            .originals()
+            .filter(|original| keys.contains(&original.key))
+            .map(starting)
+            .collect())
+    }
+
+    async fn apply(&mut self) -> Result<Verdict, Error> {
+        let (keys, tell) = (self.keys()?, self.tell);
+        let Flags { broken, also, allowances, despite_denials, dry_run } = &self.flags;
+        let starting = if *broken { Some(self.starting(&keys).await?) } else { None };
+        let wish = Wish::Rescue {
+            also,
+            allowances,
+            despite_denials: *despite_denials,
+            starting: starting.as_ref(),
+        };
+        let request = Request { keys: &keys, file: self.file.as_ref(), wish };
+        let (desired, unread) = self.session.protection(&request).await?;
+        if let Some(error) = &unread {
+            tell(Notice::Warning(&format!(
+                "the rules may lack a CNI, a platform or another webhook's namespace: {error}"
+            )));
+        }
+        let mut changes = 0;
+        let mut wrote = |write: &_| {
+            changes += 1;
+            tell(Notice::Wrote(write));
+        };
+        self.session.preflight(&desired).await?;
+        self.session.note_released(&keys, false).await?.iter().for_each(&mut wrote);
+        let steps = self.session.converge(&desired, wrote).await?;
+        tell_warnings(&steps, tell);
+        for step in steps.iter().filter(|step| step.status.state == State::Observed) {
+            tell(Notice::Warning(&format!("{}: {}", step.key, step.status.why)));
+        }
+        let changed = desired.intents.into_iter().filter(|(_, intent)| *intent != Intent::Keep);
+        let woken =
+            wake::critical(&self.session, &Vec::from_iter(changed.map(|(key, _)| key)), tell).await;
+        if changes + woken.len() == 0 {
+            tell(Notice::Found("Nothing to change: this is in place already."));
+        }
+        Ok(if *dry_run { Verdict::default() } else { self.verify(&keys, &woken).await })
+    }
+
+    async fn warn_of_copies(&self) {
+        if self.flags.allowances.is_empty() {
+            return;
+        }
+        let is_given = |live: &&Configuration| self.names.contains(&live.key.name);
+        let given =
+            Vec::from_iter(self.session.cluster.values().map(|live| &**live).filter(is_given));
+        for (kind, policy) in policies::list(&self.session.client).await.unwrap_or_default() {
+            if given.iter().any(|live| policy.follows(live)) {
+                let name = &policy.metadata.name;
+                (self.tell)(Notice::Warning(&format!(
+                    "{kind} {name} copies this webhook's conditions, so it will not judge what you let through either, until the rescue is undone"
+                )));
+            }
+        }
+    }
+
+    /// The apiserver's answer passes through admission too, so a webhook on everything can refuse it.
+    async fn whoami(&self) -> String {
+        let (path, review) =
+            (raw::collection("selfsubjectreviews.authentication.k8s.io", ""), json!({}));
+        let asking =
+            tokio::time::timeout(WHOAMI_LIMIT, raw::post(&self.session.client, &path, &review));
+        let answer = asking.await.ok().and_then(Result::ok).unwrap_or_default();
+        let user = answer["status"]["userInfo"]["username"].as_str().map(str::to_owned);
+        user.or_else(|| self.access.claimed_user()).unwrap_or("an unknown user".into())
+    }
+}

@@ -1,0 +1,128 @@
+//! When a rescued webhook counts as recovered. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::admission::message;
+use crate::controller::temporary::COPY;
+use crate::model::twin_entry::original_name;
+use crate::model::{Configuration, Key};
+
+/// So that one good replica among bad ones is not taken for a recovery.
+const GOOD_ROUNDS: u32 = 3;
+
+#[derive(Default)]
+pub struct Progress {
+    good_rounds: BTreeMap<Key, u32>,
+    told: BTreeSet<Key>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum News {
+    Nothing,
+    StillFailing,
+    Recovered,
+}
+
+impl Progress {
+    pub fn after_round(&mut self, key: &Key, is_good: bool) -> News {
+        let rounds = self.good_rounds.entry(key.clone()).or_default();
+        *rounds = if is_good { *rounds + 1 } else { 0 };
+        if *rounds >= GOOD_ROUNDS {
+            News::Recovered
+        } else if !is_good && self.told.insert(key.clone()) {
+            News::StillFailing
+        } else {
+            News::Nothing
+        }
+    }
+}
+
+/// What one dry run says of one webhook.
+#[derive(Debug, PartialEq)]
+pub enum Heard {
+    Verdict,
+    Refusal(String),
+    /// It ended elsewhere.
+    Nothing(String),
+}
+
+impl Heard {
+    /// Each entry has a fail-closed copy, so a dry run that is admitted has had a verdict.
+    pub fn of(refusal: Option<String>, original: &Configuration, denial_counts: bool) -> Self {
+        let Some(why) = refusal else { return Self::Verdict };
+        let is_own = |name: &str| {
+            name.ends_with(COPY)
+                || original.entries.iter().any(|entry| entry.name == original_name(name))
+        };
+        match (message::failed_entry(&why), message::denial(&why)) {
+            (Some(entry), _) if is_own(entry) => Self::Refusal(why),
+            (None, Some((entry, _))) if is_own(entry) && denial_counts => Self::Verdict,
+            (None, Some((entry, _))) if is_own(entry) => Self::Refusal(why),
+            _ => Self::Nothing(why),
+        }
+    }
+}
+
+/// Only a verdict is recovery, and only where no other dry run contradicts it.
+pub fn doubt(heard: Vec<Heard>) -> Option<String> {
+    let mut doubt =
+        (!heard.contains(&Heard::Verdict)).then(|| "no dry run could be sent to it".to_owned());
+    for one in heard {
+        match one {
+            Heard::Refusal(why) => return Some(format!("it still refuses {why}")),
+            Heard::Nothing(why) if doubt.is_some() => {
+                doubt = Some(format!("it has given no verdict on {why}"))
+            }
+            Heard::Nothing(_) | Heard::Verdict => {}
+        }
+    }
+    doubt
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Entry;
+
+    #[test]
+    fn recovery_takes_three_good_rounds_in_a_row_and_a_failure_is_told_once() {
+        let (key, mut progress) = (Key::both("a")[0].clone(), Progress::default());
+        let rounds = [true, true, false, true, false, true, true, true];
+        let news = rounds.map(|is_good| progress.after_round(&key, is_good));
+        use News::{Nothing, Recovered, StillFailing};
+        assert_eq!(
+            news,
+            [Nothing, Nothing, StillFailing, Nothing, Nothing, Nothing, Nothing, Recovered]
+        );
+    }
+
+    #[test]
+    fn only_a_verdict_is_recovery() {
+        let entries = vec![Entry { name: "a.b.c".into(), ..Entry::default() }];
+        let original = Configuration { entries, ..Configuration::new(Key::both("a")[0].clone()) };
+        let has_recovered = |refusals: &[Option<&str>], denial_counts| {
+            let heard = |refusal: &Option<&str>| {
+                Heard::of(refusal.map(Into::into), &original, denial_counts)
+            };
+            doubt(refusals.iter().map(heard).collect()).is_none()
+        };
+        let denial = Some("admission webhook \"webhook-guard.a.b.c\" denied the request: no");
+        assert!(
+            has_recovered(&[None], true)
+                && has_recovered(&[denial, Some("too many requests")], true)
+        );
+        assert!(!has_recovered(&[], true) && !has_recovered(&[None, denial], false));
+        for refusal in [
+            "cannot impersonate",
+            "Timeout: request did not complete within 34s",
+            "failed calling webhook \"other\": EOF",
+            "admission webhook \"other\" denied the request",
+        ] {
+            assert!(!has_recovered(&[Some(refusal)], true), "{refusal}");
+        }
+        assert!(!has_recovered(
+            &[None, Some("failed calling webhook \"1.copy.webhook-guard\": EOF")],
+            true
+        ));
+    }
+}

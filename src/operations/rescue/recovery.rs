@@ -1,0 +1,164 @@
+//! `--until-healthy`: undoes each rescue once the apiserver gets verdicts from it again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::progress::{Heard, News, Progress, doubt};
+use super::{Error, Rescue};
+use crate::analysis::trials::{Trial, trials, unasked};
+use crate::controller::session;
+use crate::controller::temporary::Temporary;
+use crate::k8s::snapshot::{self, Purpose};
+use crate::k8s::{ApiError, list_configurations};
+use crate::model::annotations::WITNESS;
+use crate::model::{Configuration, Key};
+use crate::operations::home::note_rescues;
+use crate::operations::trials::refusals;
+use crate::operations::{Notice, wake};
+
+const PAUSE: Duration = Duration::from_secs(2);
+
+/// What is known of the webhooks that are still rescued.
+#[derive(Default)]
+struct Waiting {
+    /// As the witnesses were made for them.
+    originals: Vec<Configuration>,
+    trials: Vec<Trial>,
+    progress: Progress,
+    /// Those that no dry run can ask, and that stay rescued.
+    untestable: BTreeSet<Key>,
+}
+
+impl Rescue<'_> {
+    /// Returns whether no rescue is left that nothing could test. `stop` leaves the rescue in place.
+    pub async fn until_healthy(&mut self, stop: impl Future<Output = ()>) -> Result<bool, Error> {
+        let keys = self.keys()?;
+        let mut witnesses = Temporary::new(&self.session.client).map_err(session::Error::from)?;
+        let outcome = tokio::select! {
+            has_recovered = self.wait(&keys, &mut witnesses) => has_recovered,
+            () = stop => Ok(true),
+        };
+        witnesses.remove().await.map_err(|error| {
+            Error::Failed(format!("a witness is left, which `release --all` removes: {error}"))
+        })?;
+        outcome
+    }
+
+    async fn wait(&mut self, keys: &[Key], witnesses: &mut Temporary) -> Result<bool, Error> {
+        let mut waiting = Waiting::default();
+        loop {
+            match self.round(keys, witnesses, &mut waiting).await {
+                Ok(true) => return Ok(waiting.untestable.is_empty()),
+                Ok(false) => {}
+                Err(session::Error::Cluster(
+                    error @ (ApiError::Away(_) | ApiError::Unavailable(..)),
+                )) => {
+                    (self.tell)(Notice::Warning(&error.to_string()));
+                    waiting.originals.clear();
+                }
+                Err(error) => {
+                    return Err(Error::Failed(format!("{error}. The rescue stays in place")));
+                }
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+
+    /// Returns whether none is left.
+    async fn round(
+        &mut self,
+        keys: &[Key],
+        witnesses: &mut Temporary,
+        waiting: &mut Waiting,
+    ) -> Result<bool, session::Error> {
+        let tell = self.tell;
+        self.session.cluster = list_configurations(&self.session.client).await?;
+        let is_ours =
+            |key: &&Key| self.session.is_rescued(key) && !waiting.untestable.contains(key);
+        let lives = keys.iter().filter(is_ours).filter_map(|key| self.session.cluster.get(key));
+        let originals = Vec::from_iter(lives.map(|it| Configuration {
+            entries: it.entries.clone(),
+            ..Configuration::new(it.key.clone())
+        }));
+        if originals.is_empty() {
+            tell(Notice::Found(
+                "Nothing is left to wait for. Where a guard has taken over, the guard decides.",
+            ));
+            return Ok(true);
+        }
+        // A new caBundle may be the very cure.
+        if originals != waiting.originals {
+            witnesses.remove().await?;
+            witnesses.install(&originals).await?;
+            let criteria = self.criteria_with_also();
+            let snapshot =
+                snapshot::load(&self.session.client, &criteria.policy, Purpose::Drill, &|_| {})
+                    .await?;
+            let keys = Vec::from_iter(originals.iter().map(|original| original.key.clone()));
+            let mut trials = trials(&snapshot, &criteria, &keys, !self.flags.broken);
+            // A tenant could otherwise keep the rescue in place, with a pod on which the webhook fails.
+            trials.retain(|trial| trial.is_critical || trial.workload.is_none());
+            for key in unasked(&snapshot, &criteria, &keys, &trials) {
+                tell(Notice::Found(&format!(
+                    "No dry run is sure to reach all that matters of {key}, so nothing can show that it has recovered. Its rescue stays until you undo it."
+                )));
+                waiting.untestable.insert(key);
+            }
+            (waiting.originals, waiting.trials) = (originals, trials);
+        }
+        let failures = self.failures(witnesses, waiting).await;
+        let mut recovered = Vec::new();
+        for Configuration { key, .. } in
+            waiting.originals.iter().filter(|it| !waiting.untestable.contains(&it.key))
+        {
+            match (
+                waiting.progress.after_round(key, !failures.contains_key(key)),
+                failures.get(key),
+            ) {
+                (News::Recovered, _) => {
+                    tell(Notice::Found(&format!("{key} has recovered")));
+                    recovered.push(key.clone());
+                }
+                (News::StillFailing, Some(why)) => {
+                    tell(Notice::Found(&format!("{key} has not recovered: {why}")))
+                }
+                _ => {}
+            }
+        }
+        let names = BTreeSet::from_iter(recovered.iter().map(|key| key.name.clone()));
+        let is_last = recovered.len() == waiting.originals.len();
+        let release = self.session.undo_rescue(recovered);
+        self.session.preflight(&release).await?;
+        self.session.converge(&release, |write| tell(Notice::Wrote(write))).await?;
+        if !names.is_empty() {
+            note_rescues(&self.session, self.started, None, tell).await;
+            wake::held_up(&self.session.client, &self.criteria, &names, tell).await;
+        }
+        Ok(is_last)
+    }
+
+    /// A witness shows that the apiserver reaches a webhook, and a copy of its entry that it answers.
+    async fn failures(&self, witnesses: &Temporary, waiting: &Waiting) -> BTreeMap<Key, String> {
+        let mut failures = witnesses.failures().await;
+        for original in waiting
+            .originals
+            .iter()
+            .filter(|it| !failures.contains_key(&it.key))
+            .collect::<Vec<_>>()
+        {
+            let trials =
+                Vec::from_iter(waiting.trials.iter().filter(|trial| trial.asks(&original.key)));
+            let label = witnesses.label(&original.key);
+            let refusals = refusals(&self.session.client, &trials, Some((WITNESS, &label))).await;
+            let heard = |(trial, refusal): (&&Trial, Option<ApiError>)| {
+                // It was skipped for its denials, so one of a real pod is no recovery.
+                let denial_counts = !self.flags.despite_denials || trial.workload.is_none();
+                let refusal = refusal.map(|error| format!("{}: {}", trial.what, error.quoted()));
+                Heard::of(refusal, original, denial_counts)
+            };
+            let doubt = doubt(trials.iter().zip(refusals).map(heard).collect());
+            failures.extend(doubt.map(|why| (original.key.clone(), why)));
+        }
+        failures
+    }
+}
