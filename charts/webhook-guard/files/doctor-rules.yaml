@@ -25,10 +25,3 @@
 - apiGroups: [addons.cluster.x-k8s.io]
   resources: [clusterresourcesets]
   verbs: [list]
-- apiGroups: [admissionregistration.k8s.io]
-  resources:
-    - validatingadmissionpolicies
-    - validatingadmissionpolicybindings
-    - mutatingadmissionpolicies
-    - mutatingadmissionpolicybindings
-  verbs: [list]

@@ -20,6 +20,9 @@ metadata:
 {{- end }}
 {{- if .Values.doctor.enabled }}
 {{- $rules := .Files.Get "files/doctor-rules.yaml" }}
+{{- if $scope.witnesses }}
+{{- $rules = print $rules "- apiGroups: [admissionregistration.k8s.io]\n  resources: [validatingadmissionpolicies, validatingadmissionpolicybindings, mutatingadmissionpolicies, mutatingadmissionpolicybindings]\n  verbs: [list]\n" }}
+{{- end }}
 {{- include "webhook-guard.grant" (dict "root" . "account" $account "suffix" "-doctor" "isClusterScoped" true "rules" $rules) }}
 {{- end }}
 {{- end }}

@@ -81,10 +81,12 @@ fn requests() -> Vec<Request> {
 
 impl Request {
     fn send(&self, cluster: &Cluster) -> Reply {
+        // An exec has no dry run, and fails after admission since the pod has no node.
+        let dry_run = if self.operation == "CONNECT" { "" } else { "?dryRun=All" };
         cluster.request(
             Some(("ann", &[])),
             self.method,
-            &format!("{}?dryRun=All", self.path),
+            &format!("{}{dry_run}", self.path),
             &self.body,
         )
     }
@@ -127,10 +129,7 @@ fn one_command_frees_any_blocked_request_and_the_webhooks_denials_come_back() {
         let is_blocked = || {
             request.send(&cluster).message().contains(&format!("failed calling webhook \"{name}"))
         };
-        wait_until(
-            &format!("{} is blocked by {dead}: {}", request.path, request.send(&cluster).message()),
-            is_blocked,
-        );
+        wait_until(&format!("{} is blocked", request.path), is_blocked);
 
         let report = Report::of(&cluster, "admin", &[]);
         let finding = report.findings().find(|it| it["severity"] == "error" && it["name"] == name);
