@@ -1,6 +1,6 @@
 //! What standby and `split` cost the apiserver, how soon standby engages, and what an idle guard costs.
 //!
-//! It runs real apiservers, which `make bench` obtains. Arguments pick from cpu, engage, churn, scale and idle.
+//! It runs real apiservers, which `make bench` obtains. Arguments pick from quiet, cpu, engage, churn, scale and idle.
 
 #![allow(clippy::unwrap_used, clippy::panic, dead_code)]
 
@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use support::apiserver::{Cluster, MUTATING, VALIDATING, entry};
+use support::audit_log::{AuditLog, cluster_with_a_private_webhook, is_at_rest};
 use support::guard::{Guard, Setup};
 use support::replicas::Replicas;
 use support::webhook::{Fault, Webhook};
@@ -22,8 +23,14 @@ fn main() {
         return println!("standby: left out, since it needs kube-apiserver; run `make bench`");
     }
     let chosen: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
-    let sections: [(&str, fn()); 5] =
-        [("cpu", cpu), ("engage", engage), ("churn", churn), ("scale", scale), ("idle", idle)];
+    let sections: [(&str, fn()); 6] = [
+        ("quiet", quiet),
+        ("cpu", cpu),
+        ("engage", engage),
+        ("churn", churn),
+        ("scale", scale),
+        ("idle", idle),
+    ];
     for (name, section) in sections {
         if chosen.is_empty() || chosen.iter().any(|it| it == name) {
             section();
@@ -95,6 +102,66 @@ fn cpu() {
             summary(rounds.iter().map(|round| round[at] / round[0]).collect())
         );
     }
+}
+
+/// The default install in four clusters at once, for as long as its longest watch lasts.
+fn quiet() {
+    const WINDOW: Duration = Duration::from_secs(200);
+    let measure = |name: &str,
+                   cluster: &Cluster,
+                   webhooks: &mut [&mut Webhook],
+                   fault: Option<Fault>| {
+        let guards = cluster.default_install();
+        // Past its start, and the time for which it keeps a witness.
+        sleep(Duration::from_secs(45));
+        wait_until("it rests", || is_at_rest(cluster, &guards));
+        fault.into_iter().for_each(|fault| webhooks[0].inject(fault));
+        let lines = || webhooks.iter().map(|it| it.complaints() + it.seen().len()).sum::<usize>();
+        let (log, lines_before) = (AuditLog::from_now(cluster), lines());
+        sleep(WINDOW);
+        let rate = |count: usize| count as f64 * 60.0 / WINDOW.as_secs_f64();
+        let (ours, others): (Vec<_>, Vec<_>) =
+            log.errors().into_iter().partition(|(code, _)| *code >= 500);
+        let kinds =
+            log.counts().into_iter().map(|(what, count)| format!("{what} {:.1}", rate(count)));
+        println!(
+            "{name}, in a minute: {:.0} requests, {:.1} HTTP 5xx, {:.1} other errors, {:.1} rejections, {:.1} lines in webhooks' logs\n  {}",
+            rate(log.requests().len()),
+            rate(ours.len()),
+            rate(others.len()),
+            rate(log.rejections() as usize),
+            rate(lines() - lines_before),
+            Vec::from_iter(kinds).join(", "),
+        );
+    };
+    let beside_services = |name, count, fault| {
+        let cluster = Cluster::audited(|_| Vec::new());
+        let start = |at| {
+            let name = format!("hook-{at}");
+            let replicas = Replicas::start(&cluster, &name, 1);
+            cluster.configure(
+                VALIDATING,
+                &name,
+                &[entry("a.b.c", replicas.client_config("/"), json!({}))],
+            );
+            replicas
+        };
+        let mut servers = Vec::from_iter((0..count).map(start));
+        let mut webhooks = Vec::from_iter(servers.iter_mut().flat_map(|it| &mut it.pods));
+        measure(name, &cluster, &mut webhooks, fault);
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| beside_services("one webhook", 1, None));
+        scope.spawn(|| beside_services("50 webhooks", 50, None));
+        scope.spawn(|| beside_services("one with a wrong CA", 1, Some(Fault::RegeneratedCa)));
+        let (cluster, mut webhook) = cluster_with_a_private_webhook();
+        cluster.configure(
+            VALIDATING,
+            "hook",
+            &[entry("a.b.c", webhook.client_config("/"), json!({}))],
+        );
+        measure("one that only the apiserver can call", &cluster, &mut [&mut webhook], None);
+    });
 }
 
 fn engage() {
@@ -191,6 +258,9 @@ fn churn() {
         });
     }
     println!("  the guard's memory: {:.0} MiB", guard.process.peak_mib());
+    let status = cluster.run("admin", &["status", "--cluster"]).stdout;
+    let listed = (1..500).filter(|at| status.contains(&format!("other-{at}/"))).count();
+    println!("  status --cluster has the routes of {listed} of the 499 other configurations");
 }
 
 fn scale() {

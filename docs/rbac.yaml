@@ -57,6 +57,15 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, mutatingadmissionpolicies]
     verbs: [list, watch]
+  # To hold the condition against an owner that keeps removing it.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingadmissionpolicies, mutatingadmissionpolicybindings]
+    resourceNames: [webhook-guard-hold-mutating, webhook-guard-hold-validating]
+    verbs: [create, patch, delete]
+  # The apiserver asks this of whoever makes the twins a policy's parameters.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    verbs: [get]
   # To notice a hang or an error after the handshake.
   - apiGroups: [""]
     resources: [events]

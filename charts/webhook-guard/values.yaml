@@ -138,6 +138,8 @@ priorityClassName: ""
 nodeSelector: {}
 # Added to those that a node without a CNI needs.
 tolerations: []
+# With false, the pods have only the tolerations above.
+defaultTolerations: true
 # Replaces the chart's own, which spreads the replicas or selects the control plane.
 affinity: {}
 # A constraint with no labelSelector gets the guard's.

@@ -22,7 +22,8 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
     };
 
     let healthy = gauge("backend_healthy", "1 while the webhook is up.", &["route"])?;
-    let labels = ["route", "endpoint", "pod"];
+    // Prometheus Operator gives every target the labels `endpoint` and `pod`.
+    let labels = ["route", "address", "webhook_pod"];
     let endpoint_healthy = gauge("endpoint_healthy", "1 while this address is up.", &labels)?;
     let help = "1 when the apiserver's rules accept the chain.";
     let trusted = gauge("certificate_trusted", help, &["route", "side"])?;

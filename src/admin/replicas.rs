@@ -1,8 +1,13 @@
 //! Each replica's status as it is stored, and what several of them disagree on. No I/O.
 
 use std::collections::BTreeMap;
+use std::io::{Read, Write};
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
 use itertools::Itertools;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -21,40 +26,55 @@ pub struct Replica {
     /// Routes and configurations with nothing wrong were left out, for lack of room.
     #[serde(default)]
     pub abridged: bool,
+    /// The whole status in gzip and base64, where it fits only so. A release that does not know this reads the abridged one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    packed: Option<String>,
 }
 
 /// Leaves room for two old replicas and two new ones.
 const MAX_BYTES: usize = 240 << 10;
+const MAX_UNPACKED_BYTES: u64 = 64 << 20;
 /// How long a silent replica's last heartbeat is kept, for the record to take it in.
 const KEPT: Duration = Duration::from_mins(10);
 
 impl Replica {
     /// Its text, in at most `room` bytes if that can be done.
     pub fn encode(heartbeat: &Heartbeat, mut status: Status, room: usize) -> String {
-        let text = |status: Option<&Status>, abridged| {
+        let text = |status: Option<&Status>, abridged, packed| {
             let status = serde_json::to_value(status).unwrap_or_default();
-            serde_json::to_string(&Self { heartbeat: heartbeat.clone(), status, abridged })
+            serde_json::to_string(&Self { heartbeat: heartbeat.clone(), status, abridged, packed })
                 .unwrap_or_default()
         };
         let fits = |text: &String| text.len() <= room.min(MAX_BYTES);
         status.denial_loops.iter_mut().for_each(DenialLoop::forget_text);
         status.routes.iter_mut().for_each(|route| route.certificate.chain.clear());
-        if let Some(whole) = Some(text(Some(&status), false)).filter(fits) {
+        if let Some(whole) = Some(text(Some(&status), false, None)).filter(fits) {
             return whole;
         }
+        let packed = pack(&status);
         status.routes.retain(|it| !it.healthy || it.certificate.problem.is_some());
         status.denial_loops.truncate(10);
         if let Some(cluster) = &mut status.cluster {
             cluster.apiserver.retain(|it| it.cause.is_some());
             cluster.protection.retain(|it| !it.is_fine() || it.engaged || !it.warnings.is_empty());
         }
-        Some(text(Some(&status), true)).filter(fits).unwrap_or_else(|| text(None, true))
+        let forms = [(Some(&status), packed.clone()), (None, packed), (Some(&status), None)];
+        let mut texts = forms.into_iter().map(|(status, packed)| text(status, true, packed));
+        texts.find(fits).unwrap_or_else(|| text(None, true, None))
     }
 
     pub fn all(data: &BTreeMap<String, String>) -> BTreeMap<String, Self> {
         data.iter()
             .filter_map(|(id, text)| Some((id.clone(), serde_json::from_str(text).ok()?)))
             .collect()
+    }
+
+    /// With its whole status, where that was packed.
+    pub fn unpacked(self) -> Self {
+        match self.packed.as_deref().and_then(unpack) {
+            Some(status) => Self { status, abridged: false, packed: None, ..self },
+            None => self,
+        }
     }
 
     /// Makes room for the living. Returns each silent one's last heartbeat.
@@ -68,7 +88,7 @@ impl Replica {
         {
             silent.insert(id.clone(), replica.heartbeat.clone());
             data.remove(&id);
-            let brief = Self { status: serde_json::Value::Null, ..replica };
+            let brief = Self { status: serde_json::Value::Null, packed: None, ..replica };
             data.extend(
                 serde_json::to_string(&brief)
                     .ok()
@@ -78,6 +98,18 @@ impl Replica {
         }
         silent
     }
+}
+
+fn pack(status: &Status) -> Option<String> {
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+    gzip.write_all(&serde_json::to_vec(status).ok()?).ok()?;
+    Some(BASE64_STANDARD.encode(gzip.finish().ok()?))
+}
+
+fn unpack(packed: &str) -> Option<serde_json::Value> {
+    let (gzip, mut text) = (BASE64_STANDARD.decode(packed).ok()?, Vec::new());
+    GzDecoder::new(&gzip[..]).take(MAX_UNPACKED_BYTES).read_to_end(&mut text).ok()?;
+    serde_json::from_slice(&text).ok()
 }
 
 /// A line for each thing that the replicas, given by name, do not see alike.

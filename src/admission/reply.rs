@@ -21,6 +21,14 @@ pub fn admit(request: &Envelope, warning: &str, audit: (&str, &str)) -> Bytes {
     )
 }
 
+/// The answer to a canary. Unless it is quiet, that is a denial, so that no other webhook is called.
+pub fn canary(request: &Envelope, review_bytes: &[u8]) -> Bytes {
+    if memchr::memmem::find(review_bytes, QUIET_CANARY.as_bytes()).is_none() {
+        return deny(request, CANARY_REACHED);
+    }
+    review(request, json!({"uid": request.uid, "allowed": true, "warnings": [CANARY_REACHED]}))
+}
+
 pub fn deny(request: &Envelope, message: &str) -> Bytes {
     let status = json!({"code": 403, "message": format!("{PREFIX} {message}")});
     review(request, json!({"uid": request.uid, "allowed": false, "status": status}))
@@ -30,8 +38,10 @@ pub fn deny(request: &Envelope, message: &str) -> Bytes {
 pub const BYPASSED: &str = "bypassed the failing webhook";
 pub const OVERRIDDEN: &str = "the webhook's denial was overridden";
 
-/// The denial with which the guard answers a canary, to show that it was reached.
-pub const CANARY_DENIAL: &str = "the canary reached the guard";
+/// With these words the guard answers a canary, to show that it was reached.
+pub const CANARY_REACHED: &str = "the canary reached the guard";
+/// The label of a canary that is to be admitted, and so counts as no error at the apiserver.
+pub const QUIET_CANARY: &str = "webhook-guard/quiet";
 
 /// A response with a JSON body.
 pub fn response(status: StatusCode, body: Bytes) -> Response<Bytes> {

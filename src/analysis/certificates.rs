@@ -96,12 +96,8 @@ fn untrusted(
         && good.is_empty()
         && problems.iter().all(|(problem, _)| problem.lacks_ca())
     {
-        let is_stale = |place: &&Place| {
-            !repair::mounted_at(context.snapshot, std::slice::from_ref(target), place).is_empty()
-        };
-        // A restart could help only a pod that has yet to load its Secret's new certificate.
-        let places =
-            problems.iter().flat_map(|(_, places)| places.iter().copied()).filter(is_stale);
+        let places = problems.iter().flat_map(|(_, places)| places.iter().copied());
+        let places = places.filter(|place| mounts_a_secret(context, target, place));
         return Some(restart(context, blame_injector(fault, target), places));
     }
     Some(restart(context, fault, problems.iter().flat_map(|(_, places)| places.iter().copied())))
@@ -118,7 +114,13 @@ fn expiring(context: &Context<'_>, target: &CallTarget, dials: &Dials<'_>) -> Op
         format!("{}: {certificate} expires at {}", listed(places), certificate.not_after)
     };
     let fault = lapsing(context, target, end).evidence(soon.iter().map(line));
-    Some(restart(context, fault, soon.iter().flat_map(|(_, places)| places.iter().copied())))
+    let places = soon.iter().flat_map(|(_, places)| places.iter().copied());
+    Some(restart(context, fault, places.filter(|place| mounts_a_secret(context, target, place))))
+}
+
+/// A restart can help only a pod that has yet to load its Secret's new certificate.
+fn mounts_a_secret(context: &Context<'_>, target: &CallTarget, place: &Place) -> bool {
+    !repair::mounted_at(context.snapshot, std::slice::from_ref(target), place).is_empty()
 }
 
 /// With no chain to look at, only the bundle's last certificate is sure to matter.

@@ -21,7 +21,7 @@ pub fn patches(snapshot: &Snapshot, criteria: &Criteria) -> Vec<Value> {
     let rings = cycles::find(&context, &webhooks, &Guard::new(snapshot, Some(&coverage)));
 
     let mut entries = BTreeMap::<Key, Vec<Value>>::new();
-    for hook in context.hooks.iter().filter(|hook| !hook.is_twin) {
+    for hook in context.hooks.iter().filter(|hook| !hook.is_twin && !hook.is_platforms_own) {
         let is_member = |member: &&Hook| std::ptr::eq(*member, hook);
         let peers = rings.iter().filter(|(members, _)| members.iter().any(is_member));
         let peers = Vec::from_iter(peers.flat_map(|(members, _)| members).copied());

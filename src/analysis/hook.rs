@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::Diagnosis;
-use super::requests::Request;
+use super::requests::{Request, is_review};
 use super::start::Write;
 use crate::admission::Phase;
 use crate::model::annotations::{self, TWIN_SUFFIX};
@@ -27,6 +27,8 @@ pub struct Hook {
     pub entry: Entry,
     pub matcher: Matcher,
     pub is_twin: bool,
+    /// It lives and dies with the control plane, so no cold start waits for it.
+    pub is_platforms_own: bool,
     /// The requests that our own condition keeps away from it.
     excluded: Option<Rules>,
     /// Those that the condition of `doctor -o patch` does.
@@ -149,6 +151,7 @@ impl Hook {
             phase: configuration.key.phase,
             entry: entry.clone(),
             is_twin: annotations::is_ours(configuration),
+            is_platforms_own: configuration.is_platforms_own(),
             matcher,
             excluded,
             exempt,
@@ -213,7 +216,8 @@ impl Hook {
 
     /// By its rules and its `namespaceSelector`.
     pub fn selects(&self, snapshot: &Snapshot, request: &Request) -> bool {
-        self.matcher.rules.iter().any(|rule| request.matches(rule))
+        !(snapshot.installed.keeps_reviews_from_webhooks && is_review(&request.envelope.resource))
+            && self.matcher.rules.iter().any(|rule| request.matches(rule))
             && selects_namespace(
                 snapshot,
                 (&self.matcher.namespace_selector, self.selects_any),

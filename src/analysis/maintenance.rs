@@ -35,7 +35,10 @@ pub fn blocked_in_an_outage(context: &Context<'_>) -> Vec<Finding> {
             .into_iter()
             .filter(|(_, request, _)| context.rules.classify(&request.envelope).is_none()),
     );
-    let hooks = context.hooks.iter().filter(|hook| hook.fails_closed() && !hook.is_twin);
+    let hooks = context
+        .hooks
+        .iter()
+        .filter(|hook| hook.fails_closed() && !hook.is_twin && !hook.is_platforms_own);
     let hits = hooks
         .cartesian_product(&tasks)
         .filter(|(hook, (_, request, _))| hook.gates(context.snapshot, request, &Labels::new()));

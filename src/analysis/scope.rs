@@ -201,7 +201,10 @@ fn by_name<'a>(
     context: &'a Context<'_>,
     lines: impl Fn(&Hook) -> Vec<String>,
 ) -> Vec<Vec<(&'a Hook, Vec<String>)>> {
-    let hooks = context.hooks.iter().filter(|hook| hook.fails_closed() && !hook.is_twin);
+    let hooks = context
+        .hooks
+        .iter()
+        .filter(|hook| hook.fails_closed() && !hook.is_twin && !hook.is_platforms_own);
     let hits = hooks.map(|hook| (hook, lines(hook))).filter(|(_, lines)| !lines.is_empty());
     grouped(hits.map(|hit| (&hit.0.object.name, hit))).into_iter().map(|(_, hits)| hits).collect()
 }

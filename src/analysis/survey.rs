@@ -38,7 +38,9 @@ impl Survey {
     pub fn of(snapshot: &Snapshot, coverage: &Coverage) -> Self {
         let criteria = Criteria { policy: coverage.policy.clone(), ..Criteria::default() };
         let context = Context::new(snapshot, &criteria);
-        let hooks = Vec::from_iter(context.hooks.iter().filter(|hook| !hook.is_twin));
+        let hooks = Vec::from_iter(context.hooks.iter().filter(|hook| {
+            !hook.is_twin && (!hook.is_platforms_own || coverage.named(&hook.object.name).is_some())
+        }));
         Self {
             risky: risky(&context, &hooks),
             lifelines: lifelines(&context, &hooks, coverage),

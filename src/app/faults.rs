@@ -1,5 +1,6 @@
 //! What counts as an outage in the record, from the guard's view and the apiserver's. No I/O.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -10,6 +11,7 @@ use crate::audit::record::{earlier, later};
 use crate::audit::webhook_of;
 use crate::backend::Failure;
 use crate::controller::{ClusterStatus, View};
+use crate::plan::State;
 use crate::telemetry::Reason;
 
 pub struct FaultWatch {
@@ -33,8 +35,13 @@ impl FaultWatch {
     }
 
     /// One for each webhook and cause. The apiserver's count of failed calls is no outage, since a
-    /// tenant can raise it.
-    pub fn webhooks(down: Vec<Down>, cluster: &ClusterStatus, now: Timestamp) -> Vec<Fault> {
+    /// tenant can raise it. `servers` has each route's host and port.
+    pub fn webhooks(
+        down: Vec<Down>,
+        servers: &BTreeMap<String, String>,
+        cluster: &ClusterStatus,
+        now: Timestamp,
+    ) -> Vec<Fault> {
         let seen_as = |state| cluster.apiserver.iter().filter(move |view| view.state == state);
         let fault = |route: &str, since, why, reason| {
             let webhook = webhook_of(route).to_owned();
@@ -44,12 +51,25 @@ impl FaultWatch {
         };
         // A webhook that only the apiserver can call is working.
         let down = down.iter().filter(|it| seen_as(View::Alone).all(|view| view.route != it.route));
-        let mut faults = Vec::from_iter(down.map(|Down { route, failure, since }| {
-            fault(route, *since, failure.to_string(), Some(kind(failure)))
+        let mut found = Vec::from_iter(down.map(|Down { route, failure, since }| {
+            (route, fault(route, *since, failure.to_string(), Some(kind(failure))))
         }));
         for view in seen_as(View::Unreachable) {
-            if faults.iter().all(|known| known.webhook != webhook_of(&view.route)) {
-                faults.push(fault(&view.route, now, view.cause.clone().unwrap_or_default(), None));
+            if found.iter().all(|(_, known)| known.webhook != webhook_of(&view.route)) {
+                let why = view.cause.clone().unwrap_or_default();
+                found.push((&view.route, fault(&view.route, now, why, None)));
+            }
+        }
+        // One server often has many configurations. Only those that can be bypassed need an outage each.
+        let is_protected = |fault: &Fault| {
+            let mut own = cluster.protection.iter().filter(|it| it.configuration == fault.webhook);
+            own.any(|it| it.state != State::Observed)
+        };
+        found.sort_by_key(|(route, fault)| (!is_protected(fault), *route));
+        let (mut faults, mut named) = (Vec::new(), BTreeSet::new());
+        for (route, fault) in found {
+            if named.insert(servers.get(route).unwrap_or(route)) || is_protected(&fault) {
+                faults.push(fault);
             }
         }
         faults.into_iter().unique_by(|it| (it.webhook.clone(), it.reason.clone())).collect()
@@ -109,7 +129,8 @@ mod tests {
                 failure: Failure::TooLarge,
                 since: at(1),
             }));
-            let faults = FaultWatch::webhooks(down, &cluster(view, engaged, true), at(2));
+            let faults =
+                FaultWatch::webhooks(down, &BTreeMap::new(), &cluster(view, engaged, true), at(2));
             assert_eq!(faults.len(), usize::from(is_outage), "{is_down} {view} {engaged}");
         }
     }

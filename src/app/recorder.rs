@@ -18,6 +18,7 @@ use crate::admin::{Guard, RecordStatus};
 use crate::audit::Listing;
 use crate::audit::outages::Fault;
 use crate::audit::record::{HEARTBEAT, Heartbeat, Record, Run, earlier};
+use crate::audit::store::Stored;
 use crate::audit::store::{self, Home, OwnWrites};
 use crate::clock;
 use crate::config::{Cluster, Recording};
@@ -141,6 +142,9 @@ impl Recorder {
             let (failure, since) = backend.fault()?;
             Some(Down { route: backend.route().name.clone(), failure, since })
         });
+        let routes = backends.iter().map(|backend| backend.route());
+        let servers =
+            routes.map(|route| (route.name.clone(), route.webhook.authority.clone())).collect();
         let (down, cluster) = (down.collect(), self.guard.cluster.lock());
         let Some(cluster) = &*cluster else { return false };
         let unreached = watch.unreached(cluster, now).map(|since| Fault::span("", since));
@@ -148,10 +152,11 @@ impl Recorder {
         let failed_open = cluster.gaps.failed_open.iter().map(|(name, since)| gap(name, *since));
         let copied = cluster.gaps.copied.iter().map(|policy| gap(policy, earlier(now, 2 * TICK)));
         let mut run = self.run.lock();
-        let has_changed = run.outages.observe(FaultWatch::webhooks(down, cluster, now), now)
-            | run.unreached.observe(unreached.into_iter().collect(), now)
-            | run.failed_open.observe(failed_open.collect(), now)
-            | run.copied.observe(copied.collect(), now);
+        let has_changed =
+            run.outages.observe(FaultWatch::webhooks(down, &servers, cluster, now), now)
+                | run.unreached.observe(unreached.into_iter().collect(), now)
+                | run.failed_open.observe(failed_open.collect(), now)
+                | run.copied.observe(copied.collect(), now);
         run.revision += u64::from(has_changed);
         has_changed
     }
@@ -167,7 +172,8 @@ impl Recorder {
             }
             let is_same = saved.is_some_and(|(held, _)| held == self.revision());
             // Looking again shows whether someone has deleted or damaged it.
-            if is_same && saved.is_some_and(|(_, at): (u64, Instant)| at.elapsed() < HEARTBEAT) {
+            let gap = if self.silent.lock().is_empty() { 2 * HEARTBEAT } else { HEARTBEAT };
+            if is_same && saved.is_some_and(|(_, at): (u64, Instant)| at.elapsed() < gap) {
                 continue;
             }
             self.take_turn().await;
@@ -226,6 +232,7 @@ impl Recorder {
     }
 
     async fn keep_status(self: Arc<Self>) -> Infallible {
+        let mut room = None;
         loop {
             sleep(TICK).await;
             // After `release --all`, it would be left behind.
@@ -236,10 +243,10 @@ impl Recorder {
             sleep(TICK).await;
             self.take_turn().await;
             let began = Instant::now();
-            match self.save_status().await {
-                Err(ApiError::Conflict(_)) => continue,
+            match self.save_status(room.take()).await {
+                Err(ApiError::Conflict(_) | ApiError::NotFound(_)) => continue,
                 Err(error) => tracing::debug!(%error, "the status was not stored"),
-                Ok(()) => {}
+                Ok(left) => room = Some(left),
             }
             let _ = timeout(
                 (HEARTBEAT - 2 * PACE).saturating_sub(began.elapsed()),
@@ -249,21 +256,43 @@ impl Recorder {
         }
     }
 
-    async fn save_status(&self) -> Result<(), ApiError> {
-        let mut stored = self.home.read(&self.client, self.home.status_name()).await?;
+    /// `room` is what the last write left for this replica's status.
+    async fn save_status(&self, room: Option<usize>) -> Result<usize, ApiError> {
         let Run { id, pod, started, .. } = self.run.lock().clone();
-        stored.data.remove(&id);
-        *self.silent.lock() = Replica::prune(&mut stored.data, clock::now());
+        let (room, absent) = match room {
+            Some(room) => (room, None),
+            None => {
+                let stored = self.home.read(&self.client, self.home.status_name()).await?;
+                let absent = (!stored.exists()).then(|| stored.clone());
+                (self.prune(stored, &id).await?, absent)
+            }
+        };
         let status = self.guard.status();
         let unsaved = status
             .record
             .as_ref()
             .filter(|it| it.problem.is_some())
             .map(|it| it.saved_at.unwrap_or(started));
-        let text =
-            Replica::encode(&Heartbeat { pod, seen: clock::now(), unsaved }, status, stored.room());
-        stored.data.insert(id, text);
-        stored.write(&self.client).await
+        let text = Replica::encode(&Heartbeat { pod, seen: clock::now(), unsaved }, status, room);
+        if let Some(mut stored) = absent {
+            stored.data.insert(id, text);
+            return stored.write(&self.client).await.map(|()| room);
+        }
+        let stored = self.home.patch_status(&self.client, json!({&id: text}), None).await?;
+        self.prune(stored, &id).await
+    }
+
+    /// Makes room for the living, and returns what is left for this replica.
+    async fn prune(&self, mut stored: Stored, own_id: &str) -> Result<usize, ApiError> {
+        stored.data.remove(own_id);
+        let before = stored.data.clone();
+        *self.silent.lock() = Replica::prune(&mut stored.data, clock::now());
+        let changed = before.iter().filter(|(id, text)| stored.data.get(*id) != Some(text));
+        let changes = BTreeMap::from_iter(changed.map(|(id, _)| (id, stored.data.get(id))));
+        if !changes.is_empty() {
+            self.home.patch_status(&self.client, json!(changes), Some(&stored)).await?;
+        }
+        Ok(stored.room())
     }
 
     async fn raise_flags(self: Arc<Self>) -> Infallible {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use kube::Client;
 use serde_json::{Value, json};
@@ -17,7 +18,6 @@ use crate::model::annotations::{self, Unreadable};
 use crate::model::stage::Stage;
 use crate::model::{self, Configurations, FIELD_MANAGER};
 use crate::text::printable;
-use itertools::Itertools;
 
 /// A guard's `cluster.name` and `cluster.namespace`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +27,7 @@ pub struct Home {
 }
 
 /// One of the two, as it was read.
+#[derive(Clone)]
 pub struct Stored {
     pub name: String,
     namespace: String,
@@ -80,20 +81,39 @@ impl Home {
     }
 
     pub async fn read(&self, client: &Client, name: String) -> Result<Stored, ApiError> {
-        let mut object =
+        let object =
             match raw::get(client, &raw::object("configmaps", &self.namespace, &name)).await {
                 Err(ApiError::NotFound(_)) => Value::Null,
                 result => result?,
             };
-        Ok(Stored {
+        Ok(self.stored(name, object))
+    }
+
+    /// Sets or removes these keys of the status. Unless it must still be `unchanged`, that cannot conflict with another replica's write.
+    pub async fn patch_status(
+        &self,
+        client: &Client,
+        data: Value,
+        unchanged: Option<&Stored>,
+    ) -> Result<Stored, ApiError> {
+        let mut patch = json!({"data": data});
+        if let Some(stored) = unchanged {
+            patch["metadata"] = json!({"resourceVersion": stored.version});
+        }
+        let name = self.status_name();
+        let path = raw::object("configmaps", &self.namespace, &name);
+        Ok(self.stored(name, raw::merge(client, None, &path, &patch).await?))
+    }
+
+    fn stored(&self, name: String, mut object: Value) -> Stored {
+        Stored {
             name,
             namespace: self.namespace.clone(),
             version: object["metadata"]["resourceVersion"].as_str().map(str::to_owned),
             data: serde_json::from_value(object["data"].take()).unwrap_or_default(),
-        })
+        }
     }
 
-    /// `None` where there is none yet.
     pub async fn read_record(&self, client: &Client) -> Result<Option<Record>, Error> {
         let stored = self.read(client, self.record_name()).await?;
         stored.data.get(RECORD).map(|text| Record::parse(text).map_err(Error::from)).transpose()

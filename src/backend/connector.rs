@@ -1,5 +1,6 @@
 //! Makes trusted connections to one address of a webhook.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::CONTENT_TYPE;
@@ -72,6 +73,10 @@ impl Peer {
         places.into_iter().map(peer).collect()
     }
 
+    pub fn has_identity(&self) -> bool {
+        self.identity.is_some()
+    }
+
     /// Any other address may lead to several replicas, and each new connection to another.
     pub fn is_pod(&self) -> bool {
         matches!(self.place, Ok(Place::Endpoint(_)))
@@ -90,12 +95,12 @@ impl Connector {
     }
 
     pub async fn connect(&self) -> Result<Connection, Failure> {
-        Connection::open(self.handshake().await?.0).await
+        Connection::open(self.handshake(ServerJudge::new).await?.0).await
     }
 
     /// A fresh handshake, since pooled connections hide a bad certificate.
     pub async fn probe(&self, path: Option<&str>) -> Result<(), Failure> {
-        let (mut stream, wants_certificate) = self.handshake().await?;
+        let (mut stream, wants_certificate) = self.handshake(ServerJudge::looking).await?;
         if let Some(path) = path {
             let call = Call { path: path.to_owned(), ..Call::default() };
             let getting =
@@ -136,10 +141,12 @@ impl Connector {
     }
 
     /// With the stream comes whether the server asked for a client certificate.
-    async fn handshake(&self) -> Result<(TlsStream<TcpStream>, bool), Failure> {
+    async fn handshake(
+        &self,
+        judge: fn(Bundle, &str) -> Arc<ServerJudge>,
+    ) -> Result<(TlsStream<TcpStream>, bool), Failure> {
         let peer = &self.peer;
-        let judge =
-            ServerJudge::new(peer.bundle.clone().map_err(Failure::Certificate)?, &peer.server_name);
+        let judge = judge(peer.bundle.clone().map_err(Failure::Certificate)?, &peer.server_name);
         let place = peer.place.as_ref().map_err(|why| Failure::Connect(why.clone()))?;
         let socket = dial(place).await.map_err(|failure| match failure {
             Failure::Connect(why) if peer.is_vacant => {

@@ -183,7 +183,7 @@ impl Endpoints {
         (reported.is_up, reported.since) = (cause.is_none(), (Instant::now(), clock::now()));
         match cause {
             Some(failure) => {
-                tracing::warn!(route, healthy = false, reason = failure.reason().as_ref(), cause = %failure, "the webhook is down; critical requests that it fails bypass it")
+                tracing::warn!(route, healthy = false, reason = failure.reason().as_ref(), cause = %failure, "the webhook is down")
             }
             None => tracing::info!(route, healthy = true, "the webhook is up"),
         }

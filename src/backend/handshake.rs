@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use rustls::pki_types::ServerName;
+use tokio::io::AsyncWriteExt;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -34,8 +35,13 @@ pub(super) async fn handshake_with<S: AsyncRead + AsyncWrite + Unpin>(
         let config = judge.client_config(identity, alpn).map_err(io::Error::other)?;
         TlsConnector::from(Arc::new(config)).connect(name, stream).await
     };
-    let connected = connected.await;
+    let mut connected = connected.await;
     let assessment = judge.take_assessment();
+    // No caller gets a stream to a server that is not trusted, whatever the judge let pass.
+    if let (Ok(stream), Some(Assessment { problem: Some(_), .. })) = (&mut connected, &assessment) {
+        let _ = stream.shutdown().await;
+        connected = Err(io::ErrorKind::PermissionDenied.into());
+    }
     let explain = |error: io::Error| match assessment.as_ref().and_then(|seen| seen.problem.clone())
     {
         Some(problem) => Failure::Certificate(problem),

@@ -40,6 +40,8 @@ pub(super) struct ProbeState {
     last_pass: Mutex<Option<Instant>>,
     /// The 401 or 403 that the last knock got, if it did, and when.
     knocked: Mutex<Option<(Option<u16>, Instant)>>,
+    /// Since when the webhook has wanted a credential that the guard does not have.
+    unwelcome_since: Mutex<Option<Instant>>,
 }
 
 pub(super) trait Subscriber: Send + Sync {
@@ -56,6 +58,7 @@ const HUNG_GAP: Duration = Duration::from_secs(1);
 const TRIES: usize = 3;
 const KNOCK_LIMIT: Duration = Duration::from_secs(1);
 const KNOCK_GAP: Duration = Duration::from_secs(10);
+const MAX_UNWELCOME_GAP: Duration = Duration::from_hours(1);
 
 impl Probers {
     /// The subscriber hears of a probe soon, whether or not the prober is new.
@@ -82,6 +85,7 @@ impl Probers {
             subscribers: vec![subscriber].into(),
             last_pass: None.into(),
             knocked: None.into(),
+            unwelcome_since: None.into(),
         });
         let prober = Arc::new(Prober { _task: task::spawn("probes", state.clone().run()), state });
         all.push(Arc::downgrade(&prober));
@@ -106,6 +110,9 @@ impl ProbeState {
         let mut running = FuturesUnordered::new();
         loop {
             let (started, mut gap) = (Instant::now(), self.settings.interval);
+            if self.turned_away().is_none() {
+                gap = gap.max(self.unwelcome_gap(started));
+            }
             running.push(task::contained(self.probe(started)));
             loop {
                 let next = started + if running.is_empty() { gap } else { gap.max(HUNG_GAP) };
@@ -144,17 +151,21 @@ impl ProbeState {
         }
     }
 
+    /// Each such try is an error in a healthy webhook's log, so they get rarer for as long as nothing changes.
+    fn unwelcome_gap(&self, now: Instant) -> Duration {
+        let since = self.unwelcome_since.lock().unwrap_or(now);
+        now.saturating_duration_since(since).min(MAX_UNWELCOME_GAP)
+    }
+
     pub fn turned_away(&self) -> Option<u16> {
         self.knocked.lock().and_then(|(refusal, _)| refusal)
     }
 
     /// Once, and again only for as long as the guard is turned away.
     async fn knock(&self, now: Instant) {
-        if self
-            .knocked
-            .lock()
-            .is_none_or(|(refusal, at)| refusal.is_some() && now >= at + KNOCK_GAP)
-        {
+        if self.knocked.lock().is_none_or(|(refusal, at)| {
+            refusal.is_some() && now >= at + KNOCK_GAP.max(self.unwelcome_gap(at))
+        }) {
             let status =
                 timeout(KNOCK_LIMIT, self.connector.knock()).await.ok().and_then(Result::ok);
             let refusal = refusal_after(self.turned_away(), status);
@@ -170,6 +181,12 @@ impl ProbeState {
         if result.is_ok() {
             *last_pass = Some(started);
         }
+        let lacks_certificate = matches!(result, Err(Failure::ClientCertificate(_)))
+            && !self.connector.peer.has_identity();
+        let is_unwelcome = lacks_certificate || result.is_ok() && self.turned_away().is_some();
+        let mut since = self.unwelcome_since.lock();
+        *since = is_unwelcome.then(|| since.unwrap_or(started));
+        drop(since);
         let subscribers = self.subscribers.lock().clone();
         for it in subscribers.iter().filter_map(Weak::upgrade) {
             it.probed(self, &result, started);

@@ -29,6 +29,8 @@ pub enum Sight {
         /// Every endpoint has failed a probe that began then or later.
         since: Instant,
         has_ever_reached: bool,
+        /// The webhook is alive, and demands a client certificate.
+        wants_certificate: bool,
     },
 }
 
@@ -95,7 +97,10 @@ impl Sight {
             _ if let Some(Some(refusal)) = reached.first() => Self::TurnedAway(*refusal),
             Some((_, since)) if failed.len() == endpoints.len() => {
                 let (why, reason) = (failed[0].0.to_string(), failed[0].0.reason());
-                Self::Fails { why, reason, since: *since, has_ever_reached }
+                let wants_certificate = failed
+                    .iter()
+                    .all(|(failure, _)| matches!(failure, Failure::ClientCertificate(_)));
+                Self::Fails { why, reason, since: *since, has_ever_reached, wants_certificate }
             }
             _ => Self::Unprobed,
         }

@@ -10,6 +10,7 @@ use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
+use crate::clock;
 use crate::config::Cluster;
 use crate::k8s::write::IF_ABSENT;
 use crate::k8s::{ApiError, within};
@@ -59,8 +60,13 @@ pub async fn refresh(
     let namespace = &cluster.namespace;
     let name = secret_name(&cluster.name);
     let api = Api::<Secret>::namespaced(client.clone(), namespace);
-    let clock @ (now, _) = (apiserver_time(client).await?, Instant::now());
-    let secret = within(5, api.get_opt(&name)).await.map_err(|error| error.to_string());
+    let secret = within(5, api.get_opt(&name)).await;
+    // Any answer has set the clock.
+    if matches!(secret, Err(ApiError::Away(_))) {
+        return None;
+    }
+    let clock @ (now, _) = (clock::now(), Instant::now());
+    let secret = secret.map_err(|error| error.to_string());
     let secret = secret.map(Option::unwrap_or_default);
     let stored = secret.as_ref().map_err(Clone::clone).and_then(read);
     let in_memory = current.map_or(&[][..], |current| &current.all);
@@ -86,15 +92,6 @@ pub async fn refresh(
         format!("the CA is held in memory until the Secret {namespace}/{name} can be used: {why}")
     });
     (!all.is_empty()).then_some(Authorities { all, unsaved, clock })
-}
-
-async fn apiserver_time(client: &Client) -> Option<Timestamp> {
-    let request = http::Request::get("/version").body(kube::client::Body::empty()).ok()?;
-    let response = within(5, client.send(request)).await.ok()?;
-    let date = response.headers().get(http::header::DATE);
-    let parsed =
-        date.and_then(|date| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date).ok());
-    Some(parsed.unwrap_or_else(Timestamp::now))
 }
 
 /// Prefers what is stored to what is in memory, and adds a CA when the newest has a third of its life left.

@@ -1,4 +1,4 @@
-//! Sends the dry run that only the canary matches. Nothing but the guard's denial proves reach.
+//! Sends the dry run that only the canary matches. Nothing but the guard's own words proves reach.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -7,7 +7,7 @@ use itertools::Itertools;
 use kube::Client;
 
 use super::dry_run::DryRun;
-use crate::admission::reply::CANARY_DENIAL;
+use crate::admission::reply::{CANARY_REACHED, QUIET_CANARY};
 use crate::config::Cluster;
 use crate::k8s::ApiError;
 use crate::model::annotations::{Address, CANARY};
@@ -23,10 +23,14 @@ pub struct Reach {
     /// Whether each of the latest came back, of those that the apiserver did send on.
     recent: VecDeque<bool>,
     is_intermittent: bool,
+    /// Canaries are few while nothing leads to the guard, so what they show may be out of date.
+    pub is_stale: bool,
     /// The same for the last one through each apiserver, where several can be called directly.
     pub by_apiserver: BTreeMap<SocketAddr, bool>,
 }
 
+/// An apiserver may take turns among the guard's addresses, of which one may be a dead node's.
+pub const IN_A_ROW: usize = 4;
 const RECENT: usize = 20;
 /// A restart of the guard makes one run of losses. This many mean a path that is lost in part.
 const RUNS: usize = 3;
@@ -44,6 +48,10 @@ impl Reach {
         let is_mixed = !self.recent.iter().all_equal();
         self.is_intermittent = runs >= RUNS || self.is_intermittent && is_mixed;
         self.last = Some(result);
+    }
+
+    pub fn has_recent_loss(&self) -> bool {
+        self.recent.contains(&false)
     }
 
     /// A canary that could not even be sent is no loss, once one has come back from this address.
@@ -80,14 +88,23 @@ pub fn came_back(result: &Result<(), String>) -> Option<bool> {
     (result.as_ref().err().is_none_or(|why| why == UNREACHED)).then_some(result.is_ok())
 }
 
-pub async fn send(client: &Client, cluster: &Cluster) -> Result<(), String> {
-    let dry_run = DryRun { label: (CANARY, &cluster.name), seconds: 5, closes_connection: true };
-    judge(dry_run.refusal(client, cluster).await)
+/// A quiet one goes on to other webhooks, which may hang, and a proxy may drop its warning. So only a denial can show a loss.
+pub async fn send(client: &Client, cluster: &Cluster, is_quiet: bool) -> Result<(), String> {
+    let labels = [(CANARY, &*cluster.name), (QUIET_CANARY, "")];
+    let dry_run = |labels| DryRun { labels, seconds: 5, closes_connection: true };
+    if is_quiet && dry_run(&labels).is_warned(client, cluster, CANARY_REACHED).await {
+        return Ok(());
+    }
+    // After a miss, one success may only mean that it was another address's turn.
+    for _ in 0..if is_quiet { IN_A_ROW } else { 1 } {
+        judge(dry_run(&labels[..1]).refusal(client, cluster).await)?;
+    }
+    Ok(())
 }
 
 fn judge(refusal: Option<ApiError>) -> Result<(), String> {
     match refusal {
-        Some(ApiError::Webhook(message)) if message.contains(CANARY_DENIAL) => Ok(()),
+        Some(ApiError::Webhook(message)) if message.contains(CANARY_REACHED) => Ok(()),
         // The canary is the first webhook and fails open, so a request that got further missed the guard.
         None | Some(ApiError::Refused(_) | ApiError::Webhook(_)) => Err(UNREACHED.into()),
         Some(error @ ApiError::Away(_)) => Err(format!(
@@ -128,7 +145,7 @@ mod tests {
 
     #[test]
     fn only_a_request_that_passed_the_canary_blames_the_path_to_the_guard() {
-        let denial = format!("admission webhook \"canary\" denied the request: {CANARY_DENIAL}");
+        let denial = format!("admission webhook \"canary\" denied the request: {CANARY_REACHED}");
         assert_eq!(answered(403, &denial), Ok(()));
         assert_eq!(judge(None), Err(UNREACHED.into()));
         assert_eq!(answered(500, "failed calling webhook \"dead\""), Err(UNREACHED.into()));

@@ -8,7 +8,10 @@ mod canary;
 mod config;
 mod dry_run;
 mod events;
+mod holder;
+mod reach;
 mod reconcile;
+mod rehearser;
 pub mod session;
 mod status;
 mod surveyor;
@@ -92,7 +95,12 @@ pub async fn run(
     loop {
         let config = configs.borrow_and_update().clone();
         let now = Instant::now();
-        watches.set(config.cluster.advertise.is_some(), config.cluster.discover.is_some());
+        let published = tasks.published();
+        watches.set(
+            config.cluster.advertise.is_some(),
+            config.cluster.discover.is_some(),
+            published.policy_version,
+        );
         // Before the cache is read, which then cannot be older than these results.
         let writes = writer.collect(now);
         let inputs = Inputs {
@@ -104,7 +112,7 @@ pub async fn run(
             services: services.get(),
             watched: watches.get(),
             sights: host.sights(),
-            published: tasks.published(),
+            published,
             writes,
             is_stopping: host.is_stopping(),
             seed: &seed,

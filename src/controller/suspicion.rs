@@ -1,7 +1,7 @@
 //! Notes when the apiserver last failed to call each entry. That is how a hang or an HTTP 500 after
 //! the handshake shows while no request passes through the guard.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::num::NonZero;
 use std::ops::Range;
@@ -13,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use super::tasks::Context;
 use crate::admission::Phase;
 use crate::k8s::ApiError;
+use crate::k8s::Denials;
 use crate::k8s::failed_calls::{self, Counters, EventWatch};
 use crate::model::twin_entry::{Part, original_name};
 
@@ -22,13 +23,14 @@ pub struct Suspicions {
     last: BTreeMap<String, [Option<Instant>; 2]>,
     /// By a twin's entry: the last two scrapes between which its failures rose.
     failed_open: BTreeMap<(Phase, String), Range<Instant>>,
+    /// The entries from which some apiserver has had a verdict.
+    pub answered: BTreeSet<(Phase, String)>,
     pub unseen: BTreeMap<&'static str, ApiError>,
 }
 
 /// A scrape costs the apiserver tens of milliseconds.
 const SCRAPE_GAP: Duration = Duration::from_secs(10);
 const ENGAGED_GAP: Duration = Duration::from_secs(3);
-const REFUSED_GAP: Duration = Duration::from_secs(60);
 /// However many Events tenants forge, they wake the loop no more often.
 const MIN_GAP: Duration = Duration::from_secs(1);
 const APISERVERS: NonZero<usize> = NonZero::new(16).unwrap();
@@ -58,7 +60,7 @@ impl Suspicions {
 impl Context {
     pub(super) async fn gather_suspicions(mut self) -> Infallible {
         self.wait_for(|it| (!it.entry_names.is_empty()).then_some(())).await;
-        let mut events = BTreeMap::new();
+        let (mut events, mut denials) = (BTreeMap::new(), Denials::default());
         let mut last = LruCache::<String, (Counters, Instant)>::new(APISERVERS);
         loop {
             let namespaces = self.requests.borrow().event_namespaces.clone();
@@ -70,8 +72,12 @@ impl Context {
             }
             let started = Instant::now();
             let scraped = failed_calls::scrape(&self.client).await;
-            let error = scraped.as_ref().err().cloned();
+            let error =
+                scraped.as_ref().err().filter(|error| !denials.is_passing(error, started)).cloned();
+            let mut answered = BTreeSet::new();
             if let Ok(counters) = scraped {
+                denials.end();
+                answered.extend(counters.answered().cloned());
                 if let Some((before, since)) = last.get(&counters.process) {
                     counters
                         .risen_since(before)
@@ -79,7 +85,6 @@ impl Context {
                 }
                 last.put(counters.process.clone(), (counters, started));
             }
-            let is_refused = matches!(error, Some(ApiError::Forbidden(_)));
             sleep(MIN_GAP).await;
             let names = self.requests.borrow().entry_names.clone();
             self.published.send_if_modified(|it| {
@@ -90,15 +95,20 @@ impl Context {
                         events.values().find_map(EventWatch::error),
                     ),
                 ];
-                let unseen =
+                let unseen: BTreeMap<_, _> =
                     unseen.into_iter().filter_map(|(what, error)| Some((what, error?))).collect();
                 it.suspicions.last.retain(|name, _| names.contains(name));
                 it.suspicions
                     .failed_open
                     .retain(|(_, name), _| names.contains(original_name(name)));
-                std::mem::replace(&mut it.suspicions.unseen, unseen) != it.suspicions.unseen
+                answered.extend(it.suspicions.answered.iter().cloned());
+                answered.retain(|(_, name)| names.contains(name));
+                let has_news = answered != it.suspicions.answered || unseen != it.suspicions.unseen;
+                it.suspicions.answered = answered;
+                it.suspicions.unseen = unseen;
+                has_news
             });
-            sleep(if is_refused { REFUSED_GAP } else { ENGAGED_GAP - MIN_GAP }).await;
+            sleep(denials.pause(Instant::now()).unwrap_or(ENGAGED_GAP - MIN_GAP)).await;
             let _ = timeout(
                 SCRAPE_GAP - ENGAGED_GAP,
                 self.wait_for(|it| it.is_any_engaged.then_some(())),

@@ -3,16 +3,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kube::Client;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::authority::{self, Authorities};
-use super::canary::{self, Reach};
+use super::canary::Reach;
+use super::holder::Hold;
+use super::rehearser::{Refusals, Rehearsals};
 use super::surveyor::{SurveyInput, Surveyed};
 use super::suspicion::Suspicions;
 use super::waker::Wake;
@@ -20,20 +21,30 @@ use super::witness::{Summons, Testimony};
 use crate::config::Cluster;
 use crate::k8s::detect::{self, Detection};
 use crate::k8s::installation::{self, OwnInstallation};
-use crate::k8s::{Access, ApiError, apiservers};
+use crate::k8s::policies;
+use crate::k8s::{Access, ApiError, Denials};
 use crate::model::annotations::Address;
 use crate::task::{self, Task};
 
 pub struct Tasks {
     requests: watch::Sender<Requests>,
     published: watch::Receiver<Published>,
-    _tasks: [Task; 9],
+    _tasks: [Task; 11],
 }
 
 /// What the loop wants of the tasks. Each is idle while its field is unset.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Requests {
     pub ca_validity: Option<Duration>,
+    /// The canary's.
+    pub ca_bundle: Option<String>,
+    pub alertness: Alertness,
+    /// Of ClusterRoleBindings.
+    pub binding_count: usize,
+    /// The guard's main watch is forbidden.
+    pub is_denied: bool,
+    pub hold: Hold,
+    pub rehearsals: Arc<Rehearsals>,
     /// Where the live canary points.
     pub canary_address: Option<Address>,
     pub wants_platforms: bool,
@@ -41,12 +52,25 @@ pub struct Requests {
     pub survey: Option<Arc<SurveyInput>>,
     /// By witness.
     pub summons: BTreeMap<String, Summons>,
+    /// Those whose testimony still matters.
+    pub witness_ids: BTreeSet<String>,
     /// Those whose failed calls matter.
     pub entry_names: BTreeSet<String>,
     /// The critical ones. A tenant could forge an Event anywhere else.
     pub event_namespaces: BTreeSet<String>,
     pub is_any_engaged: bool,
     pub wake: Option<Wake>,
+}
+
+/// How much it matters just now whether the apiserver reaches the guard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Alertness {
+    /// Every twin is direct.
+    #[default]
+    Idle,
+    InPath,
+    /// Some protected webhook is failing, or may be.
+    Outage,
 }
 
 /// The latest value of each task.
@@ -56,6 +80,10 @@ pub struct Published {
     pub reach: Reach,
     /// What the apiserver's version and API groups show.
     pub platforms: Option<Detection>,
+    /// That in which mutating admission policies are served.
+    pub policy_version: Option<&'static str>,
+    pub hold_error: Option<ApiError>,
+    pub refusals: Refusals,
     pub installation: Option<OwnInstallation>,
     pub surveyed: Arc<Surveyed>,
     /// By witness.
@@ -74,12 +102,11 @@ pub(super) struct Context {
 
 const SOON: Duration = Duration::from_millis(200);
 const AFTER_LOSS: Duration = Duration::from_secs(1);
-const EACH_APISERVER: Duration = Duration::from_secs(10);
-const PLATFORMS_AGAIN: Duration = Duration::from_secs(60);
+const PLATFORMS_AGAIN: Duration = Duration::from_secs(300);
+const CA_AGAIN: Duration = Duration::from_secs(45);
+const REVIEW_GAP: Duration = Duration::from_secs(45);
 const TRIES: u8 = 3;
 const STEADY: Duration = Duration::from_secs(3);
-/// The apiserver learns of a new canary a moment after it is written.
-const SETTLING: Duration = Duration::from_secs(3);
 
 impl Tasks {
     pub fn start(client: &Client, access: Access, cluster: &Cluster) -> Self {
@@ -103,6 +130,8 @@ impl Tasks {
             task::spawn("waking", context.clone().wake_workloads()),
             task::spawn("platform detection", context.clone().detect_platforms()),
             task::spawn("installation", context.clone().check_installation()),
+            task::spawn("holding conditions", context.clone().hold_conditions()),
+            task::spawn("dry runs of engagements", context.clone().rehearse_engagements()),
             task::spawn("survey", context.survey()),
         ];
         Self { requests, published, _tasks: tasks }
@@ -129,7 +158,8 @@ impl Context {
     async fn keep_authorities(mut self) -> Infallible {
         let mut current = None;
         loop {
-            let validity = self.wait_for(|requests| requests.ca_validity).await;
+            let (validity, bundle) =
+                self.wait_for(|it| Some((it.ca_validity?, it.ca_bundle.clone()))).await;
             let refreshed =
                 authority::refresh(&self.client, &self.cluster, current.as_ref(), validity).await;
             current = refreshed.or(current);
@@ -139,86 +169,54 @@ impl Context {
                     != current.as_ref().map(|it| (&it.all, &it.unsaved))
             });
             sleep(if current.is_some() { STEADY } else { SOON }).await;
+            // Another replica's new CA shows in the canary's bundle.
+            let is_saved = current.as_ref().is_some_and(|it| it.unsaved.is_none());
+            let change = self.wait_for(|it| (!is_saved || it.ca_bundle != bundle).then_some(()));
+            let _ = timeout((validity / 100).min(CA_AGAIN), change).await;
         }
     }
 
-    async fn send_canaries(mut self) -> Infallible {
-        loop {
-            let address = self.wait_for(|requests| requests.canary_address.clone()).await;
-            let has_moved =
-                |requests: &Requests| requests.canary_address.as_ref() != Some(&address);
-            let (since, mut pause) = (Instant::now(), SOON);
-            while timeout(pause, self.wait_for(|it| has_moved(it).then_some(()))).await.is_err() {
-                let result = canary::send(&self.client, &self.cluster).await;
-                let is_void = has_moved(&self.requests.borrow())
-                    || result.is_err() && since.elapsed() < SETTLING;
-                pause = if is_void {
-                    SOON
-                } else if result.is_err() {
-                    AFTER_LOSS
-                } else {
-                    STEADY
-                };
-                if !is_void {
-                    self.publish_reach(|reach| reach.record(&address, result));
-                }
-            }
-        }
-    }
-
-    /// The guard's own connection leads to one apiserver. Those that it cannot call stay unknown.
-    async fn try_each_apiserver(mut self, access: Access) -> Infallible {
-        let mut clients = BTreeMap::new();
-        loop {
-            sleep(EACH_APISERVER).await;
-            self.wait_for(|requests| requests.canary_address.clone()).await;
-            let mut addresses = apiservers::list(&self.client).await.unwrap_or_default();
-            // With only one, the ordinary canary has tried it.
-            if addresses.len() == 1 {
-                addresses.clear();
-            }
-            clients.retain(|address, _| addresses.contains(address));
-            for address in addresses {
-                if !clients.contains_key(&address)
-                    && let Ok(client) = access.connect_at(address).await
-                {
-                    clients.insert(address, client);
-                }
-            }
-            let send = async |(address, client): (&SocketAddr, &Client)| {
-                Some((*address, canary::came_back(&canary::send(client, &self.cluster).await)?))
-            };
-            let results =
-                futures_util::future::join_all(Vec::from_iter(clients.iter().map(send))).await;
-            self.publish_reach(|it| it.by_apiserver = results.into_iter().flatten().collect());
-        }
-    }
-
-    /// Wakes the loop only for news.
-    fn publish_reach(&self, change: impl FnOnce(&mut Reach)) {
-        let gist = |it: &Reach| (it.reached.clone(), it.last.clone(), it.partial_loss());
-        self.published.send_if_modified(|Published { reach, .. }| {
-            let before = gist(reach);
-            change(reach);
-            before != gist(reach)
-        });
-    }
-
-    /// Karpenter may be installed later.
+    /// A platform, or an upgrade that brings mutating policies, comes with new bindings.
     async fn detect_platforms(mut self) -> Infallible {
+        let mut denials = Denials::default();
         loop {
-            self.wait_for(|requests| requests.wants_platforms.then_some(())).await;
-            let found = detect::server(&self.client).await;
-            let is_passing = found.error.iter().any(|it| !matches!(it, ApiError::Forbidden(_)));
-            self.published
-                .send_if_modified(|it| it.platforms.replace(found.clone()) != Some(found));
-            sleep(if is_passing { STEADY } else { PLATFORMS_AGAIN }).await;
+            let bindings = self
+                .wait_for(|it| {
+                    (it.wants_platforms || it.wants_installation).then_some(it.binding_count)
+                })
+                .await;
+            let (found, version) = tokio::join!(
+                detect::server(&self.client),
+                policies::mutating_version(&self.client)
+            );
+            match &found.error {
+                None => denials.end(),
+                Some(error) if denials.is_passing(error, Instant::now()) => {
+                    sleep(AFTER_LOSS).await;
+                    continue;
+                }
+                Some(_) => {}
+            }
+            let is_passing = found
+                .error
+                .iter()
+                .chain(version.as_ref().err())
+                .any(|it| !matches!(it, ApiError::Forbidden(_)));
+            self.published.send_if_modified(|it| {
+                let version = version.unwrap_or(it.policy_version);
+                let is_news = std::mem::replace(&mut it.policy_version, version) != version;
+                it.platforms.replace(found.clone()) != Some(found) || is_news
+            });
+            sleep(STEADY).await;
+            let change =
+                self.wait_for(|it| (is_passing || it.binding_count != bindings).then_some(()));
+            let _ = timeout(PLATFORMS_AGAIN, change).await;
         }
     }
 
     async fn check_installation(mut self) -> Infallible {
         self.wait_for(|requests| requests.wants_installation.then_some(())).await;
-        let (mut own, mut failures) = (None, 0_u8);
+        let (mut own, mut failures, mut was_held) = (None, 0_u8, false);
         loop {
             let found = async {
                 if own.is_none() {
@@ -230,14 +228,39 @@ impl Context {
                 }
             };
             let found = found.await.ok();
+            let is_held = matches!(found, Some(OwnInstallation::Holds(_)));
+            // An apiserver that has just started denies everything for a moment.
+            if std::mem::replace(&mut was_held, is_held) && !is_held {
+                sleep(AFTER_LOSS).await;
+                continue;
+            }
             failures = found.as_ref().map_or(failures.saturating_add(1), |_| 0);
             self.published.send_if_modified(|it| {
                 // Protection waits for a first answer, but not for ever.
                 let given_up = (failures >= TRIES).then_some(OwnInstallation::Unknown);
-                let next = found.or(it.installation.clone()).or(given_up);
+                let next = found.clone().or(it.installation.clone()).or(given_up);
                 std::mem::replace(&mut it.installation, next) != it.installation
             });
             sleep(if (1..TRIES).contains(&failures) { AFTER_LOSS } else { STEADY }).await;
+            match found {
+                Some(OwnInstallation::Unsuited) => return std::future::pending().await,
+                Some(OwnInstallation::Holds(_) | OwnInstallation::NotGranted) => {
+                    self.await_doubt(is_held).await
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// The check itself ends in an error either way, so it waits for a sign that its answer has changed.
+    async fn await_doubt(&mut self, is_held: bool) {
+        loop {
+            let is_denied = |it: &Requests| it.is_denied.then_some(());
+            if timeout(REVIEW_GAP, self.wait_for(is_denied)).await.is_ok()
+                || installation::is_denied(&self.client, &self.cluster.name).await == is_held
+            {
+                return;
+            }
         }
     }
 

@@ -54,6 +54,9 @@ impl Temporary {
                 witnesses.insert(witness.id.clone(), witness.clone());
                 self.witnesses.push((key.clone(), witness));
             }
+            if witnesses.is_empty() {
+                continue;
+            }
             let Some(mut write) = witness::write(
                 (&self.cluster.name, &self.cluster.namespace),
                 phase,

@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-
 use kube::Client;
 
 use super::dry_run::DryRun;
-use super::tasks::Context;
+use super::tasks::{Context, Requests};
 use crate::admission::message;
 use crate::config::Cluster;
 use crate::k8s::ApiError;
@@ -63,7 +62,7 @@ pub const NOT_IN_FORCE: &str = "the apiserver has not taken up the witness yet";
 const ROUTINE: Duration = Duration::from_secs(20);
 const URGENT: Duration = Duration::from_millis(1500);
 /// The apiserver learns of a new witness a moment after it is written.
-const SOON: Duration = Duration::from_millis(200);
+const SOON: Duration = Duration::from_millis(100);
 const SETTLING: Duration = Duration::from_secs(3);
 /// Routine tries wait beyond this. Urgent ones overlap, so that one that hangs hides no recovery.
 const MAX_RUNNING: usize = 16;
@@ -77,11 +76,19 @@ impl Context {
         let mut schedules = BTreeMap::<String, Schedule>::new();
         let mut running = FuturesUnordered::new();
         loop {
-            let all = self.requests.borrow_and_update().summons.clone();
+            let Requests { summons: all, witness_ids, .. } =
+                self.requests.borrow_and_update().clone();
             let now = Instant::now();
             schedules.retain(|id, it| all.get(id).is_some_and(|summons| summons.label == it.label));
             self.published.send_if_modified(|it| {
-                it.testimony.retain(|id, _| all.contains_key(id));
+                // What was heard outlives the doubt, or a webhook that only the apiserver can call would be asked for ever.
+                it.testimony.retain(|id, _| witness_ids.contains(id));
+                let idle = it.testimony.iter_mut().filter(|(id, _)| !all.contains_key(*id));
+                for (_, testimony) in idle {
+                    testimony.obscured = None;
+                    // An old failure would count as proof in the next doubt.
+                    testimony.heard.take_if(|heard| matches!(heard.outcome, Outcome::Failed(_)));
+                }
                 false
             });
             let mut next = now + ROUTINE;
@@ -152,7 +159,7 @@ pub async fn ask(
     is_in_force: bool,
 ) -> Result<Outcome, String> {
     let send = async |key| {
-        DryRun { label: (key, label), seconds: SECONDS, closes_connection: false }
+        DryRun { labels: &[(key, label)], seconds: SECONDS, closes_connection: false }
             .refusal(client, cluster)
             .await
     };

@@ -84,8 +84,11 @@ pub fn is_dns_label(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
 
-pub fn policy_kind(kind: &str) -> Kind<'_> {
-    ("admissionregistration.k8s.io", "v1", kind)
+pub const ADMISSION: &str = "admissionregistration.k8s.io";
+
+/// `None` for a mutating policy or its binding, where no version is served.
+pub fn policy_kind<'a>(kind: &'a str, mutating_version: Option<&'a str>) -> Option<Kind<'a>> {
+    Some((ADMISSION, if kind.starts_with("Mutating") { mutating_version? } else { "v1" }, kind))
 }
 
 pub fn configuration_kind(phase: Phase) -> Kind<'static> {

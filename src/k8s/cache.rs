@@ -11,7 +11,7 @@ use std::convert::Infallible;
 use std::fmt::Debug;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::TryStreamExt;
@@ -21,6 +21,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
+use super::Denials;
 use super::{ApiError, Connection, api, within};
 use crate::admission::Phase;
 use crate::model::{Configuration, Configurations};
@@ -57,7 +58,11 @@ pub struct Query {
     pub page: Option<u32>,
     /// The guard works without it, so a missing right or kind is tried again only now and then.
     pub is_optional: bool,
-    /// Makes its watches short, so that it notices silence soon, and is then called.
+    /// How long each watch lasts. A watch that has died in silence is noticed only after that.
+    pub watch_seconds: Option<u32>,
+    /// Only changes matter. To list all that match, the apiserver might have to read every object from etcd.
+    pub skips_list: bool,
+    /// Called when a watch has gone silent.
     pub on_silence: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
@@ -72,10 +77,11 @@ struct Reflector<K, T> {
     changed: Arc<Notify>,
 }
 
-const OPTIONAL_RETRY: Duration = Duration::from_secs(60);
 const CALL_SECONDS: u64 = 15;
-const WATCH_SECONDS: u32 = 30;
-const SHORT_WATCH_SECONDS: u32 = 5;
+/// Under the four minutes after which some balancers drop an idle connection without a word.
+const WATCH_SECONDS: u32 = 200;
+/// One short watch is enough to notice an apiserver that has frozen.
+const CONFIGURATION_WATCH_SECONDS: [u32; 2] = [10, 60];
 /// The apiserver ends a watch on time, so one that is silent for this much longer is dead.
 const LATENESS: Duration = Duration::from_secs(3);
 /// A watch that has been open for this long works.
@@ -111,13 +117,17 @@ impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
 
 impl<K: Kind, T: PartialEq> Reflector<K, T> {
     async fn run(self) -> Infallible {
-        let mut backoff = BACKOFF.build();
+        let (mut backoff, mut denials) = (BACKOFF.build(), Denials::default());
         loop {
             match self.list().await {
+                Err(error) if self.is_passing(&mut denials, &error) => {}
                 Err(error) => self.publish(|contents| contents.list_error = Some(error)),
                 Ok(version) => {
                     let mut has_worked = false;
                     let Err(error) = self.watch(version, &mut has_worked).await;
+                    if has_worked {
+                        denials.end();
+                    }
                     // Only after a watch that worked, so that a slow apiserver still gets time to answer.
                     if has_worked && error == ApiError::SilentWatch {
                         self.query.on_silence.iter().for_each(|reconnect| reconnect());
@@ -125,22 +135,30 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
                     if has_worked && error != ApiError::SilentWatch {
                         // Watches that work end too, with 410 Gone. The next list shows a real fault.
                         backoff = BACKOFF.build()
-                    } else {
+                    } else if !self.is_passing(&mut denials, &error) {
                         self.publish(|contents| contents.watch_error = Some(error))
                     }
                 }
             }
-            let is_denied = matches!(
-                self.contents.borrow().error(),
-                Some(ApiError::Forbidden(_) | ApiError::NotFound(_))
-            );
-            let pause = (is_denied && self.query.is_optional).then_some(OPTIONAL_RETRY);
+            let pause = denials.pause(Instant::now()).filter(|_| self.query.is_optional);
             sleep(pause.or(backoff.next()).unwrap_or_default()).await;
         }
     }
 
+    /// A cache that the guard needs must always show that it is out of date, if only by its earlier error.
+    fn is_passing(&self, denials: &mut Denials, error: &ApiError) -> bool {
+        denials.is_passing(error, Instant::now())
+            && (self.query.is_optional || self.contents.borrow().error().is_some())
+    }
+
     /// Returns the version to watch from.
     async fn list(&self) -> Result<String, ApiError> {
+        if self.query.skips_list {
+            let first = ListParams::default().limit(1);
+            let (_, metadata) = within(CALL_SECONDS, api::list_page(&self.api, &first)).await?;
+            self.publish(|it| (it.is_synced, it.list_error) = (true, None));
+            return Ok(metadata.resource_version.unwrap_or_default());
+        }
         let mut params = ListParams::default().limit(self.query.page.unwrap_or(500));
         params.field_selector = self.query.fields.clone();
         params.label_selector = self.query.labels.clone();
@@ -170,7 +188,7 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
             label_selector: self.query.labels.clone(),
             ..WatchParams::default()
         };
-        let seconds = self.query.on_silence.as_ref().map_or(WATCH_SECONDS, |_| SHORT_WATCH_SECONDS);
+        let seconds = self.query.watch_seconds.unwrap_or(WATCH_SECONDS);
         let params = params.timeout(seconds);
         let silence = Duration::from_secs(seconds.into()) + LATENESS;
         let silent = |_| ApiError::SilentWatch;
@@ -261,7 +279,7 @@ impl ConfigurationCache {
         names: impl IntoIterator<Item = Option<&'a str>>,
         changed: &Arc<Notify>,
     ) -> Self {
-        let cache = |phase, name: Option<&str>| {
+        let cache = |phase: Phase, name: Option<&str>| {
             let read = move |object, before: Option<&Configuration>| {
                 let mut live = Configuration::from_object(phase, object);
                 // Without its last entries it would lose its routes, and its twin would fail open.
@@ -277,6 +295,7 @@ impl ConfigurationCache {
                 api,
                 Query {
                     fields,
+                    watch_seconds: Some(CONFIGURATION_WATCH_SECONDS[phase as usize]),
                     on_silence: Some(Arc::new(move || connection.reconnect())),
                     ..Query::default()
                 },

@@ -120,6 +120,14 @@ impl Counters {
         self.made.keys().chain(self.failed.keys()).map(of).collect()
     }
 
+    /// The entries from which it has had a verdict.
+    pub fn answered(&self) -> impl Iterator<Item = &(Phase, String)> {
+        self.made
+            .iter()
+            .filter(|(key, made)| Some(*made) > self.failed.get(key))
+            .map(|(key, _)| key)
+    }
+
     pub fn risen_since<'a>(
         &'a self,
         before: &'a Self,
@@ -150,6 +158,7 @@ impl EventWatch {
         let query = Query {
             fields: Some("reason=FailedCreate".into()),
             is_optional: true,
+            skips_list: true,
             ..Query::default()
         };
         let events = api::api(client, ("", "v1", "Event"), namespace);

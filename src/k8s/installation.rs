@@ -5,6 +5,7 @@
 
 use kube::Client;
 use kube::api::ListParams;
+use serde_json::json;
 
 use super::{ApiError, api, raw, within};
 use crate::admission::Phase;
@@ -89,4 +90,13 @@ async fn denial(
 
 fn denied_user(denial: &str) -> Option<&str> {
     Some(denial.split_once("User \"")?.1.split_once('"')?.0)
+}
+
+/// As a review, which ends in no error. It passes admission, so only a clear no is of any use.
+pub async fn is_denied(client: &Client, guard: &str) -> bool {
+    let attributes = json!({"verb": "get", "group": GROUP, "resource": RESOURCE, "name": guard});
+    let path = raw::collection("selfsubjectaccessreviews.authorization.k8s.io", "");
+    let answer =
+        raw::post(client, &path, &json!({"spec": {"resourceAttributes": attributes}})).await;
+    answer.is_ok_and(|review| review["status"]["allowed"] == false)
 }

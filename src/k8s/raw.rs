@@ -61,15 +61,17 @@ pub async fn patch(client: &Client, path: &str, patch: &Value) -> Result<Value, 
     send(client, request, patch.to_string().into()).await
 }
 
-/// A merge patch, as another user.
-pub async fn merge_as(
+/// A merge patch, as `user` if one is given.
+pub async fn merge(
     client: &Client,
-    user: &str,
+    user: Option<&str>,
     path: &str,
     patch: &Value,
 ) -> Result<Value, ApiError> {
     let request = http::Request::patch(path).header(CONTENT_TYPE, "application/merge-patch+json");
-    send(client, request.header("impersonate-user", user), patch.to_string().into()).await
+    let request =
+        user.iter().fold(request, |request, user| request.header("impersonate-user", *user));
+    send(client, request, patch.to_string().into()).await
 }
 
 pub async fn post(client: &Client, path: &str, object: &Value) -> Result<Value, ApiError> {

@@ -23,7 +23,9 @@ use crate::model::selector::Labels;
 pub struct Watches {
     client: Client,
     changed: Arc<Notify>,
-    protection: Option<([Cache<AdmissionPolicy>; 2], Cache<ClusterRoleBinding>)>,
+    bindings: Option<Cache<ClusterRoleBinding>>,
+    /// By kind and version.
+    policies: BTreeMap<(&'static str, &'static str), Cache<AdmissionPolicy>>,
     discovery: Option<(Cache<ApiService>, Cache<Crd>)>,
     namespaces: Option<(Namespaces, Vec<Cache<Labels>>)>,
     /// By a Service and its selector, the accounts of the workloads behind it.
@@ -78,14 +80,20 @@ impl Namespaces {
 
 impl Watches {
     pub fn new(client: Client, changed: Arc<Notify>) -> Self {
-        let (protection, discovery, namespaces, accounts) = Default::default();
-        Self { client, changed, protection, discovery, namespaces, accounts }
+        let (bindings, policies, discovery, namespaces, accounts) = Default::default();
+        Self { client, changed, bindings, policies, discovery, namespaces, accounts }
     }
 
-    pub fn set(&mut self, protects: bool, discovers: bool) {
-        let policies = || AdmissionPolicy::KINDS.map(|kind| self.start(api::policy_kind(kind)));
-        if protects != self.protection.is_some() {
-            self.protection = protects.then(|| (policies(), self.start(CLUSTER_ROLE_BINDING)));
+    /// `mutating_version` is that in which mutating admission policies are served.
+    pub fn set(&mut self, protects: bool, discovers: bool, mutating_version: Option<&'static str>) {
+        if protects != self.bindings.is_some() {
+            self.bindings = protects.then(|| self.start(CLUSTER_ROLE_BINDING));
+        }
+        let mut before = std::mem::take(&mut self.policies);
+        let served = AdmissionPolicy::KINDS.map(|kind| api::policy_kind(kind, mutating_version));
+        for served @ (_, version, kind) in served.into_iter().flatten().filter(|_| protects) {
+            let cache = before.remove(&(kind, version)).unwrap_or_else(|| self.start(served));
+            self.policies.insert((kind, version), cache);
         }
         if discovers != self.discovery.is_some() {
             self.discovery = discovers.then(|| (self.start(API_SERVICE), self.crds()));
@@ -110,8 +118,8 @@ impl Watches {
     pub fn get(&self) -> Watched {
         let mut all = Watched::default();
         let unseen = &mut all.unseen;
-        if let Some((policies, bindings)) = &self.protection {
-            for (kind, cache) in AdmissionPolicy::KINDS.into_iter().zip(policies) {
+        if let Some(bindings) = &self.bindings {
+            for (&(kind, _), cache) in &self.policies {
                 let listed = read(cache, "admission policies that copy the condition", unseen);
                 let listed = listed.unwrap_or_default().into_values();
                 all.policies.extend(listed.map(|policy| (kind, policy)));

@@ -172,7 +172,7 @@ pub async fn annotate(
         // Where only controllers may start a webhook's pods past it, only they may write its ReplicaSet.
         Err(refusal @ ApiError::Webhook(_)) if kind == "ReplicaSet" => {
             let path = raw::object("replicasets.apps", &metadata.namespace, &metadata.name);
-            raw::merge_as(client, DEPLOYMENT_CONTROLLER, &path, &patch)
+            raw::merge(client, Some(DEPLOYMENT_CONTROLLER), &path, &patch)
                 .await
                 .map(drop)
                 .map_err(|_| refusal)

@@ -6,9 +6,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::conditions::{guard_conditions, is_copy, unsigned};
+use super::matching::Matcher;
 use super::objects::{Meta, Reference, or_default, views};
 use super::selector::Selector;
-use super::{Condition, Configuration, Entry};
+use super::{Condition, Configuration, Entry, FIELD_MANAGER, MANAGED_BY};
 use crate::policy::{cel, lifeline};
 
 views! {
@@ -50,6 +51,16 @@ impl AdmissionPolicy {
 
     pub fn fails_closed(&self) -> bool {
         self.spec.failure_policy != "Ignore"
+    }
+
+    /// Whether it is asked about writes of webhook configurations, and is not the guard's own.
+    pub fn judges_configurations(&self) -> bool {
+        let rules = serde_json::json!({"rules": self.spec.match_constraints["resourceRules"]});
+        let matcher = Matcher::deserialize(rules).unwrap_or_default();
+        let covers = |resource| matcher.covers(("admissionregistration.k8s.io", resource));
+        self.metadata.labels.get(MANAGED_BY).is_none_or(|manager| manager != FIELD_MANAGER)
+            && (covers("mutatingwebhookconfigurations")
+                || covers("validatingwebhookconfigurations"))
     }
 
     /// Whether one of its conditions holds the guard's condition on `entry`, under any name.

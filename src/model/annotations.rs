@@ -136,6 +136,7 @@ pub fn role(configuration: &Configuration) -> Option<&'static str> {
         |Entry { name, .. }: &Entry| name.ends_with(".webhook-guard") || Part::of(name).is_some();
     let looks_ours = || {
         labels.get(MANAGED_BY).is_some_and(|it| it == FIELD_MANAGER)
+            || entries.is_empty() && name.starts_with("0--") && name.ends_with("-witness")
             || !entries.is_empty() && entries.iter().all(is_our_entry)
     };
     let by_name = || match name.strip_prefix("0--") {

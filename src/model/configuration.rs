@@ -135,6 +135,17 @@ impl Key {
 }
 
 impl Configuration {
+    /// Whether a managed platform runs it beside its control plane, where no pod or node is needed.
+    pub fn is_platforms_own(&self) -> bool {
+        const LABELS: [&str; 3] = [
+            "kubernetes.azure.com/controlPlaneWebhook",
+            "eks.amazonaws.com/component",
+            "addonmanager.kubernetes.io/mode",
+        ];
+        LABELS.iter().any(|label| self.labels.contains_key(*label))
+            && self.entries.iter().all(|entry| entry.client_config.service.is_none())
+    }
+
     pub fn new(key: Key) -> Self {
         Self {
             key,

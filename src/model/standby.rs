@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::annotations::{self, Canary, SHARED, SKIP};
+use super::annotations::{Unreadable, WITNESS};
 use super::installation::Installation;
 use super::{Configuration, Configurations, Key};
 use crate::admission::Phase;
@@ -25,6 +26,12 @@ pub struct Shared {
     /// What the rules are narrowed to. `None` until a replica has looked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub installed: Option<Installed>,
+    /// Those whose condition an admission policy holds, where the cluster serves such policies.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub held: BTreeSet<String>,
+    /// Why the apiserver would refuse to engage each of these, for `drill`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub refused: BTreeMap<String, String>,
 }
 
 /// Why one configuration may not be split for good.
@@ -67,6 +74,9 @@ pub struct Witnesses {
     pub guard: String,
     /// By witness. Raising one makes the apiserver shake hands anew.
     pub epochs: BTreeMap<String, u8>,
+    /// By witness: the Unix time until which some replica wants it.
+    #[serde(default)]
+    pub wanted_until: BTreeMap<String, i64>,
 }
 
 /// No webhook serves it, so a call there makes none act.
@@ -97,6 +107,13 @@ impl Fallback {
 }
 
 impl Witnesses {
+    /// A release that reads only format 1 would keep a witness for every webhook, so it must leave these alone.
+    pub const FORMAT: u32 = 2;
+
+    pub fn read(live: &Configuration) -> Result<Self, Unreadable> {
+        annotations::parse_versioned(annotations::text(live, WITNESS)?, Self::FORMAT)
+    }
+
     /// Like the canary, it sorts before any dead webhook.
     pub fn key(guard: &str, phase: Phase) -> Key {
         Key { phase, name: format!("0--{guard}-witness") }

@@ -72,7 +72,8 @@ pub fn homes(cluster: &Configurations, guard: Option<&str>, namespace: Option<&s
 pub async fn read(client: &Client, home: &Home) -> Result<Found, ApiError> {
     let (mut record, status) =
         tokio::join!(home.read_record(client), home.read(client, home.status_name()));
-    let replicas = Replica::all(&status?.data);
+    let stored = Replica::all(&status?.data).into_iter();
+    let replicas = BTreeMap::from_iter(stored.map(|(id, replica)| (id, replica.unpacked())));
     if let Ok(Some(record)) = &mut record {
         record.note_seen(
             &replicas.iter().map(|(id, it)| (id.clone(), it.heartbeat.clone())).collect(),

@@ -3,16 +3,18 @@
 use super::home::{homes, note_rescues};
 use super::notice::tell_warnings;
 use super::{Notice, Tell, wake};
+use crate::admission::Phase;
 use crate::audit::store::{self, Home};
 use crate::clock;
 use crate::controller::secret_name;
 use crate::controller::session::{self, Session};
-use crate::k8s::{ApiError, workloads};
+use crate::k8s::{ApiError, policies, workloads};
 use crate::model::Key;
 use crate::model::annotations::{Canary, SKIP, WOKEN};
 use crate::model::objects::Workload;
 use crate::model::record::Maker;
-use crate::plan::{Desired, Intent, Skip, Write};
+use crate::model::standby::Shared;
+use crate::plan::{Desired, Intent, Skip, Write, hold};
 
 /// One run of the command.
 pub struct Release<'a> {
@@ -98,6 +100,9 @@ impl<'a> Release<'a> {
         let mut desired = self.session.release(self.session.touched(guard), Skip::Clear);
         self.session.preflight(&desired).await?;
         self.session.stop_guards(guard).await?;
+        for home in &homes {
+            self.delete_policies(home).await;
+        }
         // A guard on standby may have engaged before it stopped.
         desired
             .intents
@@ -143,6 +148,33 @@ impl<'a> Release<'a> {
             let before = std::mem::replace(&mut session.cluster, after);
             note_rescues(session, clock::now(), None, *tell).await;
             session.cluster = before;
+        }
+    }
+
+    async fn delete_policies(&mut self, home: &Home) {
+        let client = self.session.client.clone();
+        for phase in Phase::BOTH {
+            let name = hold::name(&home.guard, phase);
+            let deleting = async {
+                let Some(version) = policies::mutating_version(&client).await? else {
+                    return Ok(false);
+                };
+                policies::delete(&client, (version, &name), self.session.is_dry_run).await
+            };
+            let deleted = match deleting.await {
+                // A guard that held nothing has made none, and may never have had the right.
+                Err(ApiError::Forbidden(_))
+                    if Shared::all(&self.session.cluster).all(|it| it.held.is_empty()) =>
+                {
+                    Ok(false)
+                }
+                deleted => deleted,
+            };
+            self.note_deletion(
+                home,
+                &format!("mutatingadmissionpolicy/{name} and its binding"),
+                deleted,
+            );
         }
     }
 

@@ -9,6 +9,7 @@
 mod budget;
 pub mod canary;
 mod facts;
+pub mod hold;
 mod pair;
 mod precedence;
 mod shape;

@@ -1,6 +1,7 @@
 //! Witnesses: entries that make the apiserver try a webhook, for a dry run of the guard's own.
 //!
-//! Selectors keep them off every other request, so they cost no CEL.
+//! Selectors keep them off every other request, so they cost no CEL. Each exists only while its webhook is in
+//! doubt, since platforms refuse upgrades to a cluster with an entry like this.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Action, Write};
 use crate::admission::Phase;
-use crate::model::annotations::{self, AKS_OPT_OUT, Address, FORMAT, WITNESS};
+use crate::model::annotations::{self, AKS_OPT_OUT, Address, WITNESS};
 use crate::model::standby::{UNUSED_PATH, Witnesses};
 use crate::model::{ClientConfig, Configuration, Entry};
 use crate::text::digest;
@@ -22,11 +23,13 @@ pub struct Witness {
     /// The webhook's own, so that one that is merely slow does not fail it.
     pub timeout: u32,
     pub epoch: u8,
+    /// The Unix time after which any replica may remove it.
+    pub wanted_until: i64,
 }
 
 /// The apiserver keeps a client for each bundle that it has seen, so bundles are used again. By then
 /// the old client's connections have idled out.
-const EPOCHS: u8 = 64;
+pub const EPOCHS: u8 = 64;
 
 /// A dry run with this label fails at [`SENTINEL`] once the apiserver knows that witness and epoch.
 /// It tells a webhook that allows anything on any path from a witness that is not yet in force.
@@ -47,7 +50,7 @@ impl Witness {
             &format!("{} {authority} {} {bundle}", phase.as_str(), client_config.url.is_some()),
             16,
         );
-        Some(Self { id, client_config, timeout: entry.timeout(), epoch: 0 })
+        Some(Self { id, client_config, timeout: entry.timeout(), epoch: 0, wanted_until: 0 })
     }
 
     /// With the public CAs there are no bytes to change.
@@ -94,16 +97,14 @@ pub fn write(
     let nowhere = Address::nowhere().client_config(UNUSED_PATH, None);
     let sentinel =
         entry(SENTINEL, &nowhere, selector, 1, (phase, namespace)).filter(|_| !labels.is_empty());
-    let fresh = || Configuration::new(Witnesses::key(guard, phase));
-    let mut object = live.cloned().or_else(|| sentinel.is_some().then(fresh))?;
+    let mut object =
+        live.cloned().unwrap_or_else(|| Configuration::new(Witnesses::key(guard, phase)));
     let entries = witnesses.values().filter_map(|witness| witness.entry(phase, namespace));
     (object.entries, object.undecodable) = (entries.chain(sentinel).collect(), None);
     let epochs = witnesses.values().map(|it| (it.id.clone(), it.epoch)).collect();
-    annotations::write(
-        &mut object,
-        WITNESS,
-        &Witnesses { format: FORMAT, guard: guard.into(), epochs },
-    );
+    let wanted_until = witnesses.values().map(|it| (it.id.clone(), it.wanted_until)).collect();
+    let stored = Witnesses { format: Witnesses::FORMAT, guard: guard.into(), epochs, wanted_until };
+    annotations::write(&mut object, WITNESS, &stored);
     object.annotations.insert(AKS_OPT_OUT.into(), "true".into());
     let action = if live.is_some() { Action::Update } else { Action::Create };
     (live != Some(&object)).then_some(Write { action, object, summary: "the witnesses" })

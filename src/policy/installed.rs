@@ -18,6 +18,9 @@ pub struct Installed {
     pub platforms: BTreeSet<String>,
     /// Of the namespaces that presets name, those that an administrator vouches for.
     pub namespaces: BTreeSet<String>,
+    /// From Kubernetes 1.37 on, no token or access review goes to a webhook.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_reviews_from_webhooks: bool,
 }
 
 /// What was read in a cluster, or in manifests.
@@ -34,6 +37,7 @@ impl Installed {
         Self {
             platforms: PLATFORMS.iter().map(|platform| platform.name.clone()).collect(),
             namespaces: presets().flat_map(namespaces_of).map(str::to_owned).collect(),
+            keeps_reviews_from_webhooks: false,
         }
     }
 
@@ -42,7 +46,10 @@ impl Installed {
         let mut platforms = self.platforms.clone();
         let shown = PLATFORMS.iter().filter(|platform| platform.detect.meets(&evidence.signs));
         platforms.extend(shown.map(|platform| platform.name.clone()));
-        let mut found = Self { platforms, namespaces: BTreeSet::new() };
+        let is_new = evidence.signs.versions.iter().any(|version| minor(version) >= Some(37));
+        let keeps_reviews_from_webhooks = self.keeps_reviews_from_webhooks || is_new;
+        let mut found =
+            Self { platforms, namespaces: BTreeSet::new(), keeps_reviews_from_webhooks };
 
         let is_bound = |(namespace, name): &(&str, &str)| {
             evidence.bound_accounts.contains(&((*namespace).into(), (*name).into()))
@@ -98,6 +105,11 @@ pub fn namespaces_of(preset: &Preset) -> impl Iterator<Item = &str> {
     preset.rules.iter().flat_map(claimable)
 }
 
+/// Of a version such as `v1.34.3-eks-1`.
+fn minor(version: &str) -> Option<u32> {
+    version.strip_prefix("v1.")?.split('.').next()?.parse().ok()
+}
+
 fn presets() -> impl Iterator<Item = &'static Preset> {
     CNIS.iter().chain(PLATFORMS.iter())
 }
@@ -137,6 +149,21 @@ mod tests {
     ) -> bool {
         let request = Envelope::sample(user, Operation::Create, "pods", namespace);
         critical.rules(installed).classify(&request).is_some()
+    }
+
+    #[test]
+    fn reviews_pass_no_webhook_from_1_37_on() {
+        for (version, is_kept) in
+            [("v1.36.9", false), ("v1.37.0-eks-1", true), ("v1.100.1+k3s1", true), ("", false)]
+        {
+            let mut evidence = Evidence::default();
+            evidence.signs.versions.extend([version.to_owned()]);
+            assert_eq!(
+                Installed::default().after(&evidence).keeps_reviews_from_webhooks,
+                is_kept,
+                "{version}"
+            );
+        }
     }
 
     #[test]

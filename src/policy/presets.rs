@@ -220,7 +220,7 @@ mod tests {
             ("system:kube-scheduler", Create, "pods/binding", "shop"),
             ("system:node:n1", Create, "pods", "shop"),
             ("SYSTEM:endpoint-controller", Create, "endpoints", "shop"),
-            ("admin", Update, "nodes", ""),
+            ("ann", Update, "nodes", ""),
             ("admin", Connect, "pods/exec", "kube-system"),
             ("admin", Update, "pods/ephemeralcontainers", "kube-system"),
             ("system:serviceaccount:tigera-operator:tigera-operator", Delete, "namespaces", ""),

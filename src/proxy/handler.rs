@@ -18,9 +18,7 @@ type Decision<'a> = decision::Decision<'a, Answer, Failure>;
 
 pub async fn handle(job: Job) -> Result<Response<Bytes>, BoxError> {
     Ok(match job {
-        Job::Canary(request) => {
-            reply::response(StatusCode::OK, reply::deny(&request, reply::CANARY_DENIAL))
-        }
+        Job::Canary(answer) => reply::response(StatusCode::OK, answer),
         Job::Webhook(mut pending) => pending.handle().await?,
     })
 }

@@ -12,6 +12,7 @@ use super::Proxy;
 use super::limiter::RequestPermit;
 use super::refusal::Refusal;
 use super::router::RouteMatch;
+use crate::admission::reply;
 use crate::admission::{Envelope, NotAReview};
 use crate::backend::body::{BodyBuffer, Excess};
 use crate::backend::{Call, Lane, Payload};
@@ -23,7 +24,8 @@ pub type Accepted = (Request<Incoming>, RequestPermit);
 
 pub enum Job {
     Webhook(Box<Pending>),
-    Canary(Envelope),
+    /// With its answer.
+    Canary(Bytes),
 }
 
 /// A request that is waiting for its answer. It is counted when dropped, so a cancelled one counts too.
@@ -44,7 +46,7 @@ pub async fn read(proxy: Arc<Proxy>, (request, mut permit): Accepted) -> Result<
     let timeout = Timeout::from_query(head.uri.query());
     if proxy.canary_path.as_deref() == Some(path) {
         let body = read_body(&proxy, body, None, started, timeout).await?;
-        return Ok(Job::Canary(Envelope::read(&body)?));
+        return Ok(Job::Canary(reply::canary(&Envelope::read(&body)?, &body)));
     }
     // Before the body, so that a wrong path costs nothing.
     let (matched, rest) = proxy.router.find(path).ok_or_else(|| Refusal::NoRoute(path.into()))?;

@@ -80,10 +80,11 @@ pub struct Summary {
 pub const EXPIRY_WINDOW: Duration = Duration::from_hours(14 * 24);
 
 impl Summary {
-    /// `window` before its end, or later for a short-lived one: issuers renew with a third of the life left.
+    /// `window` before its end, or later for a short-lived one. Knative and Tekton renew with a seventh of the life left.
     pub fn renewal_due(&self, window: Duration) -> Timestamp {
         let life = self.not_after.duration_since(self.not_before).unsigned_abs();
-        self.not_after.checked_sub(window.min(life * 3 / 10)).unwrap_or(self.not_after)
+        let ahead = if life / 4 >= window { window } else { window.min(life / 10) };
+        self.not_after.checked_sub(ahead).unwrap_or(self.not_after)
     }
 }
 

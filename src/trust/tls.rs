@@ -35,6 +35,8 @@ pub struct ServerJudge {
     wants_client_certificate: AtomicBool,
     /// Its error gives the cause, for a caller that takes no assessment.
     explains: bool,
+    /// The handshake goes on whatever the chain is. The caller must heed the assessment, and send nothing.
+    only_looks: bool,
 }
 
 /// Presents the identity, if there is one, and tells the judge that it was asked for.
@@ -44,6 +46,11 @@ struct ClientCertificate(Arc<ServerJudge>, Option<Arc<CertifiedKey>>);
 impl ServerJudge {
     pub fn new(bundle: Bundle, name: &str) -> Arc<Self> {
         Arc::new(Self { bundle, name: name.into(), ..Self::default() })
+    }
+
+    /// For a probe. A handshake that is broken off is an error in the server's log.
+    pub fn looking(bundle: Bundle, name: &str) -> Arc<Self> {
+        Arc::new(Self { bundle, name: name.into(), only_looks: true, ..Self::default() })
     }
 
     pub fn explaining(bundle: Bundle, name: &str) -> Arc<Self> {
@@ -157,10 +164,10 @@ impl ServerCertVerifier for ServerJudge {
         if let Some(problem) = assessment.problem.as_ref().filter(|_| self.explains) {
             return Err(Error::General(format!("its certificate is not trusted: {problem}")));
         }
-        let trusted = assessment.problem.is_none();
+        let goes_on = assessment.problem.is_none() || self.only_looks;
         *self.seen.lock() = Some(assessment);
         // rustls sends this error as `bad_certificate`, which is Go's alert for every such fault.
-        trusted.then(ServerCertVerified::assertion).ok_or(CertificateError::BadEncoding.into())
+        goes_on.then(ServerCertVerified::assertion).ok_or(CertificateError::BadEncoding.into())
     }
 
     handshake_signatures!();

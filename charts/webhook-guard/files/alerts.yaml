@@ -111,12 +111,12 @@ groups:
 
       - alert: WebhookGuardEndpointDown
         expr: >-
-          min by (cluster, namespace, job, route, endpoint) (webhook_guard_endpoint_healthy) == 0
+          min by (cluster, namespace, job, route, address) (webhook_guard_endpoint_healthy) == 0
           and on (cluster, namespace, job, route) webhook_guard_backend_healthy == 1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The endpoint {{ $labels.endpoint }} of {{ $labels.route }} is down, and others are up.
+          summary: The endpoint {{ $labels.address }} of {{ $labels.route }} is down, and others are up.
           description: The apiserver's own calls may still go there. `webhook-guard status` names the pod and the cause.
 
       - alert: WebhookGuardShedding

@@ -8,7 +8,8 @@ priorityClassName: {{ .Values.priorityClassName | default ($isBeside | ternary "
 nodeSelector:
   {{- merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toYaml | nindent 2 }}
 tolerations:
-  {{- if $isBeside }}
+  {{- if eq (toString .Values.defaultTolerations) "false" }}
+  {{- else if $isBeside }}
   - operator: Exists
   {{- else }}
   {{- /* Not every taint: a replica must leave a node that is drained or gone. */}}

@@ -27,6 +27,12 @@ subjects:
   resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
 {{- end -}}
 
+{{- define "webhook-guard.holdPolicies" -}}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingadmissionpolicies, mutatingadmissionpolicybindings]
+  resourceNames: [{{ include "webhook-guard.name" . }}-hold-mutating, {{ include "webhook-guard.name" . }}-hold-validating]
+{{- end -}}
+
 {{/* An empty resourceNames would mean every name, so no rule is rendered with one. */}}
 {{- define "webhook-guard.clusterRules" -}}
 {{- $scope := include "webhook-guard.scope" . | fromJson -}}
@@ -82,6 +88,11 @@ subjects:
 - apiGroups: [admissionregistration.k8s.io]
   resources: [validatingadmissionpolicies, mutatingadmissionpolicies]
   verbs: [list, watch]
+{{ include "webhook-guard.holdPolicies" . }}
+  verbs: [create, patch, delete]
+{{- /* The apiserver asks this of whoever makes the twins a policy's parameters. */}}
+{{ include "webhook-guard.bothKinds" . }}
+  verbs: [get]
 {{- end }}
 {{- if and $scope.witnesses $scope.watches }}
 - apiGroups: [""]
@@ -159,6 +170,8 @@ subjects:
 {{- if $scope.hasWitnesses }}
 {{ include "webhook-guard.bothKinds" . }}
   resourceNames: [0--{{ include "webhook-guard.name" . }}-witness]
+  verbs: [delete]
+{{ include "webhook-guard.holdPolicies" . }}
   verbs: [delete]
 {{- end }}
 {{- /* `rescue` annotates workloads, whatever wakeWorkloads says. */}}

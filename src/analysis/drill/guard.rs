@@ -23,6 +23,8 @@ pub struct Guard {
     protected: BTreeMap<Key, Protected>,
     /// Those that it covers and cannot protect, or not wholly, each with the reason.
     pub shortfalls: BTreeMap<Key, String>,
+    /// By configuration: how the apiserver refused a running guard's dry run.
+    pub refused: BTreeMap<String, String>,
 }
 
 struct Protected {
@@ -52,6 +54,8 @@ impl Guard {
         let originals = Vec::from_iter(snapshot.originals());
         let homes = coverage.homes(&originals, |original| coverage::is_rescued(cluster, original));
         let fallbacks = Vec::from_iter(Shared::all(cluster).flat_map(|shared| shared.fallbacks));
+
+        let refused = BTreeMap::from_iter(Shared::all(cluster).flat_map(|shared| shared.refused));
 
         let (mut protected, mut shortfalls) = (BTreeMap::new(), BTreeMap::new());
         for original in originals.iter().filter(|original| !is_released(cluster, original)) {
@@ -95,7 +99,9 @@ impl Guard {
                 in_an_outage: scope_of(&in_an_outage),
                 is_inline: mode == Mode::Inline && facts.is_permanent(),
             };
-            if let Some(why) = plan::refusal(cluster, key, in_an_outage) {
+            if let Some(why) =
+                plan::refusal(cluster, key, in_an_outage).or(refused.get(&key.to_string()).cloned())
+            {
                 shortfalls.insert(key.clone(), why);
                 continue;
             }
@@ -109,7 +115,7 @@ impl Guard {
         let is_gone =
             Self::has_no_pod(snapshot) || snapshot.installations.values().any(|holds| !holds);
         let is_given = given.is_some();
-        Self { coverage, is_given, is_down: is_gone && !is_given, protected, shortfalls }
+        Self { coverage, is_given, is_down: is_gone && !is_given, protected, shortfalls, refused }
     }
 
     /// Whether there is a guard behind a Service, and that has no ready endpoint.

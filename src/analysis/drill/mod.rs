@@ -109,7 +109,7 @@ pub fn drill(
                 .zip(hook.service())
                 .is_some_and(|(a, b)| (&a.namespace, &a.name) == (&b.namespace, &b.name))
         };
-        names.is_empty()
+        names.is_empty() && !hook.is_platforms_own
             || names.contains(&hook.object.name)
             || named.iter().any(shares)
             || hook.service().is_some_and(|it| snapshot.is_live && snapshot.has_no_endpoint(it))
@@ -271,6 +271,13 @@ fn assumptions(
         "these stay down, since no pod here brings them back",
         gone.map(|it| it.hook.object.name.clone()).collect(),
     );
+    let platforms = board.gates.iter().filter(|it| it.hook.is_platforms_own && !it.starts_dead);
+    say(
+        "these stay up, since the platform runs them",
+        platforms.map(|it| it.hook.object.name.clone()).collect(),
+    );
+    let refused = guard.refused.iter().map(|(key, why)| format!("{key} ({why})"));
+    say("the guard cannot engage on these", refused.collect());
     let unknown = board.units.iter().filter(|it| it.role == Role::Webhook && it.workload.is_none());
     say(
         "something starts these, though no workload was found",

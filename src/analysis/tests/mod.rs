@@ -178,7 +178,9 @@ fn bundles_and_certificates() {
         (75 * 24, 15 * 24, false),
         (1, 23, false),
         (16, 8, false),
-        (18, 6, true),
+        (18, 6, false),
+        (6 * 24, 24, false),
+        (22, 2, true),
     ] {
         let findings = Vec::from_iter(is_due.then_some("warning certificate-expiring"));
         fixture.serve_within(&ca, DAY * age / 24, DAY * left / 24).expect(&findings, &[]);
@@ -207,7 +209,8 @@ fn a_fail_closed_entry_is_a_risk_where_its_rules_and_selectors_reach() {
     ] {
         Fixture::with(&[EVERYWHERE, near_miss]).expect(&[], &[]);
     }
-    Fixture::with(&[EVERYWHERE, ("[pods]", "['pods/*']")]).expect(&both, &["pods/binding"]);
+    Fixture::with(&[EVERYWHERE, ("[pods]", "['pods/*']")])
+        .expect(&[both[0], both[1], "warning blocks-maintenance"], &["pods/binding"]);
     let theirs = ("timeoutSeconds: 10", "matchConditions: [{name: theirs, expression: x}]");
     Fixture::with(&[EVERYWHERE, theirs])
         .expect(&both, &["an outage may stop", "matchCondition theirs"]);

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use jiff::Timestamp;
-
 use strum::VariantNames;
 
 use super::fleet::{Checked, Fleet};

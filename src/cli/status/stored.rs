@@ -102,7 +102,7 @@ pub async fn run(access: &Access, which: &Which, format: Format) -> Outcome {
 impl Shown {
     fn of(
         id: &str,
-        Replica { heartbeat: Heartbeat { pod, seen, .. }, status, abridged }: Replica,
+        Replica { heartbeat: Heartbeat { pod, seen, .. }, status, abridged, .. }: Replica,
         record: Option<&Record>,
         now: Timestamp,
     ) -> Self {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::evidence::Evidence;
 use super::findings::{self, Doubt};
+use super::readiness;
 use super::reverts::Reverts;
 use super::selection::{Choice, Choices};
 use super::{Inputs, Records};
@@ -15,10 +16,11 @@ use crate::model::annotations;
 use crate::model::conditions::CONDITION;
 use crate::model::installation::Installation;
 use crate::model::ownership::Ownership;
-use crate::model::record::{Maker, Record, Scope};
+use crate::model::record::{Maker, Mode, Record, Scope};
 use crate::model::stage::Stage;
 use crate::model::standby::{Fallback, FallbackReason, Shared};
 use crate::model::{Configuration, Entry, Key};
+use crate::plan::Health;
 use crate::plan::{
     self, Access, Actor, Current, Desired, EntryFacts, Facts, Intent, Reach, Skip, State, Status,
     TwinSpec,
@@ -213,11 +215,18 @@ impl Case<'_> {
             reach: match published.reach.verdict(config.cluster.address().as_ref()) {
                 // No other replica's word holds for a new address.
                 Reach::Untried if self.has_moved() => Reach::Lost,
+                // A working webhook would be skipped if the guard were out of reach, so that must be known afresh.
+                Reach::Reached if published.reach.is_stale && self.may_work() => Reach::Untried,
                 reach => reach,
             },
             entries: self.live.entries.iter().filter_map(of_entry).collect(),
             calm: config.cluster.disengage_after.0,
         }
+    }
+
+    fn may_work(&self) -> bool {
+        self.choice.mode == Mode::Standby
+            && self.evidence.values().all(|it| !matches!(it.health, Health::Failing(_)))
     }
 
     /// Whether the twin leads to a guard at another address than the config has now.
@@ -260,7 +269,11 @@ impl Case<'_> {
             .listed(&key.name)
             .and_then(|it| it.lifeline)
             .unwrap_or(config.cluster.lifeline);
+        let is_resting = matches!(stage, Stage::Resting | Stage::Overriding);
+        let tried = self.inputs.published.refusals.get(key);
         Some(match &self.inputs.published.reach.last {
+            _ if is_resting && let Some(Some(why)) = tried => State::Refused.because(format!("in an outage the guard could not engage, as a dry run shows: {why}")),
+            _ if is_resting && tried.is_none() && readiness::is_policed(self.inputs) => State::Pending.because("the guard is trying whether admission policies let it engage"),
             _ if facts.is_contested || is_fighting => State::Contested.because("its owner keeps removing the condition"),
             Some(Err(why)) if facts.is_permanent() && stage != Stage::Split => {
                 State::NeverReached.because(format!("it is not split, since {why}"))

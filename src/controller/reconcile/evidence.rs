@@ -124,7 +124,10 @@ pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
                 Health::Suspected(why.clone(), now)
             };
         }
-        (Sight::Fails { why, reason, since, has_ever_reached }, Some(witness)) => {
+        (
+            Sight::Fails { why, reason, since, has_ever_reached, wants_certificate },
+            Some(witness),
+        ) => {
             let run = failing.get_or_insert(Failing {
                 since: now,
                 first_probe: *since,
@@ -141,8 +144,9 @@ pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
                 && failure.is_none()
                 && witness.label.is_some_and(|label| run.stale_label.as_deref() == Some(label));
             match run.witnessed {
-                // The guard failed before and after, so the webhook has not just come back.
-                Some(witnessed) if *since > witnessed => {
+                // The guard failed before and after, so the webhook has not just come back. Nor has one
+                // that demands a certificate, whose next probe may be an hour away.
+                Some(witnessed) if *since > witnessed || *wants_certificate => {
                     evidence.lockout =
                         Some(Lockout { why: why.clone(), is_hidden_from_probes: false })
                 }

@@ -6,6 +6,7 @@ mod evidence;
 mod findings;
 mod gaps;
 mod hand_over;
+mod readiness;
 mod report;
 mod reverts;
 mod revision;
@@ -29,12 +30,16 @@ use self::desired::{Decided, DesiredMemory};
 use self::evidence::Evidence;
 use self::gaps::Gaps;
 use self::hand_over::HandOver;
+use self::readiness::ReadinessMemory;
 use self::revision::Revision;
 use self::routes::Lingering;
+use self::shared::Findings;
 use self::shared::{SharedMemory, Stored};
 use self::signer::Signer;
 pub use self::signer::Signing;
 use self::witnesses::WitnessMemory;
+use super::holder::Hold;
+use super::tasks::Alertness;
 use super::tasks::{Published, Requests};
 use super::waker::Wake;
 use super::writer::WriteResults;
@@ -80,6 +85,7 @@ pub struct Memory {
     witnesses: WitnessMemory,
     desired: DesiredMemory,
     gaps: Gaps,
+    readiness: ReadinessMemory,
     hand_over: HandOver,
 }
 
@@ -204,8 +210,12 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         || !gaps.failed_open.is_empty()
         || decided.to_store.iter().any(|it| it.doubted)
         || healths().any(|health| matches!(health, Health::Unknown(_)));
+    let reverts = (&memory.desired.reverts, &outputs.reverted[..]);
+    let (held, hold) = memory.readiness.hold(inputs, &stored.shared, &decided, reverts);
+    let refused = memory.readiness.refused(inputs, &stored.shared, &decided);
     let canary_write = canary.object.and_then(|mut object| {
-        stored.write_into(&mut object, inputs, &agreement, decided.to_store.clone());
+        let findings = Findings { fallbacks: decided.to_store.clone(), held, refused };
+        stored.write_into(&mut object, inputs, &agreement, findings);
         plan::canary::write(object, stored.live)
     });
     let write_error = write_error.filter(|_| canary_write.is_some());
@@ -245,7 +255,18 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         signing: canary.signing,
         requests: Requests {
             ca_validity: keeps_ca.then_some(config.cluster.ca_validity.0),
+            alertness: alertness(&decided, &hearing.evidence, &records),
+            binding_count: inputs
+                .watched
+                .bindings
+                .as_ref()
+                .map_or(0, |it| it.evidence.signs.cluster_role_bindings.len()),
+            is_denied: matches!(inputs.cache_error, Some(ApiError::Forbidden(_))),
+            hold: if is_released { Hold { configurations: BTreeMap::new(), ..hold } } else { hold },
+            rehearsals: Arc::new(readiness::rehearsals(inputs, &decided, &desired)),
+            ca_bundle: desired.ca_bundle,
             canary_address: canary.address,
+            witness_ids: hearing.ids,
             wants_platforms: agreement.wants_platforms,
             wants_installation: address.is_some(),
             summons: if is_released { BTreeMap::new() } else { hearing.summons },
@@ -268,6 +289,24 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         ..outputs
     };
     (outputs, memory)
+}
+
+fn alertness(
+    decided: &Decided,
+    evidence: &BTreeMap<Key, BTreeMap<String, Evidence>>,
+    records: &Records,
+) -> Alertness {
+    let mut entries =
+        decided.stages.keys().filter_map(|key| evidence.get(key)).flat_map(BTreeMap::values);
+    if entries.any(|entry| entry.health.is_faulty()) {
+        Alertness::Outage
+    } else if decided.stages.values().any(|stage| *stage != Stage::Resting)
+        || records.values().any(Record::calls_guard)
+    {
+        Alertness::InPath
+    } else {
+        Alertness::Idle
+    }
 }
 
 fn is_due(

@@ -129,6 +129,9 @@ pub fn unseen(inputs: &Inputs<'_>, no_witness: Option<String>) -> Vec<String> {
     no_witness
         .into_iter()
         .chain(ungranted)
+        .chain(inputs.published.hold_error.iter().map(|error| {
+            format!("whether an admission policy can hold a contested condition: {error}")
+        }))
         .chain(refused.map(|(what, error)| format!("{what}: {error}")))
         .collect()
 }

@@ -93,6 +93,11 @@ impl Reverts {
         is_revert
     }
 
+    /// An owner that syncs every few minutes does not count.
+    pub fn recur(&self, now: Instant) -> bool {
+        self.times.iter().filter(|time| now < **time + WINDOW).count() >= 2
+    }
+
     pub fn is_contested(&self, now: Instant) -> bool {
         self.times.iter().filter(|time| now < **time + WINDOW).count() >= LIMIT
     }

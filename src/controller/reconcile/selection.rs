@@ -25,6 +25,7 @@ pub struct Choice {
 pub type Choices = BTreeMap<Key, Choice>;
 
 const HARMLESS: &str = "it cannot block or stall critical requests";
+const PLATFORMS_OWN: &str = "the platform runs it with its control plane";
 const RENDERED_FOR_US: &str =
     "the config does not protect it, but what was rendered for it relies on this guard";
 
@@ -43,10 +44,13 @@ pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, surveyed: &Survey
     let exact = cluster.protect.iter().filter(|protect| !protect.name.ends_with('*'));
     let mut choices: Choices =
         exact.flat_map(|it| Key::both(&it.name).map(|key| (key, plain(it.mode)))).collect();
-    for Configuration { key, .. } in originals.values().map(Arc::as_ref) {
+    for original @ Configuration { key, .. } in originals.values().map(Arc::as_ref) {
         let is_undecided = !surveyed.of.configurations.contains_key(key);
         let discovered = cluster.discovers(&key.name).map(|mode| match mode {
             Mode::Observe => plain(mode),
+            _ if original.is_platforms_own() => {
+                Choice { note: Some(PLATFORMS_OWN), ..plain(Mode::Observe) }
+            }
             _ if is_undecided || surveyed.survey.risky.contains(key) => {
                 Choice { is_undecided, ..plain(mode) }
             }

@@ -1,5 +1,7 @@
 //! What replicas remember together, in annotations on the canary. No webhook can block a write to that.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::Inputs;
 use super::revision::Revision;
 use crate::k8s::ApiError;
@@ -48,6 +50,13 @@ pub struct Agreement {
     /// Why that cannot be told.
     pub blindness: Option<String>,
     pub wants_platforms: bool,
+}
+
+/// What a pass has found, for the fields of [`Shared`] that have these names.
+pub struct Findings {
+    pub fallbacks: Vec<Fallback>,
+    pub held: BTreeSet<String>,
+    pub refused: BTreeMap<String, String>,
 }
 
 impl<'a> Stored<'a> {
@@ -121,12 +130,14 @@ impl<'a> Stored<'a> {
         canary: &mut Configuration,
         inputs: &Inputs<'_>,
         agreement: &Agreement,
-        fallbacks: Vec<Fallback>,
+        Findings { fallbacks, held, refused }: Findings,
     ) {
         let mut shared = self.shared.clone();
         shared.installed = agreement.installed.clone().or(shared.installed);
         if agreement.stamp_in_force.is_some() {
             shared.fallbacks = fallbacks;
+            shared.held = held;
+            shared.refused = refused;
             if let Some(own) = &inputs.published.installation {
                 shared.installation = own.in_force().cloned();
             }

@@ -85,5 +85,7 @@ fn namespaces(
 fn bare(live: &Configuration) -> Arc<Configuration> {
     let mut entries = live.entries.clone();
     entries.iter_mut().for_each(conditions::remove_conditions);
-    Arc::new(Configuration { entries, ..Configuration::new(live.key.clone()) })
+    // Labels can mark it as a platform's own.
+    let labels = if live.is_platforms_own() { live.labels.clone() } else { Default::default() };
+    Arc::new(Configuration { entries, labels, ..Configuration::new(live.key.clone()) })
 }

@@ -1,6 +1,6 @@
-//! Gathers the evidence on each configuration, and keeps a witness for each webhook.
+//! Gathers the evidence on each configuration, and keeps a witness for each webhook that is in doubt.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
@@ -12,12 +12,13 @@ use crate::admission::{Phase, message};
 use crate::backend::Sight;
 use crate::controller::status::{ApiserverView, View};
 use crate::controller::witness::Summons;
-use crate::model::annotations::{self, Unreadable, WITNESS};
+use crate::model::annotations::Unreadable;
 use crate::model::record::Mode;
 use crate::model::standby::Witnesses;
 use crate::model::{Configuration, Entry, Key};
 use crate::plan::witness::{self, Witness};
 use crate::plan::{Access, Health, Write};
+use crate::telemetry::Reason;
 
 #[derive(Default)]
 pub struct WitnessMemory {
@@ -37,9 +38,13 @@ pub struct Hearing {
     pub writes: Vec<Write>,
     /// By witness.
     pub summons: BTreeMap<String, Summons>,
+    /// Of every webhook, with or without a witness now.
+    pub ids: BTreeSet<String>,
     pub unavailable: Option<String>,
 }
 
+/// How long a witness stays after a replica last asked for it. Each asks again at half of that.
+const STAY_SECONDS: i64 = 40;
 const RETRY: Duration = Duration::from_secs(60);
 const REFRESH_GAP: Duration = Duration::from_secs(2);
 /// Longer than a hung call and a scrape together, so that a lasting fault shows without a gap.
@@ -55,6 +60,9 @@ struct Context<'a> {
 /// One phase's witnesses, as they are stored and as they should be.
 struct Panel {
     stored_epochs: BTreeMap<String, u8>,
+    stored_until: BTreeMap<String, i64>,
+    /// By the apiserver's clock, in Unix time.
+    now: i64,
     next: BTreeMap<String, Witness>,
 }
 
@@ -73,10 +81,16 @@ pub fn hear(
     for phase in Phase::BOTH {
         let key = Witnesses::key(&cluster.name, phase);
         let live = inputs.configurations.get(&key).map(|live| &**live);
-        let stored = live.map(|live| annotations::read::<Witnesses>(live, WITNESS));
+        let stored = live.map(Witnesses::read);
         let obstacle = obstacle(inputs, &key, stored.as_ref(), memory);
-        let stored_epochs = stored.and_then(Result::ok).map(|it| it.epochs).unwrap_or_default();
-        let mut panel = Panel { stored_epochs, next: BTreeMap::new() };
+        let (stored_epochs, stored_until) =
+            stored.and_then(Result::ok).map(|it| (it.epochs, it.wanted_until)).unwrap_or_default();
+        let mut panel = Panel {
+            stored_epochs,
+            stored_until,
+            now: inputs.wall_clock.as_second(),
+            next: BTreeMap::new(),
+        };
         for original in chosen.iter().filter(|it| it.key.phase == phase) {
             let mode = choices.get(&original.key).map(|choice| choice.mode).unwrap_or_default();
             let mut all = BTreeMap::new();
@@ -93,22 +107,43 @@ pub fn hear(
                 memory.failing.extend(failing.map(|it| (route.clone(), it)));
                 let suspected_at = inputs.published.suspicions.at(phase, &entry.name);
                 let is_failing = suspected_at.is_some_and(|at| now < at + FAILING_SHOWN);
-                hearing.views.push(view(route, &evidence, state, is_failing));
+                let has_answered =
+                    inputs.published.suspicions.answered.contains(&(phase, entry.name.clone()));
+                hearing.views.push(view(
+                    route.clone(),
+                    &evidence,
+                    state,
+                    (is_failing, has_answered),
+                ));
+                hearing.ids.extend(witness.as_ref().map(|it| it.id.clone()));
 
-                if let (Some(Witness { id, .. }), Some(label)) = (witness, label) {
+                if let Some(Witness { id, .. }) = witness.filter(|_| is_in_doubt(&evidence)) {
+                    panel.want(&id);
                     if evidence.wants_refresh {
                         panel.refresh(&id, memory, now);
                     }
-                    let summons =
-                        hearing.summons.entry(id).or_insert(Summons { label, is_urgent: false });
-                    summons.is_urgent |= mode != Mode::Observe && is_in_doubt(&evidence);
+                    // Each try at a bad certificate is an error in the webhook's log, and probes will show its recovery.
+                    let is_agreed = matches!(
+                        inputs.sights.get(&route),
+                        Some(Sight::Fails { reason: Reason::Certificate, .. })
+                    ) && matches!(evidence.health, Health::Failing(_));
+                    if let Some(label) = label {
+                        let summons = hearing
+                            .summons
+                            .entry(id)
+                            .or_insert(Summons { label, is_urgent: false });
+                        summons.is_urgent |= mode != Mode::Observe && !is_agreed;
+                    }
                 }
                 all.insert(entry.name.clone(), evidence);
             }
             hearing.evidence.insert(original.key.clone(), all);
         }
         let is_retry = memory.refused.get(&phase).is_some_and(|(_, retry)| now >= *retry);
-        if obstacle.is_none() || is_retry {
+        // Even an empty one shows whether the guard has the right.
+        let is_of_use = live.is_some() || !panel.next.is_empty();
+        panel.next.retain(|_, witness| witness.wanted_until > panel.now);
+        if is_of_use && (obstacle.is_none() || is_retry) {
             let write =
                 witness::write((&cluster.name, &cluster.namespace), phase, &panel.next, live);
             memory.refused.retain(|it, _| *it != phase || write.is_some());
@@ -158,9 +193,24 @@ impl Context<'_> {
 
 impl Panel {
     fn add(&mut self, new: &Witness) {
-        let epoch = self.stored_epochs.get(&new.id).copied().unwrap_or_default();
-        let kept = self.next.entry(new.id.clone()).or_insert(Witness { epoch, ..new.clone() });
+        // By the time, so that a new witness shares no connection with the last one.
+        let fresh = (self.now / 2).rem_euclid(witness::EPOCHS.into()) as u8;
+        let epoch = self.stored_epochs.get(&new.id).copied().unwrap_or(fresh);
+        let wanted_until = self.stored_until.get(&new.id).copied().unwrap_or_default();
+        let kept = self.next.entry(new.id.clone()).or_insert(Witness {
+            epoch,
+            wanted_until,
+            ..new.clone()
+        });
         kept.timeout = kept.timeout.max(new.timeout);
+    }
+
+    fn want(&mut self, id: &str) {
+        if let Some(witness) =
+            self.next.get_mut(id).filter(|it| it.wanted_until < self.now + STAY_SECONDS / 2)
+        {
+            witness.wanted_until = self.now + STAY_SECONDS;
+        }
     }
 
     fn label(&self, id: &str) -> Option<String> {
@@ -178,9 +228,11 @@ impl Panel {
     }
 }
 
-/// Its witness is then heard every second or two.
+/// That only the apiserver can call it is no doubt, once a witness has shown that.
 fn is_in_doubt(evidence: &Evidence) -> bool {
-    evidence.health.is_faulty() || matches!(evidence.access, Access::Untried | Access::Fails)
+    let awaits_witness =
+        matches!(evidence.health, Health::Unknown(_)) && evidence.access != Access::Untried;
+    evidence.health.is_faulty() || awaits_witness
 }
 
 /// A request ends at the first entry that fails it, which hides the server's other entries.
@@ -227,7 +279,7 @@ fn view(
     route: String,
     evidence: &Evidence,
     witness: Option<WitnessState<'_>>,
-    is_failing: bool,
+    (is_failing, has_answered): (bool, bool),
 ) -> ApiserverView {
     let (heard, obscured) = witness.map_or((None, None), |it| (it.heard, it.obscured));
     let (state, cause) = match (heard, &evidence.lockout) {
@@ -245,6 +297,7 @@ fn view(
         ),
         (_, Some(lockout)) => (View::Alone, Some(lockout.why.as_str())),
         (Some(_), _) if obscured.is_none() && evidence.is_witnessed => (View::Reaches, None),
+        _ if has_answered && evidence.health == Health::Working => (View::Reaches, None),
         _ => (View::Unknown, obscured),
     };
     ApiserverView { route, state, cause: cause.map(str::to_owned) }

@@ -27,9 +27,13 @@ const LAST_PAGE: &str =
     r#"{"metadata":{"resourceVersion":"1"},"items":[{"metadata":{"name":"z"}}]}"#;
 const MINUTE: Duration = Duration::from_secs(60);
 
+fn watching_for(seconds: u32) -> Query {
+    Query { watch_seconds: Some(seconds), ..Query::default() }
+}
+
 /// A cache of two objects, and the number of lists and watches that it has made.
 fn start(watch: watch::Receiver<Watch>, query: Query) -> (Cache<()>, Arc<AtomicUsize>) {
-    let length = query.on_silence.as_ref().map_or(WATCH_SECONDS, |_| SHORT_WATCH_SECONDS);
+    let length = query.watch_seconds.unwrap_or(WATCH_SECONDS);
     let calls = Arc::new(AtomicUsize::new(0));
     let counted = calls.clone();
     let apiserver = tower::service_fn(move |request: http::Request<kube::client::Body>| {
@@ -71,7 +75,7 @@ async fn however_a_watch_fails_it_is_reported_and_retried_slowly_until_it_works(
     let by_body = ["", "<html>\n", gone].map(|body| Watch::Answers(200, body));
     for fault in by_status.into_iter().chain(by_body).chain([Watch::Hangs, Watch::Silent]) {
         let (manner, receiver) = watch::channel(fault);
-        let (cache, calls) = start(receiver, Query::default());
+        let (cache, calls) = start(receiver, watching_for(30));
         sleep(MINUTE).await;
         for _ in 0..400 {
             sleep(Duration::from_millis(100)).await;
@@ -96,26 +100,28 @@ async fn a_watch_that_works_is_renewed_without_a_list_and_its_events_apply() {
         r#"{"type":"DELETED","object":{"metadata":{"name":"a","resourceVersion":"3"}}}"#,
         "\n",
     );
-    let (cache, calls) = start(watch::channel(Watch::Works(events)).1, Query::default());
+    let (cache, calls) = start(watch::channel(Watch::Works(events)).1, watching_for(30));
     sleep(MINUTE + MINUTE / 4).await;
     assert_eq!(Vec::from_iter(cache.contents().objects.keys()), ["b", "z"]);
     assert_eq!((calls.load(Relaxed), &cache.contents().watch_error), (4, &None));
 }
 
 #[tokio::test(start_paused = true)]
-async fn silence_is_reported_and_answered_by_one_reconnect_within_ten_seconds() {
+async fn silence_is_reported_and_answered_by_one_reconnect_within_seconds() {
     for fault in [Watch::Silent, Watch::Hangs] {
         let reconnects = Arc::new(AtomicUsize::new(0));
         let (manner, receiver) = watch::channel(Watch::Works(""));
         let counted = reconnects.clone();
         let on_silence = Arc::new(move || _ = counted.fetch_add(1, Relaxed));
-        let (cache, _) =
-            start(receiver, Query { on_silence: Some(on_silence), ..Query::default() });
+        let (cache, _) = start(
+            receiver,
+            Query { on_silence: Some(on_silence), ..watching_for(CONFIGURATION_WATCH_SECONDS[0]) },
+        );
         // Just before a watch is renewed.
         sleep(MINUTE - Duration::from_millis(1)).await;
         assert_eq!((reconnects.load(Relaxed), &cache.contents().watch_error), (0, &None));
         manner.send_replace(fault);
-        sleep(Duration::from_secs(9)).await;
+        sleep(Duration::from_secs(14)).await;
         assert_eq!(reconnects.load(Relaxed), 1, "{fault:?}");
         assert_eq!(cache.contents().watch_error, Some(ApiError::SilentWatch));
     }

@@ -6,8 +6,8 @@ use kube::api::{Api, ApiResource, GroupVersionKind};
 use serde::de::IgnoredAny;
 
 use super::{Loader, Purpose, page};
-use crate::k8s::ApiError;
 use crate::k8s::api::{self, Partial, View};
+use crate::k8s::{ApiError, policies};
 use crate::model::Snapshot;
 use crate::model::admission_policy::{AdmissionPolicy, ParamRef, Parameters};
 use crate::model::objects::{Reference, WorkloadBody};
@@ -15,8 +15,11 @@ use crate::policy::Policy;
 
 impl Loader<'_> {
     pub(super) async fn policies(&self, snapshot: &mut Snapshot, policy: &Policy) {
+        let version = self
+            .further("mutating admission policies", policies::mutating_version(self.client).await)
+            .flatten();
         for kind in AdmissionPolicy::KINDS {
-            let (what, listed) = (format!("each {kind}"), self.served(kind).await);
+            let (what, listed) = (format!("each {kind}"), self.served(kind, version).await);
             // `drill` and `rescue` never needed this right, so without it they go on, and say so.
             let listed = match self.purpose {
                 Purpose::Drill => self.further(&what, listed),
@@ -27,7 +30,7 @@ impl Loader<'_> {
                 continue;
             }
             snapshot.policies.extend(policies.into_iter().map(|policy| (kind, policy)));
-            let bindings = self.served(&format!("{kind}Binding")).await;
+            let bindings = self.served(&format!("{kind}Binding"), version).await;
             let bindings =
                 self.further(&format!("whether any {kind} blocks critical requests"), bindings);
             snapshot.policy_bindings.extend(bindings.into_iter().flatten().map(|it| (kind, it)));
@@ -50,8 +53,13 @@ impl Loader<'_> {
     }
 
     /// Empty where this release of Kubernetes lacks the kind.
-    async fn served<T: View>(&self, kind: &str) -> Result<Vec<T>, ApiError> {
-        match self.pages(api::policy_kind(kind), "", page(), Some).await {
+    async fn served<T: View>(
+        &self,
+        kind: &str,
+        mutating_version: Option<&str>,
+    ) -> Result<Vec<T>, ApiError> {
+        let Some(kind) = api::policy_kind(kind, mutating_version) else { return Ok(Vec::new()) };
+        match self.pages(kind, "", page(), Some).await {
             Err(ApiError::NotFound(_)) => Ok(Vec::new()),
             listed => listed,
         }

@@ -29,14 +29,7 @@ fn await_condition(cluster: &Cluster, text: &str) {
 /// The canary goes out every few seconds, so two of them show that the guards have had their say.
 fn assert_steady(cluster: &Cluster) {
     let before = cluster.versions();
-    let canaries = || {
-        let metrics = cluster.get("/metrics").text();
-        let counts = metrics.lines().filter(|line| {
-            line.starts_with("apiserver_admission_webhook_rejection_count")
-                && line.contains("canary")
-        });
-        counts.map(|line| line.rsplit_once(' ').unwrap().1.parse::<u32>().unwrap()).sum::<u32>()
-    };
+    let canaries = || cluster.counter(&["apiserver_admission_webhook_request_total", "canary"]);
     let start = canaries();
     wait_until("more canaries have come back", || canaries() >= start + 3);
     assert_eq!(cluster.versions(), before);

@@ -23,7 +23,6 @@ fn with_any_right_missing_it_never_says_that_the_cluster_recovers() {
         "statefulsets",
         "clusterrolebindings",
         "validatingadmissionpolicies",
-        "mutatingadmissionpolicies",
     ];
     let role = |missing: &str| json!({"kind": "ClusterRole", "metadata": {"name": "part"}, "rules": [{"apiGroups": ["*"], "verbs": ["get", "list"], "resources": Vec::from_iter(rights.iter().filter(|it| **it != missing))}]});
     cluster.grant("operator", &role(""));

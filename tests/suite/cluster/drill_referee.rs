@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 
 use super::doctor::Report;
 use crate::support::apiserver::{Cluster, MUTATING, VALIDATING, entry, pod};
-
 use crate::support::free_address;
 use crate::support::guard::{Setup, merge};
 use crate::support::protecting::REPLICA_SET_CONTROLLER as CONTROLLER;

@@ -17,6 +17,8 @@ mod leaks;
 mod narrower;
 mod opa;
 mod outages;
+mod platforms;
+mod quiet;
 mod record;
 mod repair;
 mod replicas;

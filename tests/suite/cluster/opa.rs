@@ -143,8 +143,13 @@ fn an_untrusted_webhook_logs_the_same_alert_from_the_guard_as_from_the_apiserver
     wait_until("the apiserver's alert is logged", || {
         !cluster.try_pod("shop", "web").is_ok() && !alerts(&opa).is_empty()
     });
-    let (before, _guard) = (alerts(&opa).len(), guard(&cluster, &opa, "static", None));
-    wait_until("the guard's are too", || alerts(&opa).len() > before + 2);
+    let guard = guard(&cluster, &opa, "static", None);
+    let before = alerts(&opa).len();
+    // Only a real call breaks the handshake off. A probe finishes it.
+    wait_until("the guard's are too", || {
+        guard.post(crate::support::review::pod("shop", "web"));
+        alerts(&opa).len() > before + 2
+    });
     let all = alerts(&opa);
     assert!(all.iter().all(|alert| *alert == all[0]), "{all:?}");
 }

@@ -165,9 +165,13 @@ fn past_a_dead_webhook_a_kubelet_updates_its_node_and_nobody_does_anything_dange
             .is_bypass()
     );
 
+    let cordon = json!({"spec": {"unschedulable": true}});
+    assert_has(
+        &cluster.request(Some(("ann", &[])), "PATCH", "/api/v1/nodes/n1", &cordon).message(),
+        &["not critical"],
+    );
     let debugger = json!({"spec": {"ephemeralContainers": [{"name": "d", "image": "i"}]}});
     for (method, path, body) in [
-        ("PATCH", "/api/v1/nodes/n1", &json!({"spec": {"unschedulable": true}})),
         ("POST", "/api/v1/namespaces", &json!({"metadata": {"name": "calico-system"}})),
         ("PATCH", "/api/v1/namespaces/kube-system", &label),
         ("DELETE", "/api/v1/namespaces/kube-node-lease", &Value::Null),

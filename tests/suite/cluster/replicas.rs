@@ -43,7 +43,7 @@ fn whatever_ails_one_replica_of_three_nothing_is_bypassed_and_it_is_named() {
             Some(fault) => bad.inject(fault),
             None => bad.freeze(true),
         }
-        let is_up = || guard.metric("endpoint_healthy", &[("pod", &name)]) == Some(1.0);
+        let is_up = || guard.metric("endpoint_healthy", &[("webhook_pod", &name)]) == Some(1.0);
         let deny = || assert!(cluster.try_pod("kube-system", "deny-me").is_denial(), "{fault:?}");
         wait_until(&format!("{fault:?} takes the endpoint down"), || {
             std::thread::scope(|scope| (0..6).for_each(|_| drop(scope.spawn(deny))));

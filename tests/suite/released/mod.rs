@@ -11,6 +11,12 @@ use std::path::PathBuf;
 
 use crate::shipping::repository;
 
+/// What was renamed on purpose, with an upgrade step in the changelog.
+const RENAMED: [(&str, &str); 2] = [
+    ("webhook_guard_endpoint_healthy endpoint", "webhook_guard_endpoint_healthy address"),
+    ("webhook_guard_endpoint_healthy pod", "webhook_guard_endpoint_healthy webhook_pod"),
+];
+
 fn releases() -> Vec<PathBuf> {
     let entries = std::fs::read_dir(repository("tests/suite/released")).unwrap();
     let folders: Vec<_> =
@@ -33,7 +39,11 @@ fn assert_still_offers(file: &str, offered: &BTreeSet<String>) {
     capture(file, &offered.iter().map(|line| format!("{line}\n")).collect::<String>());
     for release in releases() {
         let released = std::fs::read_to_string(release.join(file)).unwrap();
-        let lost: Vec<_> = released.lines().filter(|line| !offered.contains(*line)).collect();
+        let is_offered = |line: &str| {
+            offered.contains(line)
+                || RENAMED.iter().any(|(old, new)| line == *old && offered.contains(*new))
+        };
+        let lost: Vec<_> = released.lines().filter(|line| !is_offered(line)).collect();
         assert!(!released.is_empty() && lost.is_empty(), "lost since {release:?}: {lost:#?}");
     }
 }

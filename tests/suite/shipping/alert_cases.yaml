@@ -178,17 +178,17 @@ tests:
     interval: 1m
     input_series:
       - {series: 'webhook_guard_backend_healthy{route="a"}', values: 1x15}
-      - {series: 'webhook_guard_endpoint_healthy{route="a",endpoint="bad",pod="a-0"}', values: 0x15}
-      - {series: 'webhook_guard_endpoint_healthy{route="a",endpoint="good",pod="a-1"}', values: 1x15}
+      - {series: 'webhook_guard_endpoint_healthy{route="a",address="bad",webhook_pod="a-0",endpoint="metrics",pod="guard-0"}', values: 0x15}
+      - {series: 'webhook_guard_endpoint_healthy{route="a",address="good",webhook_pod="a-1",endpoint="metrics",pod="guard-0"}', values: 1x15}
       - {series: 'webhook_guard_backend_healthy{route="dead"}', values: 0x15}
-      - {series: 'webhook_guard_endpoint_healthy{route="dead",endpoint="only"}', values: 0x15}
+      - {series: 'webhook_guard_endpoint_healthy{route="dead",address="only"}', values: 0x15}
     promql_expr_test:
       - expr: &EndpointDown sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardEndpointDown",alertstate="firing"})
         eval_time: 5m
       - expr: *EndpointDown
         eval_time: 11m
         exp_samples:
-          - {labels: '{endpoint="bad",route="a",severity="warning"}', value: 1}
+          - {labels: '{address="bad",route="a",severity="warning"}', value: 1}
 
   - name: one refusal for capacity warns for ten minutes
     interval: 1m

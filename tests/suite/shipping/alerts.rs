@@ -6,8 +6,10 @@ use serde_json::{Value, json};
 
 use super::prometheus::Prometheus;
 use super::{read_yaml, repository, run};
-use crate::support::apiserver::Cluster;
-use crate::support::guard::Setup;
+use crate::support::apiserver::{Cluster, VALIDATING, entry};
+use crate::support::guard::{Guard, Setup};
+use crate::support::pki::days;
+use crate::support::replicas::Replicas;
 use crate::support::webhook::{Fault, Webhook};
 use crate::support::{assert_has, wait_until};
 
@@ -59,16 +61,7 @@ fn every_dashboard_query_and_every_metric_of_an_alert_has_data_in_a_real_outage(
     cluster.run("admin", &["rescue", "other"]).success();
     guard.reconfigure(|config| config["doctor"] = json!({"interval": "10m"}));
 
-    let prometheus = Prometheus::start(&json!([
-        {"job_name": "guard", "static_configs": [{"targets": [guard.admin.address], "labels": {"cluster": "test"}}]},
-        {
-            "job_name": "apiserver",
-            "scheme": "https",
-            "authorization": {"credentials": "admin"},
-            "tls_config": {"ca_file": cluster.folder.write("scrape-ca.crt", cluster.ca.pem())},
-            "static_configs": [{"targets": [cluster.address]}],
-        },
-    ]));
+    let prometheus = Prometheus::start(&jobs(&cluster, &[&guard]));
     let queries: BTreeSet<_> = dashboard_queries().into_iter().chain(alert_metrics()).collect();
     assert!(queries.len() > 25, "{queries:?}");
     for query in queries {
@@ -78,12 +71,104 @@ fn every_dashboard_query_and_every_metric_of_an_alert_has_data_in_a_real_outage(
             prometheus.query(&query).iter().any(|series| series["value"][1] != "NaN")
         });
     }
+    assert_eq!(prometheus.query(r#"{__name__=~"webhook_guard_.+",exported_pod!=""} or {exported_endpoint!=""} or {__name__=~"webhook_guard_.+",exported_namespace!=""}"#), [] as [Value; 0]);
     for alert in ["WebhookGuardBypassing", "WebhookGuardFailingOpen"] {
         wait_until(&format!("{alert} fires"), || {
             cluster.try_pod("kube-system", "critical");
             !prometheus.firing(alert).is_empty()
         });
     }
+}
+
+#[test]
+#[ignore = "needs helm, kubectl, prometheus and kube-apiserver: run `make test`"]
+fn rollouts_rotations_and_restarts_of_the_apiserver_fire_no_alert() {
+    let mut cluster = Cluster::with("kube-apiserver", |_| Vec::new());
+    let mut server = Replicas::start(&cluster, "hook", 2);
+    let entries = [entry("a.b.c", server.client_config("/"), json!({}))];
+    cluster.configure(VALIDATING, "hook", &entries);
+    let guards = cluster.default_install();
+    guards[0].await_state("protected");
+    // Time passes ten times as fast for each rule's wait, and each fault is as long as ever.
+    let mut rules = alerts();
+    for rule in rules.iter_mut().filter(|rule| rule["for"].is_string()) {
+        let wait: jiff::SignedDuration = rule["for"].as_str().unwrap().parse().unwrap();
+        rule["for"] = json!(format!("{}s", wait.as_secs() / 10));
+    }
+    let rules = json!({"groups": [{"name": "faster", "rules": rules}]}).to_string();
+    let rules = cluster.folder.write("rules.json", rules);
+    let prometheus = Prometheus::with_rules(&jobs(&cluster, &guards.each_ref()), &rules);
+    let await_scrapes = || {
+        let scrapes = || {
+            prometheus
+                .query("min(count_over_time(webhook_guard_build_info[1h]))")
+                .first()
+                .and_then(|it| it["value"][1].as_str()?.parse::<u32>().ok())
+        };
+        let before = scrapes().unwrap_or_default();
+        wait_until("Prometheus has looked again", || scrapes() > Some(before));
+    };
+    let endpoints_up =
+        dashboard_queries().into_iter().find(|it| it.contains("endpoint_healthy")).unwrap();
+    let await_endpoints = |count: &str| {
+        wait_until(&format!("the dashboard shows {count}"), || {
+            prometheus.query(&endpoints_up).first().is_some_and(|it| it["value"][1] == count)
+        });
+    };
+    for round in 0..4 {
+        await_endpoints("2");
+        for at in 0..2 {
+            server.set_ready(&cluster, at, false);
+            await_endpoints("1");
+            // A new process, with a new certificate.
+            server.pods[at].cure();
+            server.set_ready(&cluster, at, true);
+            await_endpoints("2");
+        }
+        for pod in &server.pods {
+            let week = pod.ca.0.issue(&["hook.shop.svc"], days(-6, 1)).unwrap();
+            pod.swap_certificate(&week);
+        }
+        if round % 2 == 0 {
+            cluster.stop();
+            await_scrapes();
+            cluster.resume();
+        }
+        assert!(cluster.try_controllers_pod("kube-system", "deny-me").is_denial());
+        await_scrapes();
+    }
+    assert_eq!(
+        prometheus.query(r#"last_over_time(ALERTS{alertstate="firing"}[1h])"#),
+        [] as [Value; 0]
+    );
+    assert_eq!(
+        prometheus.query(r#"ALERTS{alertname="WebhookGuardCertificateExpiring"}"#),
+        [] as [Value; 0]
+    );
+
+    server.pods.iter_mut().for_each(|pod| pod.inject(Fault::RegeneratedCa));
+    wait_until("a real fault fires", || {
+        !prometheus.firing("WebhookGuardCertificateMismatch").is_empty()
+    });
+}
+
+/// The guard's targets have the labels that Prometheus Operator gives them.
+fn jobs(cluster: &Cluster, guards: &[&Guard]) -> Value {
+    let target = |guard: &&Guard| {
+        let pod = format!("guard-{}", guard.admin.address.port());
+        let labels = json!({"cluster": "test", "namespace": "kube-system", "pod": pod, "endpoint": "metrics", "container": "guard", "service": "webhook-guard"});
+        json!({"targets": [guard.admin.address], "labels": labels})
+    };
+    json!([
+        {"job_name": "guard", "static_configs": Vec::from_iter(guards.iter().map(target))},
+        {
+            "job_name": "apiserver",
+            "scheme": "https",
+            "authorization": {"credentials": "admin"},
+            "tls_config": {"ca_file": cluster.folder.write("scrape-ca.crt", cluster.ca.pem())},
+            "static_configs": [{"targets": [cluster.address]}],
+        },
+    ])
 }
 
 /// With Grafana's variables filled in as for "All".

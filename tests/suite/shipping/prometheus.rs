@@ -16,10 +16,14 @@ pub struct Prometheus {
 
 impl Prometheus {
     pub fn start(scrape_configs: &Value) -> Self {
+        Self::with_rules(scrape_configs, &repository("charts/webhook-guard/files/alerts.yaml"))
+    }
+
+    pub fn with_rules(scrape_configs: &Value, rule_file: &str) -> Self {
         let (folder, address) = (Folder::new(), free_address());
         let config = json!({
             "global": {"scrape_interval": "2s", "evaluation_interval": "2s"},
-            "rule_files": [repository("charts/webhook-guard/files/alerts.yaml")],
+            "rule_files": [rule_file],
             "scrape_configs": scrape_configs,
         });
         let mut command = Command::new("prometheus");

@@ -13,6 +13,8 @@ use super::pki::{Ca, base64};
 
 /// A group that may do anything, and that no rule knows as administrators.
 pub const ALL_RIGHTS: &str = "all-rights";
+pub const MUTATING_POLICIES: &str =
+    "/apis/admissionregistration.k8s.io/v1beta1/mutatingadmissionpolicies";
 pub const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations";
 pub const VALIDATING: &str =
     "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
@@ -49,6 +51,17 @@ impl Cluster {
         let folder = Folder::new();
         let cluster = Self::on(ControlPlane::start(program, more_flags(&folder)), folder);
         cluster.furnished()
+    }
+
+    /// One that serves MutatingAdmissionPolicy. `None` under `make test-1.30`.
+    pub fn with_mutating_policies() -> Option<Self> {
+        let version = Output::of(Command::new("kube-apiserver").arg("--version")).stdout;
+        let flags = [
+            "--feature-gates=MutatingAdmissionPolicy=true",
+            "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+        ];
+        (!version.contains("v1.30."))
+            .then(|| Self::with("kube-apiserver", |_| flags.map(String::from).into()))
     }
 
     fn furnished(self) -> Self {
@@ -194,8 +207,16 @@ impl Cluster {
 
     /// How many it has stored by server-side apply, by its own count.
     pub fn applies_of_config_maps(&self) -> u64 {
-        let parts =
-            ["apiserver_request_total{code=\"20", "dry_run=\"\"", "\"configmaps\"", "\"APPLY\""];
+        self.counter(&[
+            "apiserver_request_total{code=\"20",
+            "dry_run=\"\"",
+            "\"configmaps\"",
+            "\"APPLY\"",
+        ])
+    }
+
+    /// The sum of the apiserver's series that have all of these parts.
+    pub fn counter(&self, parts: &[&str]) -> u64 {
         let metrics = self.get("/metrics").text();
         let series = metrics.lines().filter(|it| parts.iter().all(|part| it.contains(part)));
         series.map(|it| it.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
@@ -244,6 +265,17 @@ impl Cluster {
     pub fn as_kubelet(&self, method: &str, path: &str, body: &Value) -> Reply {
         self.request(Some(("system:node:n1", &["system:nodes"])), method, path, body)
     }
+}
+
+/// With these, the apiserver presents that user's credentials to every webhook.
+pub fn flags_presenting(user: &Value, folder: &Folder) -> Vec<String> {
+    let kubeconfig =
+        json!({"apiVersion": "v1", "kind": "Config", "users": [{"name": "*", "user": user}]});
+    let configuration = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "WebhookAdmissionConfiguration", "kubeConfigFile": folder.write("users", kubeconfig.to_string())});
+    let plugins = ["MutatingAdmissionWebhook", "ValidatingAdmissionWebhook"]
+        .map(|name| json!({"name": name, "configuration": configuration}));
+    let file = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins});
+    vec![format!("--admission-control-config-file={}", folder.write("admission", file.to_string()))]
 }
 
 /// A fail-closed entry on the creation of pods, with `more` merged over it.

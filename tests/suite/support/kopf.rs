@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use serde_json::json;
+
 use super::apiserver::Cluster;
 use super::pki::Ca;
 use super::{Folder, Process, free_address};
@@ -32,6 +34,25 @@ impl Kopf {
         command.env("APISERVER", format!("https://{}", cluster.address));
         command.env("PORT", free_address().port().to_string());
         Self { command, folder }
+    }
+
+    /// It then puts a CA in its configurations that did not sign its certificate.
+    pub fn with_a_wrong_ca(self) -> Self {
+        self.folder.write("ca.crt", Ca::new("another").pem());
+        self
+    }
+
+    /// kopf rewrites its configurations for each new CRD, however unrelated.
+    pub fn provoke(cluster: &Cluster) {
+        let group = format!("g{}.example.com", fastrand::u32(..));
+        let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
+        let spec = json!({"group": group, "scope": "Cluster", "names": {"plural": "things", "kind": "Thing"}, "versions": [version]});
+        let crd = json!({"metadata": {"name": format!("things.{group}")}, "spec": spec});
+        cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &crd);
+    }
+
+    pub fn log(&self) -> String {
+        self.folder.read("kopf.log")
     }
 
     /// It is killed when that is dropped.

@@ -1,6 +1,7 @@
 //! The peers that tests own: certificates, a webhook that can break, the guard's process, a control plane.
 
 pub mod apiserver;
+pub mod audit_log;
 pub mod client;
 mod control_plane;
 pub mod guard;

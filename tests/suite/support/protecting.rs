@@ -68,6 +68,50 @@ impl Cluster {
         Setup::from_chart(self, &self.grant_chart_rbac("logLevel=info"))
     }
 
+    /// Applies the chart with its defaults, and starts its two replicas as its service account, on loopback.
+    pub fn default_install(&self) -> [Guard; 2] {
+        let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/webhook-guard");
+        let args = ["template", "webhook-guard", chart, "-n", "kube-system", "--no-hooks"];
+        let manifests = self.folder.write("chart.yaml", self.tool("helm", &args).success().stdout);
+        self.tool("kubectl", &["apply", "-f", &manifests]).success();
+        let map = self.get("/api/v1/namespaces/kube-system/configmaps/webhook-guard").ok().json();
+        let config: Value =
+            serde_saphyr::from_str(map["data"]["config.yaml"].as_str().unwrap()).unwrap();
+        let setup = || {
+            let mut setup = Setup::from_chart(self, &config);
+            setup.args[1] = self.kubeconfig_of_account("webhook-guard");
+            setup.log_level = "info";
+            setup
+        };
+        let first = setup().start();
+        let second = setup().replica_of(&first).start();
+        [first, second]
+    }
+
+    /// Removes every match condition, as an owner does that writes its own manifest again.
+    pub fn strip_conditions(&self, kind: &str, name: &str) {
+        let mut entries = self.configuration(kind, name).unwrap()["webhooks"].take();
+        entries
+            .as_array_mut()
+            .unwrap()
+            .iter_mut()
+            .for_each(|entry| entry["matchConditions"] = json!([]));
+        self.patch(&format!("{kind}/{name}"), &json!({"webhooks": entries}));
+    }
+
+    /// Fights the guard until its policy keeps the condition.
+    pub fn contest(&self, kind: &str, name: &str) {
+        wait_until("a rewrite changes nothing", || {
+            let before = wait_for("the condition is there", || {
+                self.configuration(kind, name)
+                    .filter(|it| it["webhooks"][0]["matchConditions"].is_array())
+            });
+            self.strip_conditions(kind, name);
+            self.configuration(kind, name).unwrap()["metadata"]["generation"]
+                == before["metadata"]["generation"]
+        });
+    }
+
     /// A mutating and a validating configuration named `name`, as a vendor would ship them.
     pub fn install(&self, name: &str, webhook: &Webhook, more: &Value) {
         let entry_name = format!("{name}.example.com");

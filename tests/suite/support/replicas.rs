@@ -38,24 +38,28 @@ impl Replicas {
         let service = json!({"metadata": {"name": name}, "spec": {"ports": [{"port": port}]}});
         let service = cluster.create("/api/v1/namespaces/shop/services", &service);
         let cluster_ip = service["spec"]["clusterIP"].as_str().unwrap().parse().unwrap();
-        for (at, pod) in pods.iter().enumerate() {
-            let target =
-                json!({"kind": "Pod", "namespace": "shop", "name": format!("{name}-{at}")});
-            let slice = json!({
-                "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
-                "metadata": {"name": target["name"], "namespace": "shop", "labels": {"kubernetes.io/service-name": name}},
-                "endpoints": [{"addresses": ["127.0.0.1"], "conditions": {"ready": true}, "targetRef": target}],
-                "ports": [{"name": "", "port": pod.address.port(), "protocol": "TCP"}],
-            });
-            cluster.put_in_etcd(&format!("/registry/endpointslices/shop/{name}-{at}"), &slice);
-        }
+        let balancer =
+            Balancer::start(SocketAddr::new(cluster_ip, port), pods.iter().map(|pod| pod.address));
+        let replicas = Self { pods, name: name.into(), balancer };
+        (0..count).for_each(|at| replicas.set_ready(cluster, at, true));
         wait_until("the endpoints are listed", || {
             let slices = cluster.get("/apis/discovery.k8s.io/v1/namespaces/shop/endpointslices");
             slices.text().contains(&format!("\"{name}-{}\"", count - 1))
         });
-        let balancer =
-            Balancer::start(SocketAddr::new(cluster_ip, port), pods.iter().map(|pod| pod.address));
-        Self { pods, name: name.into(), balancer }
+        replicas
+    }
+
+    /// In its EndpointSlice only.
+    pub fn set_ready(&self, cluster: &Cluster, at: usize, is_ready: bool) {
+        let name = &self.name;
+        let target = json!({"kind": "Pod", "namespace": "shop", "name": format!("{name}-{at}")});
+        let slice = json!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
+            "metadata": {"name": target["name"], "namespace": "shop", "labels": {"kubernetes.io/service-name": name}},
+            "endpoints": [{"addresses": ["127.0.0.1"], "conditions": {"ready": is_ready}, "targetRef": target}],
+            "ports": [{"name": "", "port": self.pods[at].address.port(), "protocol": "TCP"}],
+        });
+        cluster.put_in_etcd(&format!("/registry/endpointslices/shop/{name}-{at}"), &slice);
     }
 
     pub fn client_config(&self, path: &str) -> Value {

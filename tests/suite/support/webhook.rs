@@ -107,6 +107,7 @@ struct Shared {
     seen: Mutex<Vec<Seen>>,
     is_frozen: watch::Sender<bool>,
     accepted: AtomicUsize,
+    complaints: AtomicUsize,
     serves_any_path: AtomicBool,
     tls: Mutex<Option<Arc<rustls::ServerConfig>>>,
 }
@@ -130,6 +131,7 @@ impl Webhook {
             seen: Mutex::default(),
             is_frozen: watch::Sender::new(false),
             accepted: 0.into(),
+            complaints: 0.into(),
             serves_any_path: false.into(),
             tls: Mutex::default(),
         });
@@ -174,6 +176,11 @@ impl Webhook {
     /// How many connections it has accepted.
     pub fn accepted(&self) -> usize {
         self.shared.accepted.load(Ordering::Relaxed)
+    }
+
+    /// How many errors a Go server would have logged: failed handshakes, and calls to the witnesses' path.
+    pub fn complaints(&self) -> usize {
+        self.shared.complaints.load(Ordering::Relaxed)
     }
 
     /// Gives its handler the calls to the witnesses' path too, which otherwise get a 404.
@@ -395,9 +402,9 @@ impl Shared {
     }
 
     fn handle(&self, seen: Seen) -> Answer {
-        if seen.uri.path() == "/webhook-guard-witness"
-            && !self.serves_any_path.load(Ordering::Relaxed)
-        {
+        let is_witness = seen.uri.path() == "/webhook-guard-witness";
+        self.complaints.fetch_add(is_witness.into(), Ordering::Relaxed);
+        if is_witness && !self.serves_any_path.load(Ordering::Relaxed) {
             return Answer::Http(
                 404,
                 vec![("content-type", "text/plain".into())],
@@ -422,7 +429,9 @@ async fn serve_connection(
     if manner == Manner::Reset {
         return Ok(socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?);
     }
-    let mut stream = acceptor.accept(stream).await?;
+    let stream = acceptor.accept(stream).await;
+    shared.complaints.fetch_add(stream.is_err().into(), Ordering::Relaxed);
+    let mut stream = stream?;
     if matches!(manner, Manner::Raw | Manner::Garbling | Manner::Hasty { .. }) {
         let mut request = Vec::new();
         let last = if matches!(manner, Manner::Hasty { .. }) { r#""object":"# } else { "}\n" };

@@ -43,10 +43,16 @@ impl Replica {
             reason: Reason::Connect,
             since: self.now,
             has_ever_reached,
+            wants_certificate: false,
         };
     }
 
-    pub(super) fn hear(&mut self, outcome: Outcome, cluster: &Configurations) {
+    pub(super) fn hear(&mut self, outcome: Outcome, cluster: &mut Configurations) {
+        let writes = self.pass(cluster).writes.into_iter().map(|(_, write)| write);
+        for write in Vec::from_iter(writes.filter(|write| adds_or_drops_witnesses(write, cluster)))
+        {
+            write.pretend(cluster);
+        }
         for (id, summons) in self.pass(cluster).requests.summons {
             let heard = Heard { label: summons.label, started: self.now, outcome: outcome.clone() };
             self.published.testimony.entry(id).or_default().heard = Some(heard);
@@ -91,7 +97,6 @@ pub(super) fn calls_guard(cluster: &Configurations) -> bool {
 pub(super) fn running_in(mode: &str, mut cluster: Configurations) -> (Replica, Configurations) {
     let mut replica = Replica::in_mode(mode);
     replica.settle(&mut cluster);
-    replica.hear(Outcome::Routed, &cluster);
     (replica, cluster)
 }
 
@@ -116,6 +121,7 @@ fn standby_serves_the_twins_path_ahead_of_it_and_steps_back_after_the_calm() {
     );
     assert!(protection(&mut replica, &cluster).engaged);
     assert_eq!(replica.after(119, &mut cluster), NOTHING);
+    replica.wall_clock += Duration::from_secs(120);
     assert_eq!(replica.after(1, &mut cluster), STEP_BACK);
     assert!(cluster == before && replica.pass(&cluster).reverted.is_empty());
 }
@@ -152,7 +158,7 @@ fn a_webhook_that_the_guard_never_reached_goes_through_it_only_once_the_apiserve
             replica.after(0, &mut cluster).ends_with(&ENGAGE.map(String::from))
                 && !calls_guard(&cluster)
         );
-        replica.hear(failed(), &cluster);
+        replica.hear(failed(), &mut cluster);
         replica.after(0, &mut cluster);
         assert!(calls_guard(&cluster));
     }
@@ -161,8 +167,12 @@ fn a_webhook_that_the_guard_never_reached_goes_through_it_only_once_the_apiserve
 #[test]
 fn a_success_on_an_old_connection_does_not_count_against_the_guards_failure() {
     let (mut replica, mut cluster) = running("standby");
+    // The witness is left from a peer's doubt.
+    let mut peer = replica.peer();
+    peer.fail_probe(true);
+    peer.settle(&mut cluster);
     replica.fail_probe(true);
-    replica.hear(Outcome::Routed, &cluster);
+    replica.hear(Outcome::Routed, &mut cluster);
     assert_eq!(replica.after(0, &mut cluster), [REFRESH]);
     replica.fail_probe(true);
     assert!(replica.after(3, &mut cluster) == ENGAGE && !calls_guard(&cluster));
@@ -173,20 +183,21 @@ fn a_webhook_that_has_just_come_back_is_no_case_of_cannot_call() {
     let (mut replica, mut cluster) = running("split");
     replica.fail_probe(true);
     replica.after(0, &mut cluster);
-    replica.hear(Outcome::Routed, &cluster);
+    replica.hear(Outcome::Routed, &mut cluster);
     assert_eq!(replica.after(1, &mut cluster), NOTHING);
 }
 
 #[test]
 fn where_the_guard_cannot_call_the_twin_stays_direct_even_in_an_outage() {
     let (mut replica, mut cluster) = running("split");
-    assert_eq!(replica.lose_path(&mut cluster), [&[REFRESH, SHARE][..], &STEP_BACK].concat());
+    assert_eq!(replica.lose_path(&mut cluster), [&[SHARE][..], &STEP_BACK].concat());
     let it = protection(&mut replica, &cluster);
     assert_eq!((it.state, it.fallbacks), (State::Protected, vec![FallbackReason::CannotCall]));
-    replica.hear(failed(), &cluster);
+    replica.suspect();
+    replica.hear(failed(), &mut cluster);
     assert!(replica.after(1, &mut cluster) == ENGAGE && !calls_guard(&cluster));
     replica.after(1, &mut cluster);
-    replica.hear(Outcome::Routed, &cluster);
+    replica.hear(Outcome::Routed, &mut cluster);
     replica.after(0, &mut cluster);
     replica.fail_probe(true);
     assert_eq!(replica.after(120, &mut cluster), STEP_BACK);
@@ -218,8 +229,8 @@ fn a_guard_that_is_turned_away_falls_back_only_if_the_apiserver_is_not() {
         (401, true, Outcome::Unauthorized, false),
     ] {
         let (mut replica, mut cluster) = running("split");
-        replica.hear(outcome, &cluster);
         replica.sight = Sight::TurnedAway(crate::backend::TurnedAway { status, is_real });
+        replica.hear(outcome, &mut cluster);
         replica.settle(&mut cluster);
         assert_eq!(cluster.contains_key(&key("hook--guard")), !falls_back);
 
@@ -233,10 +244,10 @@ fn a_guard_that_is_turned_away_falls_back_only_if_the_apiserver_is_not() {
 #[test]
 fn a_hang_up_at_the_unused_path_engages_nothing_and_behind_an_unreached_guard_the_twin_is_direct() {
     let (mut replica, mut cluster) = running("standby");
-    replica.hear(Outcome::Failed("EOF".into()), &cluster);
+    replica.hear(Outcome::Failed("EOF".into()), &mut cluster);
     assert_eq!(replica.after(0, &mut cluster), NOTHING);
 
-    replica.hear(Outcome::Routed, &cluster);
+    replica.hear(Outcome::Routed, &mut cluster);
     replica.published.reach.by_apiserver =
         [1, 2].map(|port| (([127, 0, 0, 1], port).into(), port == 1)).into();
     replica.sight = reaches(Some("one pod hangs"));
@@ -246,10 +257,12 @@ fn a_hang_up_at_the_unused_path_engages_nothing_and_behind_an_unreached_guard_th
 #[test]
 fn the_fifth_revert_falls_back_until_the_config_or_the_uid_changes() {
     let (mut replica, mut cluster) = running("split");
-    for _ in 0..4 {
+    for count in 1..=4 {
         revert(&mut cluster);
-        assert_eq!(replica.pass(&cluster).reverted, [key("hook")]);
-        assert_eq!(replica.after(0, &mut cluster), ["Update hook"]);
+        let outputs = replica.pass(&cluster);
+        assert_eq!(outputs.reverted, [key("hook")]);
+        assert_eq!(outputs.requests.hold.configurations.is_empty(), count == 1);
+        assert_eq!(replica.after(0, &mut cluster).last().unwrap(), "Update hook");
     }
     revert(&mut cluster);
     assert_eq!(replica.after(0, &mut cluster), [SHARE, "Update hook--guard", "Delete hook--guard"]);
@@ -386,8 +399,10 @@ fn against_an_owner_that_keeps_removing_the_lifeline_it_backs_off_and_never_stop
     for _ in 0..12 {
         revert(&mut cluster);
         gaps.push(
-            (0..)
-                .find(|gap| replica.after((*gap).min(1), &mut cluster) == ["Update hook"])
+            (0..100)
+                .find(|gap| {
+                    replica.after((*gap).min(1), &mut cluster).contains(&"Update hook".into())
+                })
                 .unwrap(),
         );
     }
@@ -453,7 +468,7 @@ fn a_gap_opens_from_the_last_good_probe_until_the_guard_is_in_the_path_and_when_
     };
     replica.fail_probe(true);
     assert_eq!(gap(&mut replica, &cluster), None);
-    replica.hear(failed(), &cluster);
+    replica.hear(failed(), &mut cluster);
     replica.after(1, &mut cluster);
     assert_eq!(gap(&mut replica, &cluster), Some(-3));
     replica.after(2, &mut cluster);

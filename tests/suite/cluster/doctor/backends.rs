@@ -193,7 +193,7 @@ fn doctor_and_the_apiserver_agree_on_each_url() {
         ("leaf-soon", serving(Ca::new("ca"), 13), None, "warning certificate-expiring"),
         (
             "root-soon",
-            serving(Ca::valid("ca", days(-9, 3)), 90),
+            serving(Ca::valid("ca", days(-90, 3)), 90),
             None,
             "warning certificate-expiring",
         ),

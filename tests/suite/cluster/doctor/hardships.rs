@@ -69,8 +69,10 @@ fn each_missing_right_is_named_and_never_called_clean() {
 
     let rules = documented_role()["rules"].as_array().unwrap().clone();
     let resources = rules.iter().flat_map(|rule| rule["resources"].as_array().unwrap());
-    // Those are read only where there is a policy, which the tests of policies cover.
-    for resource in resources.filter(|it| !it.as_str().unwrap().ends_with("policybindings")) {
+    // Bindings are read only where there is a policy, and this cluster serves no mutating policies.
+    let is_read =
+        |name: &str| !name.ends_with("policybindings") && name != "mutatingadmissionpolicies";
+    for resource in resources.filter(|it| is_read(it.as_str().unwrap())) {
         let mut fewer = rules.clone();
         fewer
             .iter_mut()

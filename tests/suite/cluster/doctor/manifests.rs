@@ -99,7 +99,7 @@ fn manifests_are_judged_only_on_what_they_show() {
         (sound.replace("        name: hook\n    rules", "        name: elsewhere\n    rules"), &[]),
         (bundle("garbage"), &["error bundle-invalid hook"]),
         (bundle(&Ca::valid("ca", days(-9, -1)).pem()), &["error bundle-invalid hook"]),
-        (bundle(&Ca::valid("ca", days(-9, 3)).pem()), &["warning certificate-expiring hook"]),
+        (bundle(&Ca::valid("ca", days(-90, 3)).pem()), &["warning certificate-expiring hook"]),
         (bundle(&Ca::new("ca").pem()), &[]),
         (bundle("\n"), &[]),
         (injected(bundle("\n")), &[]),

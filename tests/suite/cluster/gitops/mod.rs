@@ -28,8 +28,11 @@ struct Site {
 
 impl Site {
     fn new(more: Value) -> Self {
-        let site =
-            Self { cluster: Cluster::start(), webhook: Webhook::start(), address: free_address() };
+        Self::on(Cluster::start(), more)
+    }
+
+    fn on(cluster: Cluster, more: Value) -> Self {
+        let site = Self { cluster, webhook: Webhook::start(), address: free_address() };
         site.kubectl("apply", &site.vendors(more)).success();
         site
     }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{HOOK, SPLIT, Site};
-use crate::support::apiserver::{MUTATING, VALIDATING};
+use crate::support::apiserver::{Cluster, MUTATING, VALIDATING};
 use crate::support::guard::{Guard, merge};
 use crate::support::protecting::CANARY;
 use crate::support::wait_until;
@@ -14,6 +14,8 @@ const STEPS: usize = 20;
 enum Step {
     /// The vendor's manifest, with or without a rendered condition.
     Owner(&'static str, bool),
+    /// The vendor's manifest with one more resource, written whole or made anew.
+    Widen(&'static str),
     Backup,
     Restore,
     Delete,
@@ -41,7 +43,7 @@ struct World {
 #[test]
 #[ignore = "needs kube-apiserver, kube-controller-manager, helm and kubectl: run `make test`"]
 fn whatever_owners_do_a_healthy_webhook_is_skipped_only_for_a_reason_that_doctor_reports() {
-    let seeds = std::env::var("OWNER_SEEDS").map_or(2, |it| it.parse().unwrap());
+    let seeds = std::env::var("OWNER_SEEDS").map_or(3, |it| it.parse().unwrap());
     for seed in 0..seeds {
         let mut world = World::new(seed);
         let _collector = world.site.garbage_collector();
@@ -67,10 +69,16 @@ fn whatever_owners_do_a_healthy_webhook_is_skipped_only_for_a_reason_that_doctor
 
 impl World {
     fn new(seed: u64) -> Self {
-        let site = Site::new(json!({}));
-        let values = if seed.is_multiple_of(2) { SPLIT } else { "discover.mode=split" }.to_owned();
+        let with_policies = (seed % 3 == 2).then(Cluster::with_mutating_policies).flatten();
+        let has_policy = with_policies.is_some();
+        let site = Site::on(with_policies.unwrap_or_else(Cluster::start), json!({}));
+        let values =
+            [SPLIT, "discover.mode=split", "discover.mode=standby"][seed as usize % 3].to_owned();
         let manifests = Some(site.sync(&values));
         let guard = Some(site.protected_by(site.start_guard()));
+        if has_policy {
+            site.cluster.contest(VALIDATING, "hook");
+        }
         let rendered =
             site.cluster.run("admin", &["render", "hook", "--only", "values"]).success().stdout;
         let (rendered, backup) =
@@ -91,9 +99,10 @@ impl World {
         use Step::*;
         let tool = ["apply", "apply --server-side --force-conflicts", "replace", "replace --force"];
         let owner = Owner(self.rng.choice(tool).unwrap(), self.rng.u8(..3) == 0);
+        let widen = Widen(self.rng.choice(&tool[2..]).unwrap());
         let steps = [
-            owner, owner, owner, Backup, Restore, Restore, Delete, Delete, Edit, Edit, Stop, Sync,
-            Sync, Sync, Prune, Prune, Rescue, Release,
+            owner, owner, owner, widen, widen, Backup, Restore, Restore, Delete, Delete, Edit,
+            Edit, Stop, Sync, Sync, Sync, Prune, Prune, Rescue, Release,
         ];
         self.rng.choice(steps).unwrap()
     }
@@ -114,6 +123,20 @@ impl World {
                 // A replace can lose a race with the guard.
                 wait_until("it is applied", || {
                     site.kubectl(tool, &site.vendors(more.clone())).code == 0
+                });
+            }
+            Step::Widen(tool) => {
+                let was_wide = site.cluster.get(HOOK).json()["webhooks"][0]["rules"]
+                    .to_string()
+                    .contains("leases");
+                let rule = json!({"apiGroups": ["", "coordination.k8s.io"], "resources": ["pods", "leases"]});
+                let wide = site.vendors(json!({"rules": [rule]}));
+                wait_until("it is applied", || site.kubectl(tool, &wide).code == 0);
+                let lease = json!({"metadata": {"name": "deny-me"}});
+                let path = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases?dryRun=All";
+                let scheduler = Some(("system:kube-scheduler", &[][..]));
+                wait_until("the webhook is asked about what is new", || {
+                    was_wide || site.cluster.request(scheduler, "POST", path, &lease).is_denial()
                 });
             }
             Step::Backup => self.backup = (site.backup(), self.is_rescued),

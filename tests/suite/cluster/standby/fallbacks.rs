@@ -7,7 +7,7 @@ use webhook_guard::trust::Bundle;
 use webhook_guard::trust::tls::ClientAuth;
 
 use super::{await_bypass, await_enforcement, await_rest, await_view, setup};
-use crate::support::apiserver::{Cluster, VALIDATING, pod};
+use crate::support::apiserver::{Cluster, VALIDATING, flags_presenting, pod};
 use crate::support::client::Reply;
 use crate::support::guard::{Guard, Setup};
 use crate::support::kopf::Kopf;
@@ -18,20 +18,8 @@ use crate::support::{assert_has, under_traffic, wait_until};
 
 const POLICIES: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies";
 
-/// Its apiserver presents these credentials to every webhook.
 pub fn presenting(user: Value) -> Cluster {
-    Cluster::with("kube-apiserver", |folder| {
-        let kubeconfig =
-            json!({"apiVersion": "v1", "kind": "Config", "users": [{"name": "*", "user": user}]});
-        let configuration = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "WebhookAdmissionConfiguration", "kubeConfigFile": folder.write("users", kubeconfig.to_string())});
-        let plugins = ["MutatingAdmissionWebhook", "ValidatingAdmissionWebhook"]
-            .map(|name| json!({"name": name, "configuration": configuration}));
-        let file = json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins});
-        vec![format!(
-            "--admission-control-config-file={}",
-            folder.write("admission", file.to_string())
-        )]
-    })
+    Cluster::with("kube-apiserver", |folder| flags_presenting(&user, folder))
 }
 
 #[track_caller]
@@ -227,17 +215,8 @@ fn a_policy_that_copies_the_condition_stays_in_force_and_doctor_names_one_that_k
 fn kopf_killed_at_any_moment_blocks_kube_system_for_seconds() {
     let cluster = Cluster::start();
     cluster.grant_documented_rbac(&[Kopf::NAME]);
-    let (mut kopf, mut numbers) = (Kopf::new(&cluster), 0..);
-    // kopf rewrites its configurations for each, however unrelated.
-    let mut add_crd = || {
-        let group = format!("g{}.example.com", numbers.next().unwrap());
-        let version = json!({"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}});
-        let spec = json!({"group": group, "scope": "Cluster", "names": {"plural": "things", "kind": "Thing"}, "versions": [version]});
-        cluster.create(
-            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
-            &json!({"metadata": {"name": format!("things.{group}")}, "spec": spec}),
-        );
-    };
+    let mut kopf = Kopf::new(&cluster);
+    let add_crd = || Kopf::provoke(&cluster);
     let setup = Setup::protecting(&cluster, &[Kopf::NAME], "split");
     let guard = setup.with(json!({"cluster": {"disengageAfter": "2s", "protect": [{"probe": {"interval": "2s"}}]}})).start();
     for moment in ["while split", "in a rewrite", "once contested", "while still engaged"] {

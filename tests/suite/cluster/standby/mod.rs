@@ -5,12 +5,14 @@ mod direct;
 mod discovery;
 mod fallbacks;
 mod lifeline;
+mod policies;
 mod rescue;
 
 use serde_json::{Value, json};
 
 use super::outages::await_enforcement;
 use crate::support::apiserver::{Cluster, MUTATING, VALIDATING, entry, everything};
+use crate::support::audit_log::is_at_rest;
 use crate::support::guard::{Guard, Setup};
 use crate::support::pki::Ca;
 use crate::support::webhook::{Fault, Webhook};
@@ -27,7 +29,10 @@ fn on_standby(more: &Value, calm: &str) -> (Cluster, Webhook, Guard) {
     cluster.install("hook", &webhook, more);
     let guard = setup(&cluster, "standby", calm).start();
     guard.await_state("protected");
-    await_view(&guard, "reaches");
+    wait_until("it rests", || {
+        is_at_rest(&cluster, std::slice::from_ref(&guard))
+            && guard.metric("certificate_trusted", &[("side", "backend")]).is_some()
+    });
     (cluster, webhook, guard)
 }
 
@@ -164,8 +169,10 @@ fn a_hint_that_makes_it_engage_and_step_back_gets_nothing_skipped() {
     };
     under_traffic(denied, || {
         for _ in 0..3 {
-            cluster.forge_failed_call("kube-system", "hook.example.com");
-            wait_until("it engages", || cluster.is_proxied(VALIDATING, "hook", ""));
+            wait_until("it engages", || {
+                cluster.forge_failed_call("kube-system", "hook.example.com");
+                cluster.is_proxied(VALIDATING, "hook", "")
+            });
             wait_until("it has stepped back", || shape(&cluster) == before);
         }
     });

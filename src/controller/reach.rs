@@ -1,0 +1,124 @@
+//! The tasks that send canaries: often while something may lead to the guard, and seldom otherwise.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use kube::Client;
+use tokio::time::{sleep, timeout};
+
+use super::canary::{self, IN_A_ROW, Reach};
+use super::tasks::{Alertness, Context, Published, Requests};
+use crate::k8s::{Access, apiservers};
+
+const SOON: Duration = Duration::from_millis(200);
+const AFTER_LOSS: Duration = Duration::from_secs(1);
+const OFTEN: Duration = Duration::from_secs(3);
+const SELDOM: Duration = Duration::from_secs(30);
+const EACH_APISERVER: Duration = Duration::from_secs(10);
+const EACH_APISERVER_SELDOM: Duration = Duration::from_secs(120);
+/// The apiserver learns of a new canary a moment after it is written.
+const SETTLING: Duration = Duration::from_secs(3);
+
+impl Context {
+    pub(super) async fn send_canaries(mut self) -> Infallible {
+        loop {
+            let address = self.wait_for(|requests| requests.canary_address.clone()).await;
+            let has_moved =
+                |requests: &Requests| requests.canary_address.as_ref() != Some(&address);
+            let (since, mut pause, mut last) = (Instant::now(), SOON, (Alertness::Idle, Ok(())));
+            loop {
+                let is_idle = |alertness| alertness == Alertness::Idle;
+                let is_news =
+                    |it: &Requests| has_moved(it) || is_idle(it.alertness) != is_idle(last.0);
+                let _ = timeout(pause, self.wait_for(|it| is_news(it).then_some(()))).await;
+                let alertness = self.requests.borrow().alertness;
+                if has_moved(&self.requests.borrow()) {
+                    break;
+                }
+                let count = if last.1.is_err() || alertness > last.0 { IN_A_ROW } else { 1 };
+                let result = self.send_in_a_row(count, alertness != Alertness::Outage).await;
+                let is_void = has_moved(&self.requests.borrow())
+                    || result.is_err() && since.elapsed() < SETTLING;
+                if is_void {
+                    pause = SOON;
+                    last.0 = last.0.min(alertness);
+                    sleep(SOON).await;
+                    continue;
+                }
+                self.publish_reach(|reach| {
+                    reach.record(&address, result.clone());
+                    reach.is_stale = is_idle(alertness);
+                });
+                let is_calm =
+                    is_idle(alertness) && !self.published.borrow().reach.has_recent_loss();
+                pause = if result.is_err() {
+                    AFTER_LOSS
+                } else if is_calm {
+                    SELDOM
+                } else {
+                    OFTEN
+                };
+                last = (alertness, result);
+            }
+        }
+    }
+
+    async fn send_in_a_row(&self, count: usize, is_quiet: bool) -> Result<(), String> {
+        for _ in 0..count {
+            canary::send(&self.client, &self.cluster, is_quiet).await?;
+        }
+        Ok(())
+    }
+
+    /// The guard's own connection leads to one apiserver. Those that it cannot call stay unknown.
+    pub(super) async fn try_each_apiserver(mut self, access: Access) -> Infallible {
+        let mut clients = BTreeMap::new();
+        sleep(EACH_APISERVER).await;
+        loop {
+            self.wait_for(|requests| requests.canary_address.clone()).await;
+            let mut addresses = apiservers::list(&self.client).await.unwrap_or_default();
+            // With only one, the ordinary canary has tried it.
+            if addresses.len() == 1 {
+                addresses.clear();
+            }
+            clients.retain(|address, _| addresses.contains(address));
+            for address in addresses {
+                if !clients.contains_key(&address)
+                    && let Ok(client) = access.connect_at(address).await
+                {
+                    clients.insert(address, client);
+                }
+            }
+            let is_quiet = self.requests.borrow().alertness != Alertness::Outage;
+            let send = async |(address, client): (&SocketAddr, &Client)| {
+                Some((
+                    *address,
+                    canary::came_back(&canary::send(client, &self.cluster, is_quiet).await)?,
+                ))
+            };
+            let results = BTreeMap::from_iter(
+                join_all(Vec::from_iter(clients.iter().map(send))).await.into_iter().flatten(),
+            );
+            let has_loss = results.values().any(|came_back| !came_back);
+            self.publish_reach(|reach| reach.by_apiserver = results);
+            sleep(EACH_APISERVER).await;
+            let is_needed =
+                |it: &Requests| (has_loss || it.alertness != Alertness::Idle).then_some(());
+            let _ = timeout(EACH_APISERVER_SELDOM, self.wait_for(is_needed)).await;
+        }
+    }
+
+    /// Wakes the loop only for news.
+    fn publish_reach(&self, change: impl FnOnce(&mut Reach)) {
+        let gist =
+            |it: &Reach| (it.reached.clone(), it.last.clone(), it.partial_loss(), it.is_stale);
+        self.published.send_if_modified(|Published { reach, .. }| {
+            let before = gist(reach);
+            change(reach);
+            before != gist(reach)
+        });
+    }
+}

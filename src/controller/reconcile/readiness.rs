@@ -1,0 +1,116 @@
+//! Whether an engagement would work: the writes to try beforehand, and the conditions that a policy must hold.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+
+use super::Inputs;
+use super::desired::Decided;
+use super::reverts::Reverts;
+use crate::controller::holder::Hold;
+use crate::controller::rehearser::{Refusals, Rehearsal, Rehearsals};
+use crate::model::stage::Stage;
+use crate::model::standby::{Shared, is_released};
+use crate::model::{Key, annotations};
+use crate::plan::{Desired, Intent};
+use crate::text::digest;
+
+#[derive(Default)]
+pub struct ReadinessMemory {
+    /// This replica's results that the canary has held. Replicas try at different times, so each tells a result once.
+    told: Refusals,
+    lapses: u64,
+}
+
+/// Whether some admission policy is asked about writes of webhook configurations.
+pub fn is_policed(inputs: &Inputs<'_>) -> bool {
+    inputs.watched.policies.iter().any(|(_, policy)| policy.judges_configurations())
+}
+
+/// For each configuration that stands by.
+pub fn rehearsals(inputs: &Inputs<'_>, decided: &Decided, desired: &Desired) -> Rehearsals {
+    let cluster = &inputs.configurations;
+    let judges =
+        inputs.watched.policies.iter().filter(|(_, policy)| policy.judges_configurations());
+    let policies = digest(
+        &judges.map(|(_, it)| format!("{} {}", it.metadata.uid, it.metadata.generation)).join(" "),
+        12,
+    );
+    let rehearsal = |(key, intent): (&Key, &Intent)| {
+        let (Intent::Protect(spec), Some(Stage::Resting | Stage::Overriding)) =
+            (intent, decided.stages.get(key))
+        else {
+            return None;
+        };
+        let keys = [key.clone(), annotations::twin_key(key)];
+        let pair: BTreeMap<_, _> = keys
+            .into_iter()
+            .filter_map(|key| Some((key.clone(), cluster.get(&key)?.clone())))
+            .collect();
+        let versions = pair.values().map(|live| &live.resource_version).join(" ");
+        let version = format!("{policies} {} {versions}", spec.stamp);
+        Some((key.clone(), Rehearsal { version, pair, spec: spec.clone() }))
+    };
+    let all = desired.intents.iter().filter_map(rehearsal);
+    if desired.ca_bundle.is_none() || desired.is_released {
+        return Rehearsals::default();
+    }
+    Rehearsals {
+        all: all.collect(),
+        repeats: is_policed(inputs),
+        ca_bundle: desired.ca_bundle.clone(),
+        seed: desired.seed.clone(),
+    }
+}
+
+impl ReadinessMemory {
+    /// For `Shared::refused`.
+    pub fn refused(
+        &mut self,
+        inputs: &Inputs<'_>,
+        stored: &Shared,
+        decided: &Decided,
+    ) -> BTreeMap<String, String> {
+        let covered = BTreeSet::from_iter(decided.stages.keys().map(Key::to_string));
+        let mut refused = stored.refused.clone();
+        for (key, result) in &inputs.published.refusals {
+            let name = key.to_string();
+            if refused.get(&name) == result.as_ref() {
+                self.told.insert(key.clone(), result.clone());
+            } else if self.told.get(key) != Some(result) {
+                refused.remove(&name);
+                refused.extend(result.clone().map(|why| (name, why)));
+            }
+        }
+        refused.retain(|name, _| covered.contains(name));
+        self.told.retain(|key, _| decided.stages.contains_key(key));
+        refused
+    }
+
+    /// Once a policy holds a condition, no removal shows any more. So a configuration stays held while it is covered.
+    pub fn hold(
+        &mut self,
+        inputs: &Inputs<'_>,
+        stored: &Shared,
+        decided: &Decided,
+        (reverts, reverted): (&BTreeMap<Key, Reverts>, &[Key]),
+    ) -> (BTreeSet<String>, Hold) {
+        let cluster = &inputs.configurations;
+        let was_held = |key: &Key| stored.held.contains(&key.to_string());
+        let is_held = |key: &&Key| {
+            (was_held(key) || reverts.get(key).is_some_and(|it| it.recur(inputs.now)))
+                && cluster.get(key).is_some_and(|live| !is_released(cluster, live))
+        };
+        let held = Vec::from_iter(decided.stages.keys().filter(is_held));
+        self.lapses += u64::from(reverted.iter().any(was_held));
+        let mut hold = Hold {
+            version: inputs.published.policy_version,
+            lapses: self.lapses,
+            ..Hold::default()
+        };
+        for key in &held {
+            hold.configurations.entry(key.phase).or_default().insert(key.name.clone());
+        }
+        (held.iter().map(ToString::to_string).collect(), hold)
+    }
+}

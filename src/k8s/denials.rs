@@ -1,0 +1,58 @@
+//! Tells a right that is missing from one that an apiserver has yet to load. No I/O.
+//!
+//! An apiserver that has just started denies everything until it has read its roles.
+
+use std::time::{Duration, Instant};
+
+use super::ApiError;
+
+/// The run of denials of one call that the guard can do without.
+#[derive(Default)]
+pub struct Denials {
+    has_worked: bool,
+    since: Option<Instant>,
+}
+
+const GRACE: Duration = Duration::from_secs(15);
+const MIN_PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_secs(60);
+
+impl Denials {
+    /// Takes each error. True for a denial that is too young to report, of a call that used to work.
+    pub fn is_passing(&mut self, error: &ApiError, now: Instant) -> bool {
+        if !matches!(error, ApiError::Forbidden(_) | ApiError::NotFound(_)) {
+            self.since = None;
+            return false;
+        }
+        let since = *self.since.get_or_insert(now);
+        self.has_worked && now < since + GRACE
+    }
+
+    pub fn end(&mut self) {
+        *self = Self { has_worked: true, since: None };
+    }
+
+    /// How long to wait before the next try, which grows with the run. `None` where there is no run.
+    pub fn pause(&self, now: Instant) -> Option<Duration> {
+        Some((now.saturating_duration_since(self.since?) / 2).clamp(MIN_PAUSE, MAX_PAUSE))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_right_that_worked_is_missed_only_once_its_denials_last() {
+        let (mut denials, start) = (Denials::default(), Instant::now());
+        let denied = ApiError::Forbidden(String::new());
+        assert!(!denials.is_passing(&denied, start));
+        denials.end();
+        assert_eq!(denials.pause(start), None);
+        assert!(denials.is_passing(&denied, start));
+        assert_eq!(denials.pause(start), Some(MIN_PAUSE));
+        assert!(!denials.is_passing(&denied, start + GRACE));
+        assert_eq!(denials.pause(start + 10 * MAX_PAUSE), Some(MAX_PAUSE));
+        assert!(!denials.is_passing(&ApiError::Away(String::new()), start));
+    }
+}
