@@ -88,18 +88,30 @@ pub fn came_back(result: &Result<(), String>) -> Option<bool> {
     (result.as_ref().err().is_none_or(|why| why == UNREACHED)).then_some(result.is_ok())
 }
 
+/// Sends `count`, up to the first that fails, and returns what became of them.
+///
 /// A quiet one goes on to other webhooks, which may hang, and a proxy may drop its warning. So only a denial can show a loss.
-pub async fn send(client: &Client, cluster: &Cluster, is_quiet: bool) -> Result<(), String> {
+pub async fn send(
+    client: &Client,
+    cluster: &Cluster,
+    mut count: usize,
+    is_quiet: bool,
+) -> Vec<Result<(), String>> {
     let labels = [(CANARY, &*cluster.name), (QUIET_CANARY, "")];
     let dry_run = |labels| DryRun { labels, seconds: 5, closes_connection: true };
-    if is_quiet && dry_run(&labels).is_warned(client, cluster, CANARY_REACHED).await {
-        return Ok(());
+    let mut results = Vec::new();
+    while is_quiet && results.len() < count {
+        if !dry_run(&labels).is_warned(client, cluster, CANARY_REACHED).await {
+            // After a miss, one success may only mean that it was another address's turn.
+            count = results.len() + IN_A_ROW;
+            break;
+        }
+        results.push(Ok(()));
     }
-    // After a miss, one success may only mean that it was another address's turn.
-    for _ in 0..if is_quiet { IN_A_ROW } else { 1 } {
-        judge(dry_run(&labels[..1]).refusal(client, cluster).await)?;
+    while results.len() < count && results.last().is_none_or(Result::is_ok) {
+        results.push(judge(dry_run(&labels[..1]).refusal(client, cluster).await));
     }
-    Ok(())
+    results
 }
 
 fn judge(refusal: Option<ApiError>) -> Result<(), String> {

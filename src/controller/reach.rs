@@ -28,7 +28,8 @@ impl Context {
             let address = self.wait_for(|requests| requests.canary_address.clone()).await;
             let has_moved =
                 |requests: &Requests| requests.canary_address.as_ref() != Some(&address);
-            let (since, mut pause, mut last) = (Instant::now(), SOON, (Alertness::Idle, Ok(())));
+            // `last` is the alertness of the last round, and whether all of its canaries came back.
+            let (since, mut pause, mut last) = (Instant::now(), SOON, (Alertness::Idle, false));
             loop {
                 let is_idle = |alertness| alertness == Alertness::Idle;
                 let is_news =
@@ -38,10 +39,12 @@ impl Context {
                 if has_moved(&self.requests.borrow()) {
                     break;
                 }
-                let count = if last.1.is_err() || alertness > last.0 { IN_A_ROW } else { 1 };
-                let result = self.send_in_a_row(count, alertness != Alertness::Outage).await;
-                let is_void = has_moved(&self.requests.borrow())
-                    || result.is_err() && since.elapsed() < SETTLING;
+                let count = if !last.1 || alertness > last.0 { IN_A_ROW } else { 1 };
+                let is_quiet = alertness != Alertness::Outage;
+                let results = canary::send(&self.client, &self.cluster, count, is_quiet).await;
+                let came_back = results.iter().all(Result::is_ok);
+                let is_void =
+                    has_moved(&self.requests.borrow()) || !came_back && since.elapsed() < SETTLING;
                 if is_void {
                     pause = SOON;
                     last.0 = last.0.min(alertness);
@@ -49,28 +52,21 @@ impl Context {
                     continue;
                 }
                 self.publish_reach(|reach| {
-                    reach.record(&address, result.clone());
+                    results.into_iter().for_each(|result| reach.record(&address, result));
                     reach.is_stale = is_idle(alertness);
                 });
                 let is_calm =
                     is_idle(alertness) && !self.published.borrow().reach.has_recent_loss();
-                pause = if result.is_err() {
+                pause = if !came_back {
                     AFTER_LOSS
                 } else if is_calm {
                     SELDOM
                 } else {
                     OFTEN
                 };
-                last = (alertness, result);
+                last = (alertness, came_back);
             }
         }
-    }
-
-    async fn send_in_a_row(&self, count: usize, is_quiet: bool) -> Result<(), String> {
-        for _ in 0..count {
-            canary::send(&self.client, &self.cluster, is_quiet).await?;
-        }
-        Ok(())
     }
 
     /// The guard's own connection leads to one apiserver. Those that it cannot call stay unknown.
@@ -94,10 +90,8 @@ impl Context {
             }
             let is_quiet = self.requests.borrow().alertness != Alertness::Outage;
             let send = async |(address, client): (&SocketAddr, &Client)| {
-                Some((
-                    *address,
-                    canary::came_back(&canary::send(client, &self.cluster, is_quiet).await)?,
-                ))
+                let results = canary::send(client, &self.cluster, 1, is_quiet).await;
+                Some((*address, canary::came_back(results.last()?)?))
             };
             let results = BTreeMap::from_iter(
                 join_all(Vec::from_iter(clients.iter().map(send))).await.into_iter().flatten(),

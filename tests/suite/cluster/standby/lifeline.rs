@@ -173,8 +173,11 @@ fn a_running_guard_keeps_a_direct_entry_current_and_without_one_doctor_calls_a_s
 #[ignore = "needs kube-apiserver: run `make test`"]
 fn what_the_lifeline_admits_before_the_guard_is_in_the_path_is_in_a_gap() {
     for fault in [Fault::Refused, Fault::Http500] {
-        let (cluster, mut webhook, _guard) = on_standby(&json!({}), "1m");
+        let (cluster, mut webhook, guard) = on_standby(&json!({}), "1m");
         cluster.await_admission();
+        // The guard has then read the apiserver's counters once.
+        cluster.try_pod("shop", "web").ok();
+        super::await_view(&guard, "reaches");
         webhook.inject(fault);
         let path = "/api/v1/namespaces/kube-system/pods";
         cluster.request(Some((REPLICA_SET_CONTROLLER, &[])), "POST", path, &pod("first")).ok();

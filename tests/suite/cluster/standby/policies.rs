@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::apiserver::{Cluster, MUTATING, MUTATING_POLICIES, VALIDATING, entry};
+use crate::support::apiserver::{Cluster, MUTATING, MUTATING_POLICIES, VALIDATING, entry, pod};
 use crate::support::guard::merge;
 use crate::support::kopf::Kopf;
 use crate::support::webhook::{Fault, Webhook};
@@ -108,6 +108,12 @@ fn a_policy_that_would_refuse_the_engagement_is_named_before_any_outage() {
     let (cluster, webhook) = (Cluster::start(), Webhook::start());
     let entries = [entry("a.b.c", webhook.client_config("/"), json!({}))];
     cluster.configure(VALIDATING, "hook", &entries);
+    let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": pod("p")["spec"]});
+    let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": template});
+    cluster.create(
+        "/apis/apps/v1/namespaces/kube-system/daemonsets",
+        &json!({"metadata": {"name": "kube-proxy"}, "spec": spec}),
+    );
     let guard = cluster.default_guard().start();
     guard.await_state("protected");
     cluster.run("admin", &["drill"]).success();
