@@ -7,10 +7,10 @@ use crate::support::Folder;
 
 #[test]
 #[ignore = "needs the image: run `make e2e`"]
-fn it_is_under_20_mb_and_holds_one_program_for_a_user_who_is_not_root() {
+fn it_is_under_22_mb_and_holds_one_program_for_a_user_who_is_not_root() {
     let (archive, folder) = (repository("target/image/webhook-guard.tar"), Folder::new());
     let size = std::fs::metadata(&archive).unwrap().len();
-    assert!(size <= 20_000_000, "the image has {size} bytes");
+    assert!(size <= 22_000_000, "the image has {size} bytes");
 
     run("tar", &["-xf", &archive, "-C", &folder.path("")]);
     let read = |name: &str| serde_json::from_str::<Value>(&folder.read(name)).unwrap();

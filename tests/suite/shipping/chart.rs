@@ -389,4 +389,7 @@ fn a_fleets_values_reach_each_object_that_they_are_for() {
     );
     assert_eq!(bare.pod()["spec"]["hostNetwork"], false);
     assert!(!bare.pod()["spec"]["tolerations"].to_string().contains("not-ready"));
+
+    let own = minimal_with("defaultTolerations=false,tolerations[0].key=mine");
+    assert_eq!(own.pod()["spec"]["tolerations"], json!([{"key": "mine"}]));
 }
