@@ -83,9 +83,10 @@ fn the_report_has_all_that_got_in_although_one_replica_was_killed_and_the_other_
             &report.split_whitespace().collect::<Vec<_>>().join(" "),
             &["its last seconds may be missing"],
         );
-        assert_has(
-            &lab.kubectl("-n kube-system describe pod debug"),
-            &["BypassDenied", "no privileged pods"],
+        let described = lab.kubectl("-n kube-system describe pod debug");
+        assert!(
+            described.contains("BypassDenied") && !described.contains("no privileged pods"),
+            "{described}"
         );
         assert!(
             !(report
