@@ -2,17 +2,19 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, dead_code)]
 
+#[path = "../tests/heartbeats/load.rs"]
+mod load;
 #[path = "../tests/suite/support/mod.rs"]
 mod support;
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use load::Heartbeats;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use support::apiserver::{Cluster, VALIDATING, entry};
 use support::guard::{Guard, Setup};
-use support::heartbeats::Heartbeats;
 use support::replicas::Replicas;
 use support::wait_until;
 use support::webhook::{Answer, Webhook, by_name};

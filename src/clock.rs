@@ -36,6 +36,11 @@ pub fn observe(date: &[u8], sent: Instant) {
     }
 }
 
+/// The time by one `Date` header, for a command that reads several clusters at once.
+pub fn by_header(date: Option<&[u8]>) -> Timestamp {
+    choose(Timestamp::now(), date.and_then(|date| DateTimeParser::new().parse_timestamp(date).ok()))
+}
+
 fn choose(local: Timestamp, server: Option<Timestamp>) -> Timestamp {
     match server {
         Some(server) if server.duration_since(local).unsigned_abs() > TOLERANCE => server,

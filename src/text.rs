@@ -2,9 +2,11 @@
 
 use std::borrow::Cow;
 use std::error::Error;
+use std::fmt::Display;
 
 use aws_lc_rs::digest::SHA256;
 use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
+use jiff::Timestamp;
 
 /// Every message of the guard's own starts with this.
 pub const PREFIX: &str = "webhook-guard:";
@@ -71,6 +73,31 @@ pub fn first_few<T: AsRef<str>>(items: impl IntoIterator<Item = T>, limit: usize
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
+}
+
+/// As in "1 pod" and "2 pods".
+pub fn counted(count: impl Display, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
+
+/// With a full stop, unless it ends in a mark of its own.
+pub fn sentence(text: &str) -> String {
+    format!("{text}{}", if text.ends_with(['.', ':']) { "" } else { "." })
+}
+
+/// In the largest unit that gives two or more, as kubectl shows an age.
+pub fn elapsed(from: Timestamp, to: Timestamp) -> String {
+    match to.duration_since(from).as_secs().max(0) {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+pub fn ago(time: Timestamp, now: Timestamp) -> String {
+    format!("{} ago", elapsed(time, now))
 }
 
 /// The candidates that look most like a mistyped `name`, best first.

@@ -7,6 +7,7 @@ use prometheus::proto::MetricFamily;
 use prometheus::{IntGaugeVec, Opts, Registry, register_int_gauge_vec_with_registry};
 
 use super::Status;
+use super::impact::{ColdStart, cold_start, impacts};
 use crate::backend::BackendStatus;
 use crate::controller::View;
 use crate::trust::TrustStatus;
@@ -50,6 +51,23 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
         }
     }
     status.denial_loops.iter().for_each(|it| loops.with_label_values(&[&it.subject.route]).inc());
+    // `name` is as in the apiserver's own metrics, so that an alert can join the two.
+    let help = "1 while the webhook is down and fails closed.";
+    let refusing = gauge("refusing", help, &["route", "name"])?;
+    let help = "1 where critical requests get past the webhook if it fails.";
+    let covered = gauge("covered", help, &["route", "name"])?;
+    for impact in impacts(status) {
+        let route = impact.route.name.as_str();
+        let labels = [route, route.split('/').nth(2).unwrap_or_default()];
+        set(&refusing, &labels, Some(impact.is_refusing));
+        set(&covered, &labels, Some(impact.is_covered));
+    }
+    let recovers = match cold_start(status) {
+        ColdStart::Recovers => Some(1),
+        ColdStart::Blocked(_) => Some(0),
+        ColdStart::Unknown => None,
+    };
+    single("cold_start_recovers", "1 where no webhook would stop a cold start.", recovers)?;
     let help = "1 while a new certificate waits for the bundle to trust it.";
     single("certificate_held_back", help, Some(status.certificate.held_back.is_some().into()))?;
     let help = "0 while the config or a file that it names cannot be used.";

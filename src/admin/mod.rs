@@ -2,6 +2,7 @@
 
 mod gauges;
 mod idle_overrides;
+pub mod impact;
 pub mod replicas;
 mod server;
 mod status;

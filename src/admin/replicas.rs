@@ -56,7 +56,12 @@ impl Replica {
         status.denial_loops.truncate(10);
         if let Some(cluster) = &mut status.cluster {
             cluster.apiserver.retain(|it| it.cause.is_some());
-            cluster.protection.retain(|it| !it.is_fine() || it.engaged || !it.warnings.is_empty());
+            cluster.protection.retain(|protection| {
+                !protection.is_fine()
+                    || protection.engaged
+                    || protection.lifeline == Some(false)
+                    || !protection.warnings.is_empty()
+            });
         }
         let forms = [(Some(&status), packed.clone()), (None, packed), (Some(&status), None)];
         let mut texts = forms.into_iter().map(|(status, packed)| text(status, true, packed));
@@ -143,7 +148,9 @@ fn facts(status: &Status) -> Vec<(String, String)> {
         .extend(status.routes.iter().map(|it| (it.name.clone(), either(it.healthy, "up", "DOWN"))));
     if let Some(cluster) = &status.cluster {
         facts.extend(
-            cluster.reachable.map(|it| ("the canary".into(), either(it, "comes back", "is lost"))),
+            cluster.reachable.map(|it| {
+                ("the apiserver's calls to the guard".into(), either(it, "arrive", "FAIL"))
+            }),
         );
         facts.extend(cluster.protection.iter().map(|it| {
             let kind = it.kind.map_or("missing", |kind| kind.as_str());

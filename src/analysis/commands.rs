@@ -35,6 +35,10 @@ impl Commands {
         self.with_also("rescue", names, also)
     }
 
+    pub fn repair(&self, name: &str) -> String {
+        self.with_names("repair", [name], &self.flags)
+    }
+
     pub fn rescue_despite_denials(&self, name: &str, also: &BTreeSet<String>) -> String {
         self.rescue_with("--despite-denials", name, also)
     }

@@ -38,7 +38,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use self::apiserver::Sight;
-pub use self::commands::Commands;
+pub use self::commands::{Commands, named};
 pub use self::cycles::{Cycle, cycles_left};
 use self::hook::Hook;
 use self::policies::Policies;

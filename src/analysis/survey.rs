@@ -65,7 +65,7 @@ impl Need {
     pub fn without_pods(&self) -> Option<String> {
         let exempt = not_named(&self.pod_namespaces);
         let cure = format!(
-            "a policy copies its condition, so its lifeline leaves out pods, which a cold start needs; add this to the matchExpressions of its namespaceSelector: {exempt}"
+            "a policy copies the guard's match condition, so the guard cannot keep a way open for the pods that a cold start needs; add this to the matchExpressions of its namespaceSelector: {exempt}"
         );
         (!self.pod_namespaces.is_empty()).then_some(cure)
     }

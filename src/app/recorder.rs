@@ -305,7 +305,10 @@ impl Recorder {
                     .err()
                     .map(|error| format!("an Event about a recheck was not raised: {error}"));
                 if let Some(problem) = &problem {
-                    tracing::warn!(problem, "the ledger has the verdict");
+                    tracing::warn!(
+                        problem,
+                        "`webhook-guard report` still shows the webhook's answer"
+                    );
                 }
                 if let Some(it) = &mut *self.guard.record.lock() {
                     it.event_problem = problem.clone();

@@ -42,7 +42,7 @@ impl Wiring {
         let mut may_exit = self.may_exit.subscribe();
         if tokio::time::timeout(HAND_OVER_LIMIT, may_exit.wait_for(|may| *may)).await.is_err() {
             tracing::warn!(
-                "stopping before every twin is known to be direct; unless another replica runs, critical requests may skip a webhook that has recovered"
+                "stopping while still in some requests' path; with no other replica, critical requests may skip a healthy webhook"
             );
         }
     }

@@ -145,30 +145,49 @@ async fn unselected(
 
 /// Its collection's path, and the object. For a generated name, the last one that was made at the time.
 async fn find(client: &Client, question: &Question<'_>) -> Result<(String, Value), ApiError> {
-    let Question { subject, written: (first, last), .. } = question;
+    let subject = &question.subject;
     let collection =
         raw::preferred_collection(client, &subject.resource, &subject.namespace).await?;
-    // An object gets its creation time after the mutating webhooks, which may take the whole 34s.
-    let end = last.as_second() + if question.is_mutating() { 34 } else { CLOCK_SKEW };
-    let created =
-        |it: &Value| Some(it["creationTimestamp"].as_str()?.parse::<Timestamp>().ok()?.as_second());
+    let is_it = |metadata: &Value| {
+        is_written_object(subject, question.written, question.is_mutating(), metadata)
+    };
     let mut name = subject.name.clone();
-    if let Some(prefix) = subject.name.strip_suffix('*') {
-        let made = |it: &Value| {
-            let time =
-                created(it).filter(|it| (first.as_second() - CLOCK_SKEW..=end).contains(it))?;
-            Some((time, it["name"].as_str().filter(|_| it["generateName"] == prefix)?.to_owned()))
-        };
-        let latest = raw::list_metadata(client, &collection).await?.iter().filter_map(made).max();
-        name = latest.ok_or(ApiError::NotFound(String::new()))?.1;
+    if name.ends_with('*') {
+        let all = raw::list_metadata(client, &collection).await?;
+        let latest =
+            all.iter().filter(|metadata| is_it(metadata)).max_by_key(|metadata| created(metadata));
+        let latest = latest.and_then(|metadata| metadata["name"].as_str());
+        name = latest.ok_or(ApiError::NotFound(String::new()))?.into();
     }
     let object = raw::get(client, &format!("{collection}/{}", raw::segment(&name))).await?;
-    if created(&object["metadata"]) > Some(end) {
-        // Another object has taken its name.
-        Err(ApiError::NotFound(String::new()))
-    } else {
+    if is_it(&object["metadata"]) {
         Ok((collection, object))
+    } else {
+        Err(ApiError::NotFound(String::new()))
     }
+}
+
+/// Whether this live object is the one that was written then, and not a later one that took its name.
+pub fn is_written_object(
+    subject: &Subject,
+    (first, last): (Timestamp, Timestamp),
+    is_mutating: bool,
+    metadata: &Value,
+) -> bool {
+    // An object gets its creation time after the mutating webhooks, which may take the whole 34s.
+    let end = last.as_second() + if is_mutating { 34 } else { CLOCK_SKEW };
+    match subject.name.strip_suffix('*') {
+        Some(prefix) => {
+            let span = first.as_second() - CLOCK_SKEW..=end;
+            metadata["generateName"] == prefix
+                && created(metadata).is_some_and(|at| span.contains(&at))
+        }
+        None => metadata["name"] == subject.name && created(metadata) <= Some(end),
+    }
+}
+
+fn created(metadata: &Value) -> Option<i64> {
+    Some(metadata["creationTimestamp"].as_str()?.parse::<Timestamp>().ok()?.as_second())
 }
 
 /// The same operation again. The apiserver finds that a name is taken only after admission, so a

@@ -3,6 +3,7 @@
 mod bypasses;
 mod cures;
 pub mod flags;
+pub mod incidents;
 mod ledger;
 pub mod live_recheck;
 mod log;

@@ -23,7 +23,7 @@ use crate::telemetry::{Outcome, RecheckResult};
 pub struct Report {
     pub since: Timestamp,
     pub until: Timestamp,
-    pub outages: Vec<Incident>,
+    pub outages: Vec<OutageReport>,
     #[serde(flatten)]
     pub listing: Listing,
     pub dropped_outages: u64,
@@ -36,7 +36,7 @@ pub struct Report {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Incident {
+pub struct OutageReport {
     #[serde(flatten)]
     pub outage: Outage,
     /// How many requests got in.
@@ -71,7 +71,7 @@ pub struct Gap {
     pub asked: Vec<Asked>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum GapKind {
     BeforeRecord,
@@ -109,10 +109,9 @@ impl Report {
         let entries = entries(record, since, now);
         let outages = merged(record, now, |run| &run.outages.list);
         let mut outages = Vec::from_iter(
-            outages
-                .into_iter()
-                .filter(|it| it.to.is_none_or(|to| to >= since))
-                .map(|outage| Incident { outage, admitted: 0, spanning: 0, bypasses: Vec::new() }),
+            outages.into_iter().filter(|it| it.to.is_none_or(|to| to >= since)).map(|outage| {
+                OutageReport { outage, admitted: 0, spanning: 0, bypasses: Vec::new() }
+            }),
         );
         let mut stray = Vec::new();
         for entry in &entries {
@@ -124,7 +123,7 @@ impl Report {
             places.iter().for_each(|at| outages[*at].bypasses.push(entry.clone()));
             stray.extend(places.is_empty().then(|| entry.clone()));
         }
-        for Incident { outage, admitted, spanning, bypasses } in &mut outages {
+        for OutageReport { outage, admitted, spanning, bypasses } in &mut outages {
             let spans = |it: &&Entry| {
                 it.subject.webhook() == outage.webhook
                     && it.first < outage.from
@@ -241,7 +240,7 @@ fn folded(entries: Vec<Entry>) -> Vec<Entry> {
 }
 
 /// The outage of its webhook that is closest to `time`.
-fn nearest(outages: &[Incident], entry: &Entry, time: Timestamp) -> Option<usize> {
+fn nearest(outages: &[OutageReport], entry: &Entry, time: Timestamp) -> Option<usize> {
     let distance = |it: &Outage| {
         time.duration_since(time.max(it.from).min(it.to.unwrap_or(Timestamp::MAX))).unsigned_abs()
     };
@@ -288,21 +287,21 @@ fn gaps(record: &Record, since: Timestamp, now: Timestamp) -> Vec<Gap> {
         Gap::new(GapKind::RecordLost, (begins.unwrap_or(to).min(to), Some(to)), why.into())
     }));
     gaps.extend(without_guard(record, now).into_iter().map(|span| {
-        let why = "no replica of the guard was running, so nothing was recorded of any critical request that a twin let past its webhook";
+        let why = "no replica of the guard was running, so nothing was recorded of any critical request that got past a failing webhook";
         Gap::new(GapKind::GuardDown, span, why.into())
     }));
     gaps.extend(record.runs.iter().filter_map(|run| incomplete(run, now)));
     gaps.extend(merged(record, now, |run| &run.unreached.list).into_iter().map(|it| {
-        let why = "the apiserver could not reach the guard, so nothing was recorded of any critical request that a twin let past its webhook";
+        let why = "the apiserver could not reach the guard, so nothing was recorded of any critical request that got past a failing webhook";
         Gap::new(GapKind::GuardUnreached, (it.from, it.to), why.into())
     }));
     gaps.extend(merged(record, now, |run| &run.failed_open.list).into_iter().map(|it| {
-        let why = format!("the twin of {} failed open, so the apiserver admitted critical requests that the guard did not see", it.webhook);
+        let why = format!("the apiserver admitted critical requests past {} by itself (it failed open), so the guard did not see them", it.webhook);
         Gap { webhook: Some(it.webhook), ..Gap::new(GapKind::FailedOpen, (it.from, it.to), why) }
     }));
     gaps.extend(merged(record, now, |run| &run.copied.list).into_iter().map(|it| {
         let why = format!(
-            "{} had a copy of the guard's condition, so it did not judge the critical pods in that",
+            "{} had a copy of the guard's match condition, so it did not judge critical pods",
             it.webhook
         );
         Gap::new(GapKind::PolicyCopy, (it.from, it.to), why)
@@ -351,7 +350,7 @@ fn incomplete(run: &Run, now: Timestamp) -> Option<Gap> {
 }
 
 impl Gap {
-    fn new(kind: GapKind, (from, to): (Timestamp, Option<Timestamp>), why: String) -> Self {
+    pub fn new(kind: GapKind, (from, to): (Timestamp, Option<Timestamp>), why: String) -> Self {
         let (webhook, objects, unlisted, namespaces, allowed, asked) = Default::default();
         Self { kind, from, to, why, webhook, objects, unlisted, namespaces, allowed, asked }
     }

@@ -143,7 +143,7 @@ impl Report {
             lines.push(format!("     valid    {not_before} to {not_after}"));
             lines.push(format!("     SHA-256  {}", certificate.fingerprint));
         }
-        if let Some(Explanation { code, cause, cure }) = &trust.problem {
+        if let Some(Explanation { code, cause, cure, .. }) = &trust.problem {
             lines.push(format!("\nVerdict: NOT trusted for {name} ({code})"));
             lines.extend([labelled("Cause:   ", cause), labelled("Cure:    ", cure)]);
         } else {

@@ -4,6 +4,7 @@ use kube::Client;
 
 use crate::audit::store::Home;
 use crate::operations::home;
+use crate::shell::shell_word;
 
 #[derive(clap::Args)]
 pub struct Which {
@@ -16,6 +17,14 @@ pub struct Which {
 }
 
 impl Which {
+    /// As they were given, each with a space before it.
+    pub fn flags(&self) -> String {
+        let given = [("--guard", &self.guard), ("--namespace", &self.namespace)].into_iter();
+        given
+            .filter_map(|(flag, value)| Some(format!(" {flag}={}", shell_word(value.as_ref()?))))
+            .collect()
+    }
+
     pub async fn resolve(&self, client: &Client) -> Result<Home, String> {
         home::resolve(client, self.guard.as_deref(), self.namespace.as_deref()).await
     }

@@ -72,7 +72,7 @@ Examples:
   webhook-guard rescue my-webhook           free a cluster that is stuck now
   webhook-guard repair my-webhook           mend its certificate, for tenants too
   webhook-guard serve --config guard.yaml   run the guard
-  webhook-guard status --cluster            see how the guard in this cluster is doing
+  webhook-guard status --cluster            is this cluster blocked, and what should I do?
   webhook-guard report                      what got in while a webhook was down?
   webhook-guard explain review.json         is this request critical?
 

@@ -3,9 +3,12 @@
 use std::io::{IsTerminal, Write};
 use std::path::Path;
 
+use anstyle::{AnsiColor, Style};
+use itertools::Itertools;
 use textwrap::Options;
 use textwrap::WordSplitter::NoHyphenation;
 
+use crate::analysis::Severity;
 use crate::config::{ConfigError, File, Source, read_file};
 use crate::operations::Notice;
 use crate::plan::{self, Action};
@@ -19,11 +22,65 @@ pub enum Format {
     Json,
 }
 
+/// From which severity up a command exits with 1.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Threshold {
+    Warning,
+    Error,
+    Never,
+}
+
+/// For prose.
 const WIDTH: usize = 100;
+/// For tables. Only a line that must be pasted is ever longer.
+pub const MAX_WIDTH: usize = 120;
+
+pub const GOOD: &str = "√";
+pub const WARNING: &str = "‼";
+pub const BAD: &str = "×";
+pub const UNKNOWN: &str = "?";
+
+/// A line that starts with one of these words has that word in colour.
+const COLOURS: [(AnsiColor, &[&str]); 3] = [
+    (AnsiColor::Green, &[GOOD, "Free:"]),
+    (AnsiColor::Yellow, &[WARNING, UNKNOWN, "WARNING", "warning:", "Next:"]),
+    (AnsiColor::Red, &[BAD, "ERROR", "Blocked:"]),
+];
+
+impl Threshold {
+    pub fn passes(self, worst: Option<Severity>) -> bool {
+        match self {
+            Self::Warning => worst.is_none(),
+            Self::Error => worst != Some(Severity::Error),
+            Self::Never => true,
+        }
+    }
+}
+
+pub fn mark(severity: Option<Severity>) -> &'static str {
+    match severity {
+        None => GOOD,
+        Some(Severity::Warning) => WARNING,
+        Some(Severity::Error) => BAD,
+    }
+}
 
 /// Prints lines of text, whoever wrote them. A closed pipe, as under `| head`, is no error.
+///
+/// anstream drops the colours unless the output is a terminal, and under `NO_COLOR`.
 pub fn say(text: &str) {
-    let _ = writeln!(std::io::stdout(), "{}", lines(text));
+    let _ = writeln!(anstream::stdout(), "{}", lines(text).split('\n').map(coloured).join("\n"));
+}
+
+fn coloured(line: &str) -> String {
+    let (word, rest) = line.split_once(' ').unwrap_or_default();
+    match COLOURS.iter().find(|(_, words)| words.contains(&word)) {
+        Some((colour, _)) => {
+            let style = Style::new().bold().fg_color(Some((*colour).into()));
+            format!("{style}{word}{style:#} {rest}")
+        }
+        None => line.to_owned(),
+    }
 }
 
 pub fn complain(text: &str) {
@@ -49,7 +106,7 @@ pub fn say_write(write: &plan::Write, is_dry_run: bool) {
         Action::Delete => "delete",
     };
     let verb = if is_dry_run { format!("would {verb}") } else { format!("{verb}d") };
-    say(&format!("{verb} {}: {}", write.object.key, write.summary));
+    say(&wrap_wide(&format!("{verb} {}: {}", write.object.key, write.summary)));
 }
 
 pub fn say_notice(notice: Notice<'_>, is_dry_run: bool) {
@@ -67,6 +124,17 @@ pub fn say_notice(notice: Notice<'_>, is_dry_run: bool) {
 /// `label`, then `text` wrapped beside it. An indented line is a command or YAML, and stays whole.
 pub fn labelled(label: &str, text: &str) -> String {
     wrap(label, text, false)
+}
+
+/// For a message that is one line as a rule.
+fn wrap_wide(text: &str) -> String {
+    let options = Options::new(MAX_WIDTH).subsequent_indent("  ");
+    textwrap::fill(text, options.word_splitter(NoHyphenation).break_words(false))
+}
+
+/// Blocks of lines, with a blank line between those that are not empty.
+pub fn paragraphs(blocks: impl IntoIterator<Item = String>) -> String {
+    blocks.into_iter().filter(|block| !block.is_empty()).join("\n\n")
 }
 
 pub fn wrap(label: &str, text: &str, breaks_words: bool) -> String {
@@ -101,13 +169,31 @@ pub fn columns(rows: &[Vec<String>]) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
+/// A table whose first row holds the titles. Where that would be too wide, each row becomes an item of a list.
+pub fn table_or_list(rows: &[Vec<String>]) -> String {
+    let shown =
+        |row: &Vec<String>| Vec::from_iter(row.iter().map(|cell| printable(cell).into_owned()));
+    let rows = Vec::from_iter(rows.iter().map(shown));
+    let table = columns(&rows);
+    let Some((titles, items)) = rows.split_first() else { return table };
+    if table.lines().all(|line| line.chars().count() <= MAX_WIDTH) {
+        return table;
+    }
+    let item = |row: &Vec<String>| {
+        let cells = titles.iter().zip(row).skip(1).filter(|(_, cell)| !cell.is_empty());
+        let cells = cells.map(|(title, cell)| format!("{}: {cell}", title.to_lowercase()));
+        wrap("- ", row.iter().take(1).cloned().chain(cells).join("; ").trim_start(), true)
+    };
+    format!("{}\n{}", titles[0], items.iter().map(item).join("\n"))
+}
+
 /// Empty where there are no rows.
 pub fn titled<const N: usize>(
     titles: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> String {
-    let rows: Vec<_> = [titles.map(str::to_owned)].into_iter().chain(rows).collect();
-    if rows.len() > 1 { table(&rows) } else { String::new() }
+    let rows = Vec::from_iter([titles.map(str::to_owned)].into_iter().chain(rows).map(Vec::from));
+    if rows.len() > 1 { table_or_list(&rows) } else { String::new() }
 }
 
 /// A file, or standard input for `-`.

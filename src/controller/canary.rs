@@ -78,7 +78,7 @@ impl Reach {
             _ => return None,
         };
         Some(format!(
-            "{who}, so standby calls failing webhooks directly, and a split lets some critical requests fail open; check the path from each apiserver to the guard's port"
+            "{who}, so bypasses are not listed one by one, and in the mode split some critical requests skip a healthy webhook; check the path from each apiserver to the guard's port"
         ))
     }
 }
@@ -120,9 +120,9 @@ fn judge(refusal: Option<ApiError>) -> Result<(), String> {
         // The canary is the first webhook and fails open, so a request that got further missed the guard.
         None | Some(ApiError::Refused(_) | ApiError::Webhook(_)) => Err(UNREACHED.into()),
         Some(error @ ApiError::Away(_)) => Err(format!(
-            "the canary did not come back ({error}); check cluster.advertise if this lasts"
+            "the apiserver has not reached the guard ({error}); if this lasts, check that the guard's port is open to the control plane, and that cluster.advertise is right"
         )),
-        Some(error) => Err(format!("the canary cannot be sent: {error}")),
+        Some(error) => Err(format!("the guard's test call to itself cannot be sent: {error}")),
     }
 }
 
@@ -167,7 +167,8 @@ mod tests {
         for code in [401, 403, 404, 409, 429, 500, 502, 503, 504] {
             let why = answered(code, "it cannot be done").unwrap_err();
             assert!(
-                why.starts_with("the canary cannot be sent") && why.contains("be done"),
+                why.starts_with("the guard's test call to itself cannot be sent")
+                    && why.contains("be done"),
                 "{why}"
             );
         }

@@ -30,7 +30,7 @@ impl Reporter {
 
     pub fn report(&mut self, status: &ClusterStatus, reverted: &[Key], cluster: &Configurations) {
         for problem in status.problems.iter().filter(|it| !self.problems.contains(it)) {
-            tracing::warn!(problem, "trouble in the cluster");
+            tracing::warn!(problem, "the guard has a problem in the cluster");
         }
         self.problems = status.problems.clone();
         for what in status.unseen.iter().filter(|it| !self.unseen.contains(it)) {

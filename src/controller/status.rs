@@ -80,6 +80,9 @@ pub struct Protection {
     pub state: State,
     pub why: String,
     pub warnings: Vec<String>,
+    /// The requests that wait less long than the webhook's own timeout, a line for each kind.
+    #[serde(default)]
+    pub waits: Vec<String>,
     /// As the config or discovery has it, whatever the fallbacks.
     pub mode: Option<Mode>,
     /// `null` where the guard does not protect it.
@@ -93,19 +96,25 @@ pub struct Protection {
     pub engaged: bool,
     #[serde(default)]
     pub fallbacks: Vec<FallbackReason>,
+    /// It cannot block or stall a critical request.
+    #[serde(default)]
+    pub harmless: bool,
+    /// The entries with `failurePolicy: Ignore`.
+    #[serde(default, rename = "failOpen", skip_serializing_if = "Vec::is_empty")]
+    pub fail_open: Vec<String>,
 }
 
 impl Protection {
     /// A name stands for both kinds, and most vendors have only one. So a missing one is listed
     /// only where the other is missing too, and then once.
     pub(super) fn of(
-        Planned { key, status, warnings, .. }: Planned,
+        Planned { key, status, warnings, waits, .. }: Planned,
         cluster: &Configurations,
     ) -> Option<Self> {
         let kind = (status.state != State::Missing).then_some(key.phase);
         let is_any_there = Key::both(&key.name).iter().any(|key| cluster.contains_key(key));
         let is_listed = kind.is_some() || !is_any_there && key.phase == Phase::Validating;
-        is_listed.then(|| Self { warnings, ..Self::new(kind, key.name, status) })
+        is_listed.then(|| Self { warnings, waits, ..Self::new(kind, key.name, status) })
     }
 
     pub(super) fn new(
@@ -113,20 +122,20 @@ impl Protection {
         configuration: String,
         Status { state, why }: Status,
     ) -> Self {
-        let why = excerpt(&why, 1000);
-        let warnings = Vec::new();
-        let fallbacks = Vec::new();
         Self {
             kind,
             configuration,
             state,
-            why,
-            warnings,
+            why: excerpt(&why, 1000),
+            warnings: Vec::new(),
+            waits: Vec::new(),
             mode: None,
             stage: None,
             lifeline: None,
             engaged: false,
-            fallbacks,
+            fallbacks: Vec::new(),
+            harmless: false,
+            fail_open: Vec::new(),
         }
     }
 

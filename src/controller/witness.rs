@@ -58,7 +58,7 @@ struct Schedule {
     is_in_force: bool,
 }
 
-pub const NOT_IN_FORCE: &str = "the apiserver has not taken up the witness yet";
+pub const NOT_IN_FORCE: &str = "the apiserver has not loaded the guard's test entry yet";
 const ROUTINE: Duration = Duration::from_secs(20);
 const URGENT: Duration = Duration::from_millis(1500);
 /// The apiserver learns of a new witness a moment after it is written.

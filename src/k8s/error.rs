@@ -8,7 +8,9 @@ use crate::text::{causes, excerpt};
 pub enum ApiError {
     #[error("no cluster to talk to: {0}; give --kubeconfig or set KUBECONFIG")]
     NoCluster(String),
-    #[error("only `doctor` and `drill` take several contexts; give --context once")]
+    #[error(
+        "only `doctor`, `drill`, `status` and `report` take several contexts; give --context once"
+    )]
     SeveralContexts,
     #[error("no credentials for the cluster: {0}")]
     NoCredentials(String),

@@ -141,7 +141,7 @@ impl fmt::Display for Cut {
         let Self { entries, part, wait, own, is_by_max_wait } = self;
         let (what, resource) = match part {
             Part::Main => ("critical requests", Default::default()),
-            Part::Lifeline => ("the lifeline's requests", Default::default()),
+            Part::Lifeline => ("the requests of a cold start", Default::default()),
             Part::Leases => ("writes of leases", LEASES),
             Part::Nodes => ("writes of nodes", NODES),
         };

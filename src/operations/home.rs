@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use http::HeaderValue;
+use http::header::DATE;
 use itertools::Itertools;
 use jiff::Timestamp;
 use kube::Client;
@@ -11,9 +13,10 @@ use super::{Notice, Tell};
 use crate::admin::replicas::Replica;
 use crate::audit::record::{Asked, Record};
 use crate::audit::store::{self, Home};
+use crate::clock;
 use crate::config::Cluster;
 use crate::controller::session::Session;
-use crate::k8s::{ApiError, list_configurations};
+use crate::k8s::{ApiError, list_configurations, within};
 use crate::model::annotations::Canary;
 use crate::model::installation::Installation;
 use crate::model::{Configurations, Key};
@@ -23,6 +26,8 @@ pub struct Found {
     pub record: Result<Option<Record>, store::Error>,
     /// By run.
     pub replicas: BTreeMap<String, Replica>,
+    /// By this cluster's apiserver.
+    pub now: Timestamp,
 }
 
 /// A dead webhook that was not rescued may hang the write, and `rescue` must not wait for that.
@@ -70,8 +75,11 @@ pub fn homes(cluster: &Configurations, guard: Option<&str>, namespace: Option<&s
 }
 
 pub async fn read(client: &Client, home: &Home) -> Result<Found, ApiError> {
-    let (mut record, status) =
-        tokio::join!(home.read_record(client), home.read(client, home.status_name()));
+    let (mut record, status, now) = tokio::join!(
+        home.read_record(client),
+        home.read(client, home.status_name()),
+        apiserver_time(client)
+    );
     let stored = Replica::all(&status?.data).into_iter();
     let replicas = BTreeMap::from_iter(stored.map(|(id, replica)| (id, replica.unpacked())));
     if let Ok(Some(record)) = &mut record {
@@ -79,7 +87,17 @@ pub async fn read(client: &Client, home: &Home) -> Result<Found, ApiError> {
             &replicas.iter().map(|(id, it)| (id.clone(), it.heartbeat.clone())).collect(),
         );
     }
-    Ok(Found { record, replicas })
+    Ok(Found { record, replicas, now })
+}
+
+/// `clock::now` follows whichever apiserver answered last, and a fleet has many.
+async fn apiserver_time(client: &Client) -> Timestamp {
+    let answer = within(10, async {
+        let request = http::Request::get("/version").body(Vec::new().into());
+        client.send(request.map_err(kube::Error::HttpError)?).await
+    });
+    let date = answer.await.ok().and_then(|answer| answer.headers().get(DATE).cloned());
+    clock::by_header(date.as_ref().map(HeaderValue::as_bytes))
 }
 
 /// Notes in the record which rescues are in force, so that `report` can name their spans.

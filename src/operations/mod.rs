@@ -7,6 +7,7 @@ pub mod release;
 pub mod repair;
 pub mod report;
 pub mod rescue;
+pub mod status;
 pub mod trials;
 mod wake;
 

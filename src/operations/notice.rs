@@ -21,5 +21,8 @@ pub fn tell_warnings(steps: &[Planned], tell: Tell<'_>) {
         for warning in &step.warnings {
             tell(Notice::Warning(&format!("{}: {warning}", step.key)));
         }
+        for wait in &step.waits {
+            tell(Notice::Note(&format!("{}: {wait}", step.key)));
+        }
     }
 }

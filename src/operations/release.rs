@@ -75,7 +75,7 @@ impl<'a> Release<'a> {
         match self.session.note_released(&keys, true).await {
             Ok(writes) => writes.iter().for_each(|write| self.tell_wrote(write)),
             Err(error) => (self.tell)(Notice::Warning(&format!(
-                "the release ends if its owner removes the annotation {SKIP}, since the canary cannot be written: {error}"
+                "the release ends if its owner removes the annotation {SKIP}, since the guard's own configuration, the canary, cannot be written: {error}"
             ))),
         }
         Ok(!keys.is_empty())

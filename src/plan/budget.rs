@@ -76,7 +76,7 @@ pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
             overruns.push(Overrun {
                 twins: called.iter().map(|at| entries[*at].0.clone()).collect(),
                 text: format!(
-                    "a hang would hold each write of {} for {}s, over the time budget of {budget}s, even at 1s a twin; narrow these webhooks' rules, or protect fewer mutating ones",
+                    "a hang would hold each write of {} for {}s, over the time budget of {budget}s, even at 1s for each webhook; narrow these webhooks' rules, or protect fewer mutating ones",
                     resource.1,
                     total(cap)
                 ),

@@ -111,7 +111,7 @@ pub fn plan(cluster: &Configurations, desired: &Desired) -> Vec<Planned> {
             && let Ok(record) = Record::read(twin)
         {
             let cuts = timeouts::cuts(original, twin, &record);
-            pair.warnings.extend(cuts.iter().map(ToString::to_string));
+            pair.waits.extend(cuts.iter().map(ToString::to_string));
         }
     }
     pairs.into_iter().map(|pair| pair.next_step(cluster, desired)).collect()

@@ -23,6 +23,7 @@ pub struct DesiredPair {
     /// What holds once the cluster looks like this.
     pub status: Status,
     pub warnings: Vec<String>,
+    pub waits: Vec<String>,
 }
 
 const UNLISTED: &str = "the newest config does not protect it";
@@ -47,10 +48,10 @@ impl DesiredPair {
         let twin_name = shell_word(&annotations::twin_key(&key).name);
         let usable = match (stored, &live.undecodable) {
             _ if annotations::is_ours(live) => {
-                Err("it is one of the guard's own twins or canaries; name the original".into())
+                Err("it is one of the guard's own configurations; name the original".into())
             }
             (_, Some(why)) => Err(format!(
-                "it cannot be decoded, so it and any twin stay as they are, and critical requests may skip it; correct it, or upgrade webhook-guard: {why}"
+                "it cannot be decoded, so it and any fail-open copy stay as they are, and critical requests may skip it; correct it, or upgrade webhook-guard: {why}"
             )),
             (None, _) => Ok((None, None)),
             (Some(Ok(record)), _) => Ok((twin, Some(record))),
@@ -60,10 +61,10 @@ impl DesiredPair {
                 Ok((None, None))
             }
             (Some(Err(Unreadable::Foreign)), _) => Err(format!(
-                "its twin's name, {twin_name}, is taken by someone else's configuration; rename or delete that one"
+                "the name for its fail-open copy, {twin_name}, is taken by someone else's configuration; rename or delete that one"
             )),
             (Some(Err(Unreadable::Newer)), _) => Err(format!(
-                "its twin, {twin_name}, was written by a newer webhook-guard; use that release"
+                "its fail-open copy, {twin_name}, was written by a newer webhook-guard; use that release"
             )),
         };
         match usable {
@@ -82,7 +83,15 @@ impl DesiredPair {
     }
 
     fn frozen(key: Key, status: Status) -> Self {
-        Self { key, twin: None, original: None, is_frozen: true, status, warnings: Vec::new() }
+        Self {
+            key,
+            twin: None,
+            original: None,
+            is_frozen: true,
+            status,
+            warnings: Vec::new(),
+            waits: Vec::new(),
+        }
     }
 }
 
@@ -119,14 +128,16 @@ impl LivePair<'_> {
                 return self.release(Skip::Leave, intent.spec(), &why);
             }
             Intent::Cover(spec) if let Some(fallback) = self.fallback(spec) => {
-                let status = Pending.because("its twin was missing");
+                let status = Pending.because("its fail-open copy was missing");
                 return self.shaped(Some(fallback), Conditions::Leave, status);
             }
             Intent::Protect(_) | Intent::Finish(_) | Intent::Keep | Intent::Cover(_) => {}
         }
         let record = match self.record(spec) {
             Err(why) => return DesiredPair::frozen(key, Refused.because(why)),
-            Ok(None) => return DesiredPair::frozen(key, Pending.because("no twin exists yet")),
+            Ok(None) => {
+                return DesiredPair::frozen(key, Pending.because("no fail-open copy exists yet"));
+            }
             Ok(Some(record)) => record,
         };
         if record.is_stepping_back() {
@@ -151,25 +162,25 @@ impl LivePair<'_> {
         let name = shell_word(&self.live.key.name);
         let is_inline = record.settings.mode == Mode::Inline;
         let why: String = match record.position.stage {
-            Stage::Resting => "standby, with a lifeline for a cold start".into(),
+            Stage::Resting => "standby, with a lifeline: what a cold start needs gets past it if it fails".into(),
             Stage::Overriding => {
-                "standby: critical requests go to the twin, since an override may apply".into()
+                "standby: critical requests go through the guard, since an override may apply".into()
             }
             Stage::Engaged => {
                 let why = record.position.fault().map(|mark| mark.why.as_str());
                 format!(
-                    "standby, engaged: {}",
-                    why.unwrap_or("it steps back once no fault has shown for a while")
+                    "standby, engaged: critical requests bypass it while it fails ({})",
+                    why.unwrap_or("no fault shows now, and this ends if none does for a while")
                 )
             }
-            Stage::Rescued => "standby, engaged: someone ran `rescue`".into(),
+            Stage::Rescued => "standby, engaged: critical requests bypass it while it fails (someone ran `rescue`)".into(),
             Stage::Skipped => {
                 return Partial.because(format!(
                     "critical requests skip the webhook even when it answers; end that with `webhook-guard rescue {name} --undo`"
                 ));
             }
             Stage::Split if record.settings.address.is_none() => {
-                "critical requests skip the webhook: no guard serves the twin".into()
+                "critical requests skip the webhook: no guard serves its fail-open copy".into()
             }
             Stage::Split if let Some(why) = not_inline => {
                 format!("split, and not inline, since {why}")
@@ -287,7 +298,7 @@ impl LivePair<'_> {
         let left =
             pair.original.iter().flat_map(|it| &it.entries).flat_map(|it| &it.match_conditions);
         if let Some(name) = left.map(|it| &it.name).find(|name| is_guards(name)) {
-            pair.warnings.push(format!("its owner ships the condition, so it and the twin stay, and critical requests can skip the webhook whenever no guard is running; remove the match condition {name} from the owner's source (or with `kubectl edit`), then release it again"));
+            pair.warnings.push(format!("its owner ships the guard's match condition, so that and the fail-open copy stay, and critical requests can skip the webhook whenever no guard is running; remove the match condition {name} from the owner's source (or with `kubectl edit`), then release it again"));
         }
         pair.original = pair.original.map(|mut original| match skip {
             Skip::Set => {

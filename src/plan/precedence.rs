@@ -18,7 +18,7 @@ pub fn merged(spec: &TwinSpec, stored: &Record, live: &Configuration) -> Result<
         _ if stored.withdrawn => replaced(),
         (Maker::Guard, Maker::Guard) if stored.guard != spec.guard => {
             return Err(format!(
-                "another guard, {}, holds its twin; remove it from that guard's list, or run `webhook-guard release`",
+                "another guard, {}, protects it; remove it from that guard's list, or run `webhook-guard release`",
                 stored.guard.as_deref().unwrap_or_default()
             ));
         }

@@ -142,7 +142,7 @@ pub fn obstacle(entry: &Entry) -> Option<String> {
         ))
     } else if name.len() + Part::Leases.prefix().len() > MAX_NAME {
         Some(format!(
-            "the name of its entry {name} is too long for a twin's; shorten it to {} characters",
+            "the name of its entry {name} is too long for the guard's fail-open copy; shorten it to {} characters",
             MAX_NAME - Part::Leases.prefix().len()
         ))
     } else {
@@ -152,5 +152,5 @@ pub fn obstacle(entry: &Entry) -> Option<String> {
 
 pub fn name_obstacle(name: &str) -> Option<String> {
     let limit = MAX_NAME - annotations::TWIN_SUFFIX.len();
-    (name.len() > limit).then(|| format!("its name is too long for a twin's; shorten it to {limit} characters, or use a static route"))
+    (name.len() > limit).then(|| format!("its name is too long for the guard's fail-open copy; shorten it to {limit} characters, or use a static route"))
 }

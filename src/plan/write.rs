@@ -19,6 +19,8 @@ pub struct Planned {
     pub write: Option<Write>,
     /// What deserves a warning though the state is as desired.
     pub warnings: Vec<String>,
+    /// The requests that wait less long than the webhook's own timeout, a line for each kind.
+    pub waits: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -74,13 +76,13 @@ impl DesiredPair {
             (Some(twin), None, _) => write(
                 Action::Create,
                 twin,
-                "the twin, which takes critical requests and fails open",
+                "the twin, a copy that takes critical requests and fails open",
             ),
             (Some(twin), Some(live_twin), _) if twin != **live_twin => {
                 let summary = if narrows(live_twin, &twin) {
                     NARROW
                 } else {
-                    "the twin's entries and record"
+                    "which requests this fail-open copy takes, and whom it calls"
                 };
                 write(Action::Update, twin, summary)
             }
@@ -89,12 +91,12 @@ impl DesiredPair {
                 write(Action::Update, original, summary)
             }
             (None, Some(live_twin), None) => {
-                write(Action::Delete, (**live_twin).clone(), "the twin")
+                write(Action::Delete, (**live_twin).clone(), "the twin, its fail-open copy")
             }
             _ => None,
         };
         let status = reported(&self.key, self.status, write.is_some(), desired);
-        Planned { key: self.key, status, write, warnings: self.warnings }
+        Planned { key: self.key, status, write, warnings: self.warnings, waits: self.waits }
     }
 }
 
@@ -122,7 +124,7 @@ impl Planned {
         } else {
             State::Missing.because("it does not exist")
         };
-        Self { key, status, write: None, warnings: Vec::new() }
+        Self { key, status, write: None, warnings: Vec::new(), waits: Vec::new() }
     }
 }
 
@@ -148,7 +150,7 @@ impl Write {
     }
 }
 
-const NARROW: &str = "narrow the twin to the lifeline";
+const NARROW: &str = "leave this fail-open copy only what a cold start needs";
 
 fn narrows(live: &Configuration, next: &Configuration) -> bool {
     let (Ok(live), Ok(next)) = (Record::read(live), Record::read(next)) else { return false };
@@ -164,7 +166,7 @@ fn summarise(live: &Configuration, next: &Configuration) -> &'static str {
     };
     match conditions(next).cmp(&conditions(live)) {
         std::cmp::Ordering::Greater => {
-            "add the match condition that leaves critical requests to the twin"
+            "add the match condition that leaves critical requests to its fail-open copy"
         }
         std::cmp::Ordering::Less => "remove the guard's match condition",
         std::cmp::Ordering::Equal if live.entries == next.entries => "the guard's annotations",

@@ -101,6 +101,14 @@ impl Problem {
         self.into()
     }
 
+    /// The cause without fingerprints and dates, for a line that must be read at a glance.
+    pub fn summary(&self) -> String {
+        match self {
+            Self::SameNameOtherKey(namesakes) => namesakes.summary(),
+            _ => self.cause(),
+        }
+    }
+
     pub fn cause(&self) -> String {
         match self {
             Self::EmptyBundle => "the CA bundle is empty".into(),
@@ -214,6 +222,11 @@ impl Namesakes {
                 shown(&self.signed)
             ),
         };
+        let trusted = format!("{}{}", shown(&self.trusted), key_id(&self.trusted.key_id));
+        format!("{}. The bundle's CA: {trusted}. {signer}", self.summary())
+    }
+
+    fn summary(&self) -> String {
         let newer = match (self.bundle_is_newer(), &self.signer) {
             (true, _) => {
                 "The bundle's CA is newer, so the server still has a certificate from before the CA was regenerated"
@@ -227,10 +240,8 @@ impl Namesakes {
             }
         };
         format!(
-            "the certificate is signed by an unknown authority: the CA bundle has a CA of the same name, {}, but with a different key. {newer}. The bundle's CA: {}{}. {signer}",
-            self.trusted,
-            shown(&self.trusted),
-            key_id(&self.trusted.key_id),
+            "the certificate is signed by an unknown authority: the CA bundle has a CA of the same name, {}, but with a different key. {newer}",
+            self.trusted
         )
     }
 

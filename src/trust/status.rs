@@ -23,6 +23,15 @@ pub struct Explanation {
     pub code: String,
     pub cause: String,
     pub cure: String,
+    /// The cause without fingerprints, where it has any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    summary: Option<String>,
+}
+
+impl Explanation {
+    pub fn summary(&self) -> &str {
+        self.summary.as_ref().unwrap_or(&self.cause)
+    }
 }
 
 impl TrustStatus {
@@ -52,6 +61,8 @@ impl From<&Assessment> for TrustStatus {
 
 impl From<&Problem> for Explanation {
     fn from(problem: &Problem) -> Self {
-        Self { code: problem.code().into(), cause: problem.cause(), cure: problem.cure() }
+        let cause = problem.cause();
+        let summary = Some(problem.summary()).filter(|summary| *summary != cause);
+        Self { code: problem.code().into(), cause, cure: problem.cure(), summary }
     }
 }

@@ -7,11 +7,13 @@
 {{- range $group := $file.groups -}}
   {{- $kept := list -}}
   {{- range $rule := $group.rules -}}
-    {{- with $options.runbookUrl -}}
-      {{- $_ := set $rule.annotations "runbook_url" (printf "%s#%s" . (lower $rule.alert)) -}}
+    {{- if $rule.alert -}}
+      {{- with $options.runbookUrl -}}
+        {{- $_ := set $rule.annotations "runbook_url" (printf "%s#%s" . (lower $rule.alert)) -}}
+      {{- end -}}
+      {{- $_ := set $rule "labels" (merge (dict) (get $byAlert $rule.alert | default dict) ($options.alertLabels | default dict) $rule.labels) -}}
+      {{- $unknown = without $unknown $rule.alert -}}
     {{- end -}}
-    {{- $_ := set $rule "labels" (merge (dict) (get $byAlert $rule.alert | default dict) ($options.alertLabels | default dict) $rule.labels) -}}
-    {{- $unknown = without $unknown $rule.alert -}}
     {{- if not (has $rule.alert $disabled) -}}
       {{- $kept = append $kept $rule -}}
     {{- end -}}
@@ -19,7 +21,7 @@
   {{- $_ := set $group "rules" $kept -}}
 {{- end -}}
 {{- with $unknown -}}
-  {{- fail (printf "prometheusRule names no such alert: %s; files/alerts.yaml lists them" (join ", " .)) -}}
+  {{- fail (printf "prometheusRule names no such alert: %s; files/alerts.yaml lists them, and CHANGELOG.md those that were merged" (join ", " .)) -}}
 {{- end -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

@@ -68,10 +68,10 @@ pub async fn run(args: Args) -> Outcome {
     }
     say(&format!("\n{}\n", table(&rows)));
     if let Some(problem) = cause {
-        say("What the guard reported while it was broken:");
-        say(&labelled("  Cause: ", &problem.cause));
-        say(&labelled("  Cure:  ", &problem.cure));
+        let cause = problem.summary().split(". ").next().unwrap_or_default();
+        say(&labelled("Cause: ", &format!("{cause}.")));
     }
+    say(&format!("\nNext, on a real cluster:\n{}", next_commands()));
 
     if args.keep {
         let stop = super::serve::stop_signal()?;
@@ -98,6 +98,17 @@ pub async fn run(args: Args) -> Outcome {
         stop.await;
     }
     Ok(true)
+}
+
+fn next_commands() -> String {
+    let steps = [
+        ("doctor", "finds the webhooks that could deadlock it, and only reads"),
+        ("rescue --broken", "lets critical requests past a webhook that is failing now"),
+        ("repair NAME", "mends a certificate like this one, so that tenants work again too"),
+    ];
+    table(
+        &steps.map(|(words, purpose)| [format!("  {} {words}", program()), format!("# {purpose}")]),
+    )
 }
 
 fn authority(name: &str, age: Duration) -> Result<Authority, MintError> {

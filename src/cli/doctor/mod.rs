@@ -9,9 +9,9 @@ use jiff::Timestamp;
 use strum::VariantNames;
 
 use super::fleet::{Checked, Fleet};
-use super::output::{Format, read_config, say, say_json, show_progress};
+use super::output::{Format, Threshold, read_config, say, say_json, show_progress};
 use super::{Outcome, files};
-use crate::analysis::{Code, Criteria, Report, Severity, exemptions};
+use crate::analysis::{Code, Criteria, Report, exemptions};
 use crate::config::Span;
 use crate::k8s::Access;
 use crate::k8s::snapshot::{self, Progress, Purpose};
@@ -26,7 +26,7 @@ use crate::operations::doctor::{self, Options, Via};
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// Check manifests instead of a cluster: a file, a folder, or - for standard input
-    #[arg(short, long, value_name = "PATH", num_args = 1.., conflicts_with_all = ["via", "timeout"])]
+    #[arg(short, long, value_name = "PATH", num_args = 1.., conflicts_with_all = ["via", "timeout", "all_contexts"])]
     filename: Vec<PathBuf>,
     /// Exit 1 from this severity up. What cannot be read counts as an error, and what cannot be
     /// dialled as a warning
@@ -52,13 +52,6 @@ pub struct Args {
     expiry_window: Option<Duration>,
     #[command(flatten)]
     fleet: Fleet,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Threshold {
-    Warning,
-    Error,
-    Never,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -117,7 +110,7 @@ pub async fn run(args: Args) -> Outcome {
     if !args.filename.is_empty() {
         files::require_readable(&report.unchecked)?;
     }
-    Ok(args.passes(&report))
+    Ok(args.fail_on.passes(report.worst()))
 }
 
 impl Args {
@@ -147,18 +140,15 @@ impl Args {
         report
     }
 
-    fn passes(&self, report: &Report) -> bool {
-        match self.fail_on {
-            Threshold::Warning => report.worst().is_none(),
-            Threshold::Error => report.worst() != Some(Severity::Error),
-            Threshold::Never => true,
-        }
-    }
-
     fn judge(&self, report: Report) -> Checked {
         let report = self.accepting(report);
-        let (verdict, text) = (text::verdict(&report), text::report(&report));
-        Checked { passes: self.passes(&report), verdict, text, json: serde_json::json!(report) }
+        Checked {
+            passes: self.fail_on.passes(report.worst()),
+            worst: report.worst(),
+            summary: text::verdict(&report),
+            text: text::report(&report),
+            json: serde_json::json!(report),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::analysis::{Finding, Report, Severity};
 use crate::cli::output::{labelled, wrap};
 use crate::model::{Gap, Object, Unchecked};
-use crate::text::first_few;
+use crate::text::{counted, first_few};
 
 /// How many objects or gaps one line names. JSON has them all.
 const NAMED: usize = 6;
@@ -75,8 +75,6 @@ pub fn could_not_check(gaps: &[Unchecked]) -> Option<String> {
 
 pub fn verdict(report: &Report) -> String {
     let of = |severity| report.findings.iter().filter(|f| f.severity == severity).count();
-    let counted =
-        |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let webhooks = counted(report.checked.webhooks, "admission webhook");
     let conversions = counted(report.checked.conversions, "conversion webhook");
     let apis = counted(report.checked.api_services, "aggregated API");

@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use super::fleet::{Checked, Fleet};
 use super::output::{self, read_config, say, say_json, show_progress};
 use super::{Outcome, files};
+use crate::analysis::Severity;
 use crate::analysis::drill::{Drill, drill};
 use crate::config::File;
 use crate::controller::session::Error;
@@ -33,7 +34,7 @@ pub struct Args {
     #[arg(long)]
     guard_down: bool,
     /// Drill manifests instead of a cluster: a file, a folder, or - for standard input. May be repeated
-    #[arg(short, long, value_name = "PATH")]
+    #[arg(short, long, value_name = "PATH", conflicts_with = "all_contexts")]
     filename: Vec<PathBuf>,
     /// Play it as if a guard with this config were installed
     #[arg(long, value_name = "FILE")]
@@ -74,9 +75,13 @@ pub async fn run(args: Args) -> Outcome {
         };
         return args.fleet.run(format, async |access| {
             let drill = play(access, &|_| {}).await?;
-            let verdict = text::verdict(&drill).into();
-            let text = text::drill(&drill);
-            Ok(Checked { passes: drill.recovers, verdict, text, json: serde_json::json!(drill) })
+            Ok(Checked {
+                passes: drill.recovers,
+                worst: (!drill.recovers).then_some(Severity::Error),
+                summary: text::verdict(&drill).into(),
+                text: text::drill(&drill),
+                json: serde_json::json!(drill),
+            })
         });
     }
     let drill = play(&args.fleet.access, &show_progress).await;

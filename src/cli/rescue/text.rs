@@ -22,11 +22,11 @@ pub fn effect(effect: &Effect, flags: &Flags) -> String {
         (false, false) => "Critical requests (kube-system, CNI, nodes) now",
     };
     let fate = if effect.is_rendered {
-        "go to the twin that `render` made. That calls only the guard, so while no guard runs they skip this webhook even when it answers"
+        "go to the fail-open copy that `render` made. That calls only the guard, so while no guard runs they skip this webhook even when it answers"
     } else if flags.despite_denials {
         "skip this webhook, even when it answers, until the rescue is undone"
     } else {
-        "pass whenever this webhook gives no verdict. Once it answers again, its verdicts stand"
+        "pass whenever this webhook fails to answer. Once it answers again, its decisions stand"
     };
     let mut sentences = vec![format!("{subject} {fate}.")];
     if !effect.is_for_everyone {

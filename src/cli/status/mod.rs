@@ -1,44 +1,60 @@
 //! `status`: asks a running guard's admin port, or reads what its replicas have stored.
 
-mod stored;
+mod admin;
+mod details;
+#[cfg(test)]
+mod tests;
 mod text;
 
-use std::fmt;
-use std::time::Duration;
+use std::error::Error;
 
-use bytes::Bytes;
-use serde_json::Value;
-use tokio::net::TcpStream;
+use serde_json::{Value, json};
 
+use self::admin::Admin;
 use super::Outcome;
+use super::fleet::{Checked, Fleet};
 use super::home::Which;
-use super::http::exchange;
-use super::output::{Format, say, say_json};
+use super::output::{Format, Threshold, paragraphs, say, say_json, show_progress};
+use crate::admin::Status;
+use crate::admin::replicas::disagreements;
+use crate::analysis::Commands;
+use crate::clock;
 use crate::k8s::Access;
-use crate::text::{causes, excerpt};
+use crate::k8s::snapshot::Progress;
+use crate::operations::status::overview::Overview;
+use crate::operations::status::problems::Suggestions;
+use crate::operations::status::stored::Stored;
+use crate::shell::program;
+use crate::text::excerpt;
 
-/// Show a running guard's routes, certificates, protection and recent bypasses, with cures
+/// Is the cluster blocked, would it recover from a cold start, and what needs doing?
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
+    /// Read every replica's status through the apiserver, even while the guard is dead.
+    /// --kubeconfig, --context, --all-contexts, --guard and --namespace imply this
+    #[arg(long)]
+    cluster: bool,
+    /// Exit 1 for a problem from this severity up. An error is broken now, and a warning is a risk
+    #[arg(long, value_name = "SEVERITY", default_value = "never")]
+    fail_on: Threshold,
+    /// Also show replicas, routes, certificates, waits and recent bypasses; in a fleet, every cluster
+    #[arg(short, long)]
+    verbose: bool,
+    /// The form of the output
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: Format,
     /// The guard's admin port, which shows its state to loopback peers, unless the guard has a socket
     /// [default: the socket in $WEBHOOK_GUARD_SOCKET, or http://127.0.0.1:10690]
     #[arg(long, value_name = "URL", env = "WEBHOOK_GUARD_ADMIN")]
     admin: Option<String>,
     /// For a kubelet: only ask whether the guard is ready or live. Exit 1 if it says no, 2 if none answers
-    #[arg(long, value_name = "CHECK", conflicts_with_all = ["output", "Access", "Which"])]
+    #[arg(long, value_name = "CHECK", conflicts_with_all = NOT_FOR_A_PROBE)]
     probe: Option<Probe>,
-    /// Read every replica's status through the apiserver, even while the guard is dead.
-    /// --kubeconfig, --context, --guard and --namespace imply this
-    #[arg(long, conflicts_with = "probe")]
-    cluster: bool,
     #[command(flatten)]
-    access: Access,
+    fleet: Fleet,
     #[command(flatten)]
     which: Which,
-    /// The form of the output
-    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-    output: Format,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -47,33 +63,31 @@ enum Probe {
     Live,
 }
 
-enum Admin {
-    Port(String),
-    #[cfg(unix)]
-    Socket(std::path::PathBuf),
-}
+const NOT_FOR_A_PROBE: [&str; 7] =
+    ["cluster", "fail_on", "verbose", "output", "all_contexts", "Access", "Which"];
 
 const EXAMPLES: &str = "\
 Examples:
-  webhook-guard status
   webhook-guard status --cluster
+  webhook-guard status --all-contexts --fail-on error
   webhook-guard status --context prod -o json
   kubectl -n kube-system exec deploy/webhook-guard -- webhook-guard status";
 
 pub async fn run(args: Args) -> Outcome {
-    let Args { access, which, .. } = &args;
-    if args.cluster
-        || !access.flags().is_empty()
-        || which.guard.is_some()
-        || which.namespace.is_some()
-    {
-        return stored::run(access, which, args.output).await;
+    let Args { fleet, which, .. } = &args;
+    if fleet.is_several() {
+        let check = async |access: &Access| args.check_cluster(access, &|_| {}).await;
+        let results = fleet.check_all(check, |_, _| {})?;
+        match args.output {
+            Format::Json => say_json(&results.json())?,
+            Format::Text => {
+                let command = format!("status{}", which.flags());
+                say(&results.overview(&fleet.access, &command, ("--verbose", args.verbose)))
+            }
+        }
+        return results.outcome();
     }
-    let admin = match args.admin {
-        #[cfg(unix)]
-        None if let Some(path) = crate::app::socket::path() => Admin::Socket(path),
-        url => Admin::Port(url.unwrap_or_else(|| "http://127.0.0.1:10690".into())),
-    };
+    let admin = Admin::at(args.admin.clone());
     if let Some(probe) = args.probe {
         let path = match probe {
             Probe::Ready => "/readyz",
@@ -83,69 +97,80 @@ pub async fn run(args: Args) -> Outcome {
         say(&excerpt(String::from_utf8_lossy(&body).trim(), 200));
         return Ok(is_ok);
     }
-    let mut status = admin.json("/status").await?;
-    let bypasses = admin.json("/bypasses").await?;
-    let unreadable = |error| {
-        format!("{admin}: this is not the admin port of this release of the guard: {error}")
+    let checked = if args.cluster || !fleet.access.flags().is_empty() || !which.flags().is_empty() {
+        let checked = args.check_cluster(&fleet.access, &show_progress).await;
+        show_progress("");
+        checked?
+    } else {
+        args.check_replica(&admin).await?
     };
-    let typed = serde_json::from_value(status.clone()).map_err(unreadable)?;
-    let ledger = serde_json::from_value(bypasses.clone()).map_err(unreadable)?;
-    let text = text::render(&typed, &ledger, &text::problems(&typed));
-    status["ledger"] = bypasses;
     match args.output {
-        Format::Json => say_json(&status)?,
-        Format::Text => say(&text),
+        Format::Json => say_json(&checked.json)?,
+        Format::Text => say(&checked.text),
     }
-    Ok(true)
+    Ok(checked.passes)
 }
 
-impl Admin {
-    async fn json(&self, path: &str) -> Result<Value, String> {
-        let (is_ok, body) = self.get(path).await?;
-        let body: Value = serde_json::from_slice(&body).map_err(|error| self.blame(error))?;
-        if is_ok {
-            Ok(body)
-        } else {
-            Err(self.blame(body["message"].as_str().unwrap_or("it refused")))
+impl Args {
+    async fn check_cluster(
+        &self,
+        access: &Access,
+        progress: Progress<'_>,
+    ) -> Result<Checked, Box<dyn Error>> {
+        let Which { guard, namespace } = &self.which;
+        let stored = Stored::read(access, guard.as_deref(), namespace.as_deref(), progress).await?;
+        let views = stored.views();
+        let mut json = json!(views.first().map(|(_, latest)| latest));
+        json["ledger"] = json!(stored.ledger);
+        json["replicas"] = json!(stored.replicas);
+        json["disagreements"] = json!(disagreements(&views));
+        if !stored.is_alive() {
+            json["ready"] = false.into();
         }
+        let overview = stored.overview();
+        let mut text = text::of_cluster(&stored, &overview, self.verbose);
+        if self.verbose {
+            text = paragraphs([text, details::of_cluster(&stored)]);
+        }
+        Ok(self.judge(&overview, text, json))
     }
 
-    /// Whether the answer was a success, and its body.
-    async fn get(&self, path: &str) -> Result<(bool, Bytes), String> {
-        let request = |host: &str| http::Request::get(path).header("host", host).body("".into());
-        let asking = async {
-            match self {
-                Self::Port(url) => {
-                    let address = url.trim_start_matches("http://").trim_end_matches('/');
-                    exchange(TcpStream::connect(address).await?, request(address)?).await
-                }
-                #[cfg(unix)]
-                Self::Socket(file) => {
-                    exchange(tokio::net::UnixStream::connect(file).await?, request("localhost")?)
-                        .await
-                }
-            }
+    async fn check_replica(&self, admin: &Admin) -> Result<Checked, Box<dyn Error>> {
+        let mut json = admin.json("/status").await?;
+        let bypasses = admin.json("/bypasses").await?;
+        let unreadable = |error| {
+            format!("{admin}: this is not the admin port of this release of the guard: {error}")
         };
-        match tokio::time::timeout(Duration::from_secs(10), asking).await {
-            Ok(Ok((status, body))) => Ok((status.is_success(), body)),
-            Ok(Err(error)) => Err(self.blame(causes(&*error))),
-            Err(_) => Err(self.blame("no answer within 10s")),
+        let status: Status = serde_json::from_value(json.clone()).map_err(unreadable)?;
+        let ledger = serde_json::from_value(bypasses.clone()).map_err(unreadable)?;
+        json["ledger"] = bypasses;
+
+        let verbose = format!("{} status --verbose{}", program(), admin.flag());
+        let suggestions = Suggestions {
+            commands: Commands::default(),
+            list_guards: verbose.clone(),
+            inspect_guard: verbose,
+        };
+        let now = clock::now();
+        let overview = Overview::of(&[&status], &ledger, &suggestions, now);
+        let mut text = text::of_replica(&status, &overview, self.verbose, now);
+        if self.verbose {
+            text = paragraphs([text, details::of_replica(&status, &ledger, now)]);
         }
+        Ok(self.judge(&overview, text, json))
     }
 
-    fn blame(&self, why: impl fmt::Display) -> String {
-        format!(
-            "{self}: {why}; give a running guard's admin port with --admin, or read a cluster's guard with --cluster"
-        )
-    }
-}
-
-impl fmt::Display for Admin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Port(url) => url.fmt(f),
-            #[cfg(unix)]
-            Self::Socket(path) => path.display().fmt(f),
+    fn judge(&self, overview: &Overview, text: String, mut json: Value) -> Checked {
+        if let (Value::Object(keys), Value::Object(answers)) = (&mut json, json!(overview)) {
+            keys.extend(answers);
+        }
+        let worst = overview.worst();
+        Checked {
+            passes: self.fail_on.passes(worst),
+            worst,
+            summary: text::summary(overview),
+            text,
+            json,
         }
     }
 }

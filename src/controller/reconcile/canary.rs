@@ -25,7 +25,7 @@ pub struct CanaryPlan {
     pub signing: Option<Signing>,
 }
 
-const NAME_TAKEN: &str = "the canary's name is taken by someone else, or by a newer release; choose another cluster.name";
+const NAME_TAKEN: &str = "the name of the guard's own webhook configuration is taken by someone else, or by a newer release; choose another cluster.name";
 
 /// `claim` is what its annotation should say.
 pub fn plan(

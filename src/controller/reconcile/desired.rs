@@ -272,9 +272,9 @@ impl Case<'_> {
         let is_resting = matches!(stage, Stage::Resting | Stage::Overriding);
         let tried = self.inputs.published.refusals.get(key);
         Some(match &self.inputs.published.reach.last {
-            _ if is_resting && let Some(Some(why)) = tried => State::Refused.because(format!("in an outage the guard could not engage, as a dry run shows: {why}")),
-            _ if is_resting && tried.is_none() && readiness::is_policed(self.inputs) => State::Pending.because("the guard is trying whether admission policies let it engage"),
-            _ if facts.is_contested || is_fighting => State::Contested.because("its owner keeps removing the condition"),
+            _ if is_resting && let Some(Some(why)) = tried => State::Refused.because(format!("in an outage the guard could not engage (let critical requests past it), as a dry run shows: {why}")),
+            _ if is_resting && tried.is_none() && readiness::is_policed(self.inputs) => State::Pending.because("the guard is trying whether admission policies would allow its writes in an outage"),
+            _ if facts.is_contested || is_fighting => State::Contested.because("its owner keeps removing the guard's match condition"),
             Some(Err(why)) if facts.is_permanent() && stage != Stage::Split => {
                 State::NeverReached.because(format!("it is not split, since {why}"))
             }
@@ -282,7 +282,7 @@ impl Case<'_> {
                 State::Partial.because("it and another webhook would keep each other from starting")
             }
             _ if need.is_some() && !has_lifeline => {
-                State::Partial.because("its lifeline is turned off, so it would keep the guard's own pods from a cold start")
+                State::Partial.because("`lifeline` is off for it, so after the loss of every pod it would keep the guard's own from starting")
             }
             _ if facts.is_copied && let Some(why) = need.and_then(|need| need.without_pods()) => State::Partial.because(why),
             _ if !stage.is_engaged() && stage != Stage::Split && let Some(why) = facts.unknown() => State::Pending.because(why),

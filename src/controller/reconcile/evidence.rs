@@ -201,7 +201,7 @@ fn suspicion(
 }
 
 fn undecided(witness: WitnessState<'_>, why: &str) -> Health {
-    let cause = witness.obscured.unwrap_or("the witness has not answered yet");
+    let cause = witness.obscured.unwrap_or("the test call through the apiserver has not ended yet");
     Health::Unknown(format!(
         "the guard cannot call it ({why}), and does not know whether the apiserver can: {cause}"
     ))

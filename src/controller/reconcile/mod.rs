@@ -237,7 +237,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     status.problems.extend(agreement.is_superseded.then(|| SUPERSEDED.into()));
     status
         .problems
-        .extend(write_error.map(|error| format!("the canary cannot be written: {error}")));
+        .extend(write_error.map(|error| format!("the guard cannot write the webhook configuration in which its replicas share their state: {error}")));
     status.problems.extend(surveyed.cycles.iter().map(ToString::to_string));
     status.reachable = address.as_ref().map(|_| canary.is_reachable);
     let is_looking_up = routing.holds.values().any(|hold| hold.state == State::Pending);

@@ -1,6 +1,7 @@
 //! Whether an engagement would work: the writes to try beforehand, and the conditions that a policy must hold.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 
@@ -8,7 +9,7 @@ use super::Inputs;
 use super::desired::Decided;
 use super::reverts::Reverts;
 use crate::controller::holder::Hold;
-use crate::controller::rehearser::{Refusals, Rehearsal, Rehearsals};
+use crate::controller::rehearser::{Rehearsal, Rehearsals};
 use crate::model::stage::Stage;
 use crate::model::standby::{Shared, is_released};
 use crate::model::{Key, annotations};
@@ -17,10 +18,13 @@ use crate::text::digest;
 
 #[derive(Default)]
 pub struct ReadinessMemory {
-    /// This replica's results that the canary has held. Replicas try at different times, so each tells a result once.
-    told: Refusals,
+    /// This replica's results that the canary has held, and when it last did.
+    told: BTreeMap<Key, (Option<String>, Instant)>,
     lapses: u64,
 }
+
+/// Replicas try at different times, so one whose result was overwritten waits this long to tell it again.
+const RETELL: Duration = Duration::from_secs(10);
 
 /// Whether some admission policy is asked about writes of webhook configurations.
 pub fn is_policed(inputs: &Inputs<'_>) -> bool {
@@ -76,8 +80,12 @@ impl ReadinessMemory {
         for (key, result) in &inputs.published.refusals {
             let name = key.to_string();
             if refused.get(&name) == result.as_ref() {
-                self.told.insert(key.clone(), result.clone());
-            } else if self.told.get(key) != Some(result) {
+                self.told.insert(key.clone(), (result.clone(), inputs.now));
+            } else if self
+                .told
+                .get(key)
+                .is_none_or(|(told, at)| told != result || inputs.now >= *at + RETELL)
+            {
                 refused.remove(&name);
                 refused.extend(result.clone().map(|why| (name, why)));
             }

@@ -48,7 +48,7 @@ pub fn protection(
         it.warnings.extend(allowed.map(|rule| &rule.name).unique().map(warning));
         if it.state == State::Refused && is_conditioned && record.is_none() {
             it.warnings.push(format!(
-                "it has the condition and no twin, so critical requests can skip it even while it is healthy; list it under `protect`, or run `webhook-guard release {}`",
+                "it has the guard's match condition and no fail-open copy, so critical requests can skip it even while it is healthy; list it under `protect`, or run `webhook-guard release {}`",
                 shell_word(&key.name)
             ));
         }
@@ -59,6 +59,11 @@ pub fn protection(
         it.lifeline =
             cluster.get(&key).and_then(|live| has_lifeline(inputs, live, record.as_ref(), survey));
         it.mode = choice.map(|choice| choice.mode);
+        it.harmless = inputs.published.surveyed.of.configurations.contains_key(&key)
+            && !survey.risky.contains(&key);
+        let entries = cluster.get(&key).into_iter().flat_map(|live| &live.entries);
+        let fail_open = entries.filter(|entry| entry.failure_policy.as_deref() == Some("Ignore"));
+        it.fail_open = fail_open.map(|entry| entry.name.clone()).collect();
         it.engaged =
             is_conditioned && record.is_some_and(|record| record.position.stage.is_engaged());
         it.fallbacks = own.clone().map(|fallback| fallback.reason).collect();
@@ -143,10 +148,10 @@ fn explanation(Fallback { reason, detail, configuration, .. }: &Fallback) -> Str
             shell_word(configuration)
         ),
         FallbackReason::CannotCall => format!(
-            "the apiserver can call the webhook and the guard cannot ({detail}), so its twin calls it directly, and bypasses are not listed one by one; give the guard that path or credential"
+            "the apiserver can call the webhook and the guard cannot ({detail}), so bypasses are not listed one by one; give the guard that path or credential"
         ),
         FallbackReason::ConditionCopied => format!(
-            "{detail} copies the condition, which switches it off for the same requests. So the guard engages only on proof, and only for the lifeline"
+            "{detail} copies the guard's match condition, which switches it off for the same requests. So the guard steps in only after a test call has failed, and only for what a cold start needs"
         ),
     }
 }

@@ -265,13 +265,17 @@ fn obstacle(
         memory.refused.remove(&key.phase);
     }
     match stored {
-        _ if config.cluster.advertise.is_none() => {
-            Some("a guard without cluster.advertise writes nothing, so it has no witness".into())
-        }
+        _ if config.cluster.advertise.is_none() => Some(
+            "a guard without cluster.advertise writes nothing, so it has no witness (a test entry)"
+                .into(),
+        ),
         Some(Err(Unreadable::Foreign | Unreadable::Newer)) => {
             Some(format!("{key} is someone else's, or a newer release's"))
         }
-        _ => memory.refused.get(&key.phase).map(|(why, _)| format!("it has no witness: {why}")),
+        _ => memory
+            .refused
+            .get(&key.phase)
+            .map(|(why, _)| format!("it has no witness (a test entry): {why}")),
     }
 }
 

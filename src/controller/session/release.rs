@@ -109,7 +109,10 @@ impl Session {
     /// The witnesses, then the canaries.
     pub async fn delete_canaries(&mut self, guard: Option<&str>) -> Result<Vec<Write>, Error> {
         let mut made = Vec::new();
-        for (role, summary) in [(WITNESS, "the witnesses"), (CANARY, "the canary")] {
+        for (role, summary) in [
+            (WITNESS, "the witnesses, for test calls to webhooks"),
+            (CANARY, "the canary, for test calls to the guard"),
+        ] {
             let delete = |live: &Configuration| {
                 let is_it = annotations::role(live) == Some(role) && is_of(guard, live);
                 is_it.then(|| Write { action: Action::Delete, object: live.clone(), summary })

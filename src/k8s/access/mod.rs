@@ -29,7 +29,7 @@ pub struct Access {
     /// The kubeconfig to use [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// The kubeconfig context to use. `doctor` and `drill` take several
+    /// The kubeconfig context to use. `doctor`, `drill`, `status` and `report` take several
     #[arg(long = "context", value_name = "NAME")]
     pub contexts: Vec<String>,
     /// Impersonate this user

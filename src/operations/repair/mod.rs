@@ -129,7 +129,9 @@ impl Repair {
             }
         }
         witnesses.remove().await.map_err(|error| {
-            Error::Failed(format!("a witness is left, which `release --all` removes: {error}"))
+            Error::Failed(format!(
+                "a test configuration is left, which `release --all` removes: {error}"
+            ))
         })?;
         if originals.is_empty() && served.is_empty() {
             failures.push("no endpoint showed a certificate".into());

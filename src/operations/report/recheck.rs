@@ -228,7 +228,7 @@ fn webhook<'a>(
     } else if is_twinned
         && (path == Path::Nowhere || path == Path::Guard && !guards.iter().any(is_reached))
     {
-        Err("critical requests skip its webhook now, since no guard serves the twin")
+        Err("critical requests skip its webhook now, since no guard serves its fail-open copy")
     } else if fails_open && !guards.iter().any(sees_it_up) {
         Err("its webhook fails open, and no guard sees it up")
     } else {

@@ -40,7 +40,7 @@ impl Rescue<'_> {
             |key: &&_| self.session.record(key).is_some_and(|it| it.made_by == Maker::Render);
         match self.keys()?.iter().find(is_rendered) {
             Some(key) if !self.flags.allowances.is_empty() => Err(Error::Input(format!(
-                "the twin of {key} comes from `render`, so its rules belong to Git; add the rule to a config, and render it again"
+                "the fail-open copy of {key} comes from `render`, so its rules belong to Git; add the rule to a config, and render it again"
             ))),
             _ => Ok(()),
         }

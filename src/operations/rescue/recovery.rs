@@ -39,7 +39,9 @@ impl Rescue<'_> {
             () = stop => Ok(true),
         };
         witnesses.remove().await.map_err(|error| {
-            Error::Failed(format!("a witness is left, which `release --all` removes: {error}"))
+            Error::Failed(format!(
+                "a test configuration is left, which `release --all` removes: {error}"
+            ))
         })?;
         outcome
     }

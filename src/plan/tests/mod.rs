@@ -267,7 +267,7 @@ fn timeouts_share_a_budget_for_each_resource() {
     let (_, after, step) = settle(&mixed, &spec("n", 1, Mode::Split));
     let timeouts = |name| after[&key(name)].entries.iter().map(Entry::timeout).collect::<Vec<_>>();
     assert_eq!(
-        (timeouts("a--guard"), timeouts("pods--guard"), step.warnings.len()),
+        (timeouts("a--guard"), timeouts("pods--guard"), step.waits.len()),
         (vec![5, 1, 2], vec![5], 3)
     );
 

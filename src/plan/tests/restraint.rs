@@ -10,7 +10,7 @@ fn held(intent: Intent) -> Intent {
 #[test]
 fn a_replica_on_hold_starts_nothing_and_changes_no_rules() {
     let held = held(spec("new", 2, Mode::Inline));
-    expect(&bare(), &held, &[], State::Pending, "no twin exists yet");
+    expect(&bare(), &held, &[], State::Pending, "no fail-open copy exists yet");
     expect(&protected(), &held, &[], State::Protected, "split");
 }
 

@@ -23,7 +23,7 @@ fn it_is_pending_until_the_last_write_is_made() {
 #[test]
 fn the_reason_says_where_requests_go() {
     let unserved = amend(split(), |spec| spec.settings.address = None);
-    expect(&bare(), &unserved, WAY_IN, State::Protected, "no guard serves the twin");
+    expect(&bare(), &unserved, WAY_IN, State::Protected, "no guard serves its fail-open copy");
     let inline = spec("n", 1, Mode::Inline);
     let inlined = settle(&bare(), &inline).1;
     expect(&inlined, &inline, &[], State::Protected, "inline: every request");
@@ -142,7 +142,10 @@ fn the_skip_annotation_keeps_guards_away_until_a_rescue() {
 fn a_release_warns_only_of_a_condition_that_it_must_leave() {
     let warnings = |cluster| settle(&cluster, &Intent::Release(Skip::Leave)).2.warnings;
     assert!(warnings(protected()).is_empty());
-    assert!(warnings(ship(&bare(), "!(theirs)"))[0].contains("its owner ships the condition"));
+    assert!(
+        warnings(ship(&bare(), "!(theirs)"))[0]
+            .contains("its owner ships the guard's match condition")
+    );
 }
 
 #[test]

@@ -301,7 +301,7 @@ fn an_owner_that_fights_makes_it_contested_and_render_is_the_cure() {
     );
     assert_has(
         &cluster.run("admin", &["release", "--all"]).success().stdout,
-        &["ships the condition"],
+        &["ships the guard's match condition"],
     );
     assert!(cluster.configuration(MUTATING, "hook--guard").is_some());
 }

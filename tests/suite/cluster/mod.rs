@@ -25,7 +25,7 @@ mod replicas;
 mod rescue;
 mod rescue_allow;
 mod rescue_checks;
-mod rings;
+pub mod rings;
 mod rotation;
 mod split;
 mod standby;

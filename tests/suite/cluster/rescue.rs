@@ -181,7 +181,7 @@ fn what_render_prints_applies_and_a_guard_serves_it_without_fighting_git() {
     assert_eq!(cluster.run("admin", &["render", "hook"]).success().stdout, rendered);
     assert_has(
         &cluster.run("admin", &["release", "hook"]).success().stdout,
-        &["ships the condition"],
+        &["ships the guard's match condition"],
     );
     assert!(cluster.try_pod("kube-system", "cni").is_ok());
 }

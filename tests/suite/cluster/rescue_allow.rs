@@ -65,7 +65,7 @@ fn a_guard_keeps_an_allowance_until_the_webhook_recovers_and_the_record_says_who
     assert!(!cluster.try_pod("default", "p").is_ok());
     assert_has(&flowed(&guard.status_text()), &["also lets through namespace=shop"]);
     assert_has(
-        &flowed(&cluster.run("admin", &["report"]).success().stdout),
+        &flowed(&cluster.run("admin", &["report", "--all"]).success().stdout),
         &["Asked for by admin: rescue --allow namespace=shop"],
     );
 

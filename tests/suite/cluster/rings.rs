@@ -8,7 +8,7 @@ use crate::support::guard::{Guard, Setup};
 use crate::support::wait_until;
 
 /// Each is dead, and gates the next one's namespace and the tenant's.
-fn ring(length: usize, kinds: [&str; 2]) -> (Cluster, Vec<String>) {
+pub fn ring(length: usize, kinds: [&str; 2]) -> (Cluster, Vec<String>) {
     let (cluster, names) =
         (Cluster::start(), Vec::from_iter((0..length).map(|at| format!("ring-{at}"))));
     for (at, name) in names.iter().enumerate() {

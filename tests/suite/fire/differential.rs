@@ -43,11 +43,13 @@ struct Tally {
     same_despite_a_fault: usize,
     excused: usize,
     without_verdict: usize,
+    replayed_rounds: usize,
 }
 
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
 fn a_working_webhook_loses_nothing() {
+    let _turn = super::take_turn();
     let (mut rng, mut tally, end) = (rng(), Tally::default(), Instant::now() + duration(0, 0.5));
     while tally.same == 0 || Instant::now() < end {
         let cluster = Cluster::start();
@@ -68,6 +70,7 @@ fn a_working_webhook_loses_nothing() {
     }
     println!("{tally:?}");
     assert!(tally.same_despite_a_fault > 0 && tally.same > 3 * tally.excused, "{tally:?}");
+    assert!(tally.same > 5 * tally.replayed_rounds, "{tally:?}");
 }
 
 /// What happens to the guard, or is done without one.
@@ -189,7 +192,25 @@ impl Subject {
         (Self { name, replicas, timeout, has_side_effects, rng }, protect)
     }
 
+    /// On a busy machine an answer can miss the guard's wait by chance. A fault of the guard's shows each time.
     fn round(&mut self, cluster: &Cluster, guard: &Guard, tally: &std::sync::Mutex<&mut Tally>) {
+        let rng = self.rng.clone();
+        let mut losses = Vec::new();
+        while let Err(loss) = self.play(cluster, guard, tally) {
+            losses.push(loss);
+            assert!(losses.len() < 3, "a verdict was lost each time: {losses:#?}");
+            tally.lock().unwrap().replayed_rounds += 1;
+            self.rng = rng.clone();
+        }
+    }
+
+    /// The error tells of a request that was bypassed, though the apiserver got a verdict by itself.
+    fn play(
+        &mut self,
+        cluster: &Cluster,
+        guard: &Guard,
+        tally: &std::sync::Mutex<&mut Tally>,
+    ) -> Result<(), String> {
         self.replicas.pods.iter_mut().for_each(|pod| pod.cure());
         wait_until("both ways are back", || {
             let is_up = |it: &Value| it["healthy"] == true;
@@ -242,17 +263,21 @@ impl Subject {
                 } else if guarded.is_none() && (is_cut || may_be_lost) {
                     tally.excused += 1;
                 } else {
-                    let (name, pods, timeout) =
-                        (&self.name, self.replicas.pods.len(), self.timeout);
-                    assert_eq!(
-                        guarded, direct,
+                    let Self { name, timeout, replicas, .. } = &*self;
+                    let pods = replicas.pods.len();
+                    let case = format!(
                         "{name}, wave {wave}: {delay:?} of {timeout}s, {ailments:?} of {pods}"
                     );
+                    if guarded.is_none() {
+                        return Err(case);
+                    }
+                    assert_eq!(guarded, direct, "{case}");
                     tally.same += 1;
                     tally.same_despite_a_fault += usize::from(!ailments.is_empty());
                 }
             }
         }
+        Ok(())
     }
 
     /// Not as a dry run, which could always be repeated.

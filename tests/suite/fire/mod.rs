@@ -3,7 +3,6 @@
 mod chaos;
 mod differential;
 mod gate;
-mod heartbeats;
 mod standby;
 mod starved;
 mod tenant;

@@ -31,7 +31,7 @@ fn probes_judge_the_webhooks_chain_with_no_traffic() {
 
     webhook.inject(Fault::WrongName);
     wait_until("it is not", || of_backend("certificate_trusted") == Some(0.0));
-    assert_has(&guard.status_text(), &["wrong-name", "other.example", "Cure: Reissue"]);
+    assert_has(&guard.status_text(), &["wrong-name", "other.example", "Reissue"]);
 
     webhook.ca = Ca::new("renewed");
     webhook.cure();

@@ -1,7 +1,7 @@
 //! `demo`, `explain`, and what every command has in common.
 
 use crate::support::guard::{self, run, run_with_input};
-use crate::support::{Folder, Process, assert_has, review, wait_for};
+use crate::support::{Folder, Process, assert_has, flowed, review, wait_for};
 
 #[test]
 fn the_demo_shows_the_incident_and_its_cure() {
@@ -21,7 +21,32 @@ fn the_demo_shows_the_incident_and_its_cure() {
         [(0, false); 4]
     );
     assert_eq!([cells("broken", "CNI"), cells("broken", "tenant")], [(1, true), (2, false)]);
-    assert_has(&output, &["different key", "Cure:"]);
+    assert_has(
+        &flowed(&output),
+        &["different key. Next", "doctor", "rescue --broken", "repair NAME"],
+    );
+    assert!(
+        output.lines().count() <= 24 && output.lines().all(|line| line.len() <= 120),
+        "{output}"
+    );
+}
+
+#[test]
+#[ignore = "needs `script` from util-linux: run `make test`"]
+fn a_terminal_gets_colour_unless_no_color_is_set_and_a_pipe_gets_none() {
+    let webhook = crate::support::webhook::Webhook::start();
+    let guard = guard::Setup::before(&webhook).start();
+    let line = format!("{} status --admin http://{}", guard::BINARY, guard.admin.address);
+    let on_a_terminal = |no_color: &str| {
+        let mut script = std::process::Command::new("script");
+        script.args(["--quiet", "--command", &line, "/dev/null"]).env_remove("CLICOLOR");
+        guard::Output::of(script.env("TERM", "xterm").env("NO_COLOR", no_color)).success().stdout
+    };
+    let printed = [on_a_terminal(""), on_a_terminal("1"), guard.status_text()];
+    assert_eq!(printed.each_ref().map(|text| text.contains("\x1b[32m√")), [true, false, false]);
+    assert!(
+        printed[1..].iter().all(|text| text.contains("√ Blocked now") && !text.contains('\x1b'))
+    );
 }
 
 #[test]

@@ -128,7 +128,10 @@ impl Stored {
         assert_each_is_served(&cluster, &guard);
 
         let said = cluster.run("admin", &["release", "--all"]).success().stdout;
-        assert_has(&said, &["deleted secret/webhook-guard-ca", "ships the condition"]);
+        assert_has(
+            &said,
+            &["deleted secret/webhook-guard-ca", "ships the guard's match condition"],
+        );
         for (kind, name) in &ORIGINALS[..3] {
             let original = cluster.configuration(kind, name).unwrap();
             let entry = &original["webhooks"][0];

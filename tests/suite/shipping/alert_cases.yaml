@@ -68,18 +68,18 @@ tests:
   - name: one bypass or override warns for ten minutes; other outcomes do not
     interval: 1m
     input_series:
-      - {series: 'webhook_guard_requests_total{route="a",outcome="bypassed"}', values: 0x4 1x20}
-      - {series: 'webhook_guard_requests_total{route="b",outcome="overridden"}', values: 0x4 1x20}
-      - {series: 'webhook_guard_requests_total{route="a",outcome="failed"}', values: 0+5x25}
-      - {series: 'webhook_guard_requests_total{route="restarted",outcome="bypassed"}', values: 7x4 0x20}
+      - {series: 'webhook_guard_requests_total{cluster="a",outcome="bypassed"}', values: 0x4 1x20}
+      - {series: 'webhook_guard_requests_total{cluster="b",outcome="overridden"}', values: 0x4 1x20}
+      - {series: 'webhook_guard_requests_total{cluster="c",outcome="failed"}', values: 0+5x25}
+      - {series: 'webhook_guard_requests_total{cluster="restarted",outcome="bypassed"}', values: 7x4 0x20}
     promql_expr_test:
       - expr: &Bypassing sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardBypassing",alertstate="firing"})
         eval_time: 4m
       - expr: *Bypassing
         eval_time: 6m
         exp_samples:
-          - {labels: '{outcome="bypassed",route="a",severity="warning"}', value: 1}
-          - {labels: '{outcome="overridden",route="b",severity="warning"}', value: 1}
+          - {labels: '{cluster="a",severity="warning"}', value: 1}
+          - {labels: '{cluster="b",severity="warning"}', value: 1}
       - {expr: *Bypassing, eval_time: 20m}
 
   - name: a denied recheck warns for an hour; an allowed one does not
@@ -128,6 +128,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'webhook_guard_build_info{job="g",instance="1"}', values: 1x2 stale}
+      - {series: 'webhook_guard_build_info{job="g",instance="2"}', values: 1x22}
       - {series: 'up{job="g",instance="1"}', values: 1x2 0x15 1x5}
       - {series: 'up{job="other",instance="1"}', values: 1x2 0x20}
     promql_expr_test:
@@ -155,40 +156,21 @@ tests:
   - name: a twin that fails open warns from its first failure; the canary, other webhooks and old counts do not
     interval: 1m
     input_series:
-      - {series: 'up{job="api",instance="1"}', values: 1x50}
-      - {series: 'apiserver_admission_webhook_fail_open_count{job="api",instance="1",name="webhook-guard.first.example.com"}', values: _x20 1x30}
-      - {series: 'apiserver_admission_webhook_fail_open_count{job="api",instance="1",name="webhook-guard-leases.again.example.com"}', values: 3x19 4x30}
-      - {series: 'apiserver_admission_webhook_fail_open_count{job="api",instance="1",name="webhook-guard-nodes.again.example.com"}', values: 3x19 4x30}
-      - {series: 'apiserver_admission_webhook_fail_open_count{job="api",instance="1",name="webhook-guard.old.example.com"}', values: 9x50}
-      - {series: 'apiserver_admission_webhook_fail_open_count{job="api",instance="1",name="canary.webhook-guard.webhook-guard"}', values: 0+1x50}
-      - {series: 'apiserver_admission_webhook_fail_open_count{job="api",instance="1",name="vendor.example.com"}', values: 0+1x50}
+      - {series: 'up{cluster="first",job="api"}', values: 1x50}
+      - {series: 'up{cluster="quiet",job="api"}', values: 1x50}
+      - {series: 'apiserver_admission_webhook_fail_open_count{cluster="first",job="api",name="webhook-guard.a.example.com"}', values: _x20 1x30}
+      - {series: 'apiserver_admission_webhook_fail_open_count{cluster="again",job="api",name="webhook-guard-leases.a.example.com"}', values: 3x19 4x30}
+      - {series: 'apiserver_admission_webhook_fail_open_count{cluster="quiet",job="api",name="webhook-guard.old.example.com"}', values: 9x50}
+      - {series: 'apiserver_admission_webhook_fail_open_count{cluster="quiet",job="api",name="canary.webhook-guard.webhook-guard"}', values: 0+1x50}
+      - {series: 'apiserver_admission_webhook_fail_open_count{cluster="quiet",job="api",name="vendor.example.com"}', values: 0+1x50}
     promql_expr_test:
-      - expr: &FailingOpen sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardFailingOpen",alertstate="firing"})
-        eval_time: 5m
-      - {expr: *FailingOpen, eval_time: 15m}
-      - expr: *FailingOpen
+      - {expr: *Bypassing, eval_time: 15m}
+      - expr: *Bypassing
         eval_time: 22m
         exp_samples:
-          - {labels: '{name="webhook-guard.first.example.com",severity="warning"}', value: 1}
-          - {labels: '{name="webhook-guard-leases.again.example.com",severity="warning"}', value: 1}
-          - {labels: '{name="webhook-guard-nodes.again.example.com",severity="warning"}', value: 1}
-      - {expr: *FailingOpen, eval_time: 35m}
-
-  - name: one endpoint that stays down warns; a whole webhook has its own alert
-    interval: 1m
-    input_series:
-      - {series: 'webhook_guard_backend_healthy{route="a"}', values: 1x15}
-      - {series: 'webhook_guard_endpoint_healthy{route="a",address="bad",webhook_pod="a-0",endpoint="metrics",pod="guard-0"}', values: 0x15}
-      - {series: 'webhook_guard_endpoint_healthy{route="a",address="good",webhook_pod="a-1",endpoint="metrics",pod="guard-0"}', values: 1x15}
-      - {series: 'webhook_guard_backend_healthy{route="dead"}', values: 0x15}
-      - {series: 'webhook_guard_endpoint_healthy{route="dead",address="only"}', values: 0x15}
-    promql_expr_test:
-      - expr: &EndpointDown sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardEndpointDown",alertstate="firing"})
-        eval_time: 5m
-      - expr: *EndpointDown
-        eval_time: 11m
-        exp_samples:
-          - {labels: '{address="bad",route="a",severity="warning"}', value: 1}
+          - {labels: '{cluster="first",severity="warning"}', value: 1}
+          - {labels: '{cluster="again",severity="warning"}', value: 1}
+      - {expr: *Bypassing, eval_time: 35m}
 
   - name: one refusal for capacity warns for ten minutes
     interval: 1m
@@ -204,7 +186,7 @@ tests:
           - {labels: '{lane="core",route="a",severity="warning"}', value: 1}
       - {expr: *Shedding, eval_time: 20m}
 
-  - name: every unprotected state warns, even as one follows another
+  - name: every unprotected state warns, even as one follows another, and a contest through its pauses
     interval: 1m
     input_series:
       - {series: 'webhook_guard_protected{configuration="a",state="pending"}', values: 1x4 stale}
@@ -214,7 +196,9 @@ tests:
       - {series: 'webhook_guard_protected{configuration="released",state="released"}', values: 1x15}
       - {series: 'webhook_guard_protected{configuration="protected",state="protected"}', values: 1x15}
       - {series: 'webhook_guard_protected{configuration="observed",state="observed"}', values: 1x15}
-      - {series: 'webhook_guard_protected{configuration="contested",state="contested"}', values: 1x15}
+      - {series: 'webhook_guard_protected{configuration="contested",state="contested"}', values: 1 stale}
+      - {series: 'webhook_guard_protected{configuration="partial",state="partial"}', values: 1x15}
+      - {series: 'webhook_guard_cycle{configuration="ring"}', values: 1x15}
     promql_expr_test:
       - expr: &ProtectionMissing sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardProtectionMissing",alertstate="firing"})
         eval_time: 9m
@@ -222,23 +206,12 @@ tests:
         eval_time: 11m
         exp_samples:
           - {labels: '{configuration="a",severity="warning"}', value: 1}
+          - {labels: '{configuration="contested",severity="warning"}', value: 1}
+          - {labels: '{configuration="partial",severity="warning"}', value: 1}
+          - {labels: '{configuration="ring",severity="warning"}', value: 1}
           - {labels: '{configuration="missing",severity="warning"}', value: 1}
           - {labels: '{configuration="refused",severity="warning"}', value: 1}
           - {labels: '{configuration="released",severity="warning"}', value: 1}
-
-  - name: a contest warns through the pauses between its rounds
-    interval: 1m
-    input_series:
-      - {series: 'webhook_guard_protected{configuration="a",state="contested"}', values: _x3 1 stale}
-      - {series: 'webhook_guard_protected{configuration="b",state="protected"}', values: 1x25}
-    promql_expr_test:
-      - expr: &ProtectionContested sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardProtectionContested",alertstate="firing"})
-        eval_time: 2m
-      - expr: *ProtectionContested
-        eval_time: 12m
-        exp_samples:
-          - {labels: '{configuration="a",severity="warning"}', value: 1}
-      - {expr: *ProtectionContested, eval_time: 22m}
 
   - name: a config that stays bad warns; one caught halfway through an update does not
     interval: 1m
@@ -267,73 +240,33 @@ tests:
           - {labels: '{code="c1",kind="APIService",name="a",severity="warning"}', value: 1}
       - {expr: *DoctorError, eval_time: 75m}
 
-  - name: doctor's warnings only inform, after an hour
-    interval: 1m
-    input_series:
-      - {series: 'webhook_guard_findings{code="c1",severity="error",kind="APIService",name="a"}', values: 1x70 stale}
-      - {series: 'webhook_guard_findings{code="c2",severity="warning",kind="APIService",name="b"}', values: 1x70 stale}
-    promql_expr_test:
-      - expr: &DoctorWarning sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardDoctorWarning",alertstate="firing"})
-        eval_time: 30m
-      - expr: *DoctorWarning
-        eval_time: 65m
-        exp_samples:
-          - {labels: '{code="c2",kind="APIService",name="b",severity="info"}', value: 1}
-      - {expr: *DoctorWarning, eval_time: 75m}
-
-  - name: the page says which side is wrong, and the cure
-    interval: 1m
-    input_series:
-      - {series: 'webhook_guard_certificate_trusted{route="gmsa",side="backend"}', values: 0x5}
-    alert_rule_test:
-      - alertname: WebhookGuardCertificateMismatch
-        eval_time: 2m
-        exp_alerts:
-          - exp_labels: {route: gmsa, side: backend, severity: critical}
-            exp_annotations:
-              summary: The backend certificate of gmsa is not trusted.
-              description: >-
-                The webhook serves a certificate that its caller's caBundle rejects. Put the CA that
-                signed it in the caBundle, or restart the pod if it still serves an old one.
-                `webhook-guard status` names the cause and the cure.
-
   - name: the apiserver's view alerts where the guard's own does not, and excuses what only the guard cannot call
     interval: 1m
     input_series:
-      - {series: 'webhook_guard_apiserver_view{route="firewalled",state="unreachable"}', values: 1x5}
-      - {series: 'webhook_guard_apiserver_view{route="hangs",state="failing"}', values: 1x5}
-      - {series: 'webhook_guard_backend_healthy{route="hangs"}', values: 1x5}
-      - {series: 'webhook_guard_apiserver_view{route="dead",state="unreachable"}', values: 1x5}
-      - {series: 'webhook_guard_backend_healthy{route="dead"}', values: 0x5}
-      - {series: 'webhook_guard_apiserver_view{route="private",state="alone"}', values: 1x5}
-      - {series: 'webhook_guard_backend_healthy{route="private"}', values: 0x5}
+      - {series: 'webhook_guard_apiserver_view{route="firewalled",state="unreachable"}', values: 1x9}
+      - {series: 'webhook_guard_apiserver_view{route="hangs",state="failing"}', values: 1x9}
+      - {series: 'webhook_guard_backend_healthy{route="hangs"}', values: 1x9}
+      - {series: 'webhook_guard_apiserver_view{route="dead",state="unreachable"}', values: 1x9}
+      - {series: 'webhook_guard_backend_healthy{route="dead"}', values: 0x9}
+      - {series: 'webhook_guard_endpoint_healthy{route="dead",address="only"}', values: 0x9}
+      - {series: 'webhook_guard_apiserver_view{route="private",state="alone"}', values: 1x9}
+      - {series: 'webhook_guard_backend_healthy{route="private"}', values: 0x9}
+      - {series: 'webhook_guard_backend_healthy{route="one-pod"}', values: 1x9}
+      - {series: 'webhook_guard_endpoint_healthy{route="one-pod",address="bad"}', values: 0x9}
+      - {series: 'webhook_guard_endpoint_healthy{route="one-pod",address="good"}', values: 1x9}
     promql_expr_test:
-      - expr: &CannotCall sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardApiserverCannotCall",alertstate="firing"})
-        eval_time: 1m
-      - {expr: *CannotCall, eval_time: 3m, exp_samples: [{labels: '{route="firewalled",severity="critical"}', value: 1}]}
       - expr: &CallsFailing sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardCallsFailing",alertstate="firing"})
-        eval_time: 1m
-      - {expr: *CallsFailing, eval_time: 3m, exp_samples: [{labels: '{route="hangs",severity="warning"}', value: 1}]}
-      - {expr: *WebhookDown, eval_time: 3m, exp_samples: [{labels: '{route="dead",severity="critical"}', value: 1}]}
-
-  - name: a long engagement and a lasting fallback are told; a blip is not
-    interval: 1m
-    input_series:
-      - {series: 'webhook_guard_engaged{configuration="long"}', values: 1x20}
-      - {series: 'webhook_guard_engaged{configuration="blip"}', values: 1x3 0x17}
-      - {series: 'webhook_guard_fallback{configuration="a",reason="cannot-call"}', values: 1x20}
-      - {series: 'webhook_guard_fallback{configuration="b",reason="contested"}', values: 1x20}
-      - {series: 'webhook_guard_cycle{configuration="a"}', values: 1x20}
-    promql_expr_test:
-      - expr: &Cycle sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardCycle",alertstate="firing"})
-        eval_time: 10m
-      - {expr: *Cycle, eval_time: 16m, exp_samples: [{labels: '{configuration="a",severity="warning"}', value: 1}]}
-      - expr: &Engaged sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardEngaged",alertstate="firing"})
         eval_time: 3m
-      - {expr: *Engaged, eval_time: 6m, exp_samples: [{labels: '{configuration="long",severity="warning"}', value: 1}]}
-      - expr: &Fallback sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardFallback",alertstate="firing"})
-        eval_time: 10m
-      - {expr: *Fallback, eval_time: 16m, exp_samples: [{labels: '{configuration="a",reason="cannot-call",severity="info"}', value: 1}]}
+      - expr: *CallsFailing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{route="hangs",severity="warning"}', value: 1}
+          - {labels: '{route="one-pod",severity="warning"}', value: 1}
+      - expr: *WebhookDown
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{route="dead",severity="critical"}', value: 1}
+          - {labels: '{route="firewalled",severity="critical"}', value: 1}
 
   - name: two dead webhooks with five routes page twice, and a certificate of the guard's own once
     interval: 1m
@@ -376,18 +309,6 @@ tests:
           - {labels: '{cluster="east",severity="critical"}', value: 1}
           - {labels: '{cluster="west",severity="critical"}', value: 1}
 
-  - name: calls that the apiserver keeps failing warn; a blip, a denial and a witness do not
-    interval: 1m
-    input_series:
-      - {series: 'apiserver_admission_webhook_rejection_count{name="dead.example.com",error_type="calling_webhook_error"}', values: 0+1x15}
-      - {series: 'apiserver_admission_webhook_rejection_count{name="blip.example.com",error_type="calling_webhook_error"}', values: 0 9x14}
-      - {series: 'apiserver_admission_webhook_rejection_count{name="strict.example.com",error_type="no_error"}', values: 0+1x15}
-      - {series: 'apiserver_admission_webhook_rejection_count{name="abc.witness.webhook-guard",error_type="calling_webhook_error"}', values: 0+1x15}
-    promql_expr_test:
-      - expr: &Refusing sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardApiserverRefusing",alertstate="firing"})
-        eval_time: 5m
-      - {expr: *Refusing, eval_time: 7m, exp_samples: [{labels: '{name="dead.example.com",severity="warning"}', value: 1}]}
-
   - name: lost rechecks and a record that stays unwritten warn, until they are mended
     interval: 1m
     input_series:
@@ -395,9 +316,24 @@ tests:
       - {series: 'webhook_guard_record_saved{job="a"}', values: 0x12 1x5}
       - {series: 'webhook_guard_record_saved{job="blip"}', values: 0x3 1x14}
     promql_expr_test:
-      - expr: &RechecksLost sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardRechecksLost",alertstate="firing"})
-        eval_time: 15m
-      - {expr: *RechecksLost, eval_time: 11m, exp_samples: [{labels: '{job="a",severity="warning"}', value: 1}]}
+      - {expr: *Bypassing, eval_time: 11m, exp_samples: [{labels: '{severity="warning"}', value: 1}]}
+      - {expr: *Bypassing, eval_time: 15m}
       - expr: &RecordNotSaved sum without (alertname, alertstate) (ALERTS{alertname="WebhookGuardRecordNotSaved",alertstate="firing"})
         eval_time: 15m
       - {expr: *RecordNotSaved, eval_time: 11m, exp_samples: [{labels: '{job="a",severity="warning"}', value: 1}]}
+
+  - name: the page for a wrong certificate names the webhook, and the command
+    interval: 1m
+    input_series:
+      - {series: 'webhook_guard_certificate_trusted{route="gmsa/validating/a.b.c",side="backend"}', values: 0x5}
+    alert_rule_test:
+      - alertname: WebhookGuardCertificateMismatch
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {route: gmsa/validating/a.b.c, side: backend, severity: critical}
+            exp_annotations:
+              summary: The apiserver does not trust the certificate of the webhook gmsa.
+              description: >-
+                Tenants' requests that need the webhook are refused. Put the CA that signed it in the caBundle,
+                or restart the pod if it still serves an old one. `webhook-guard repair gmsa` does whichever is
+                needed. `webhook-guard status --cluster` names the cause, and says whether critical requests get through.

@@ -13,35 +13,52 @@ use crate::support::replicas::Replicas;
 use crate::support::webhook::{Fault, Webhook};
 use crate::support::{assert_has, wait_until};
 
-const CASES: &str = "tests/suite/shipping/alert_cases.yaml";
+const CASES: [&str; 2] =
+    ["tests/suite/shipping/alert_cases.yaml", "tests/suite/shipping/blocked_cases.yaml"];
 
-fn alerts() -> Vec<Value> {
+fn rules() -> Vec<Value> {
     let file = read_yaml("charts/webhook-guard/files/alerts.yaml");
     file[0]["groups"][0]["rules"].as_array().unwrap().clone()
+}
+
+/// Time passes ten times as fast for each alert's wait, and each fault is as long as ever.
+pub fn hurried_prometheus(cluster: &Cluster, guards: &[&Guard]) -> Prometheus {
+    let mut rules = rules();
+    for rule in rules.iter_mut().filter(|rule| rule["for"].is_string()) {
+        let wait: jiff::SignedDuration = rule["for"].as_str().unwrap().parse().unwrap();
+        rule["for"] = json!(format!("{}s", wait.as_secs() / 10));
+    }
+    let rules = json!({"groups": [{"name": "faster", "rules": rules}]}).to_string();
+    Prometheus::with_rules(&jobs(cluster, guards), &cluster.folder.write("rules.json", rules))
 }
 
 #[test]
 #[ignore = "needs promtool: run `make test`"]
 fn each_alert_fires_and_stays_quiet_as_its_cases_say() {
-    assert_has(&run("promtool", &["test", "rules", &repository(CASES)]), &["SUCCESS"]);
+    for cases in CASES {
+        assert_has(&run("promtool", &["test", "rules", &repository(cases)]), &["SUCCESS"]);
+    }
 }
 
 #[test]
-fn each_alert_has_both_kinds_of_case_and_a_runbook_entry_with_commands() {
-    let cases = read_yaml(CASES).remove(0);
-    let tests = cases["tests"].as_array().unwrap().iter();
+fn each_alert_has_both_kinds_of_case_and_a_whole_entry_in_the_runbook() {
+    let cases = CASES.map(|path| read_yaml(path).remove(0));
+    let tests = cases.iter().flat_map(|file| file["tests"].as_array().unwrap());
     let checks: Vec<_> =
         tests.filter_map(|test| test["promql_expr_test"].as_array()).flatten().collect();
     let runbook = std::fs::read_to_string(repository("docs/runbook.md")).unwrap();
-    for alert in alerts() {
-        let name = alert["alert"].as_str().unwrap();
+    let rules = rules();
+    let names = Vec::from_iter(rules.iter().filter_map(|rule| rule["alert"].as_str()));
+    assert_eq!(runbook.matches("\n## WebhookGuard").count(), names.len());
+    for name in names {
         let its = checks
             .iter()
             .filter(|check| check["expr"].as_str().unwrap().contains(&format!("\"{name}\"")));
         let fires: BTreeSet<_> = its.map(|check| check["exp_samples"].is_array()).collect();
         assert_eq!(fires, [false, true].into(), "{name}");
         let entry = runbook.split("\n## ").find(|entry| entry.starts_with(&format!("{name}\n")));
-        assert!(entry.is_some_and(|entry| entry.contains("```sh")), "{name}");
+        let parts = ["### Meaning", "### Impact", "### Diagnosis", "### Mitigation", "```sh"];
+        assert_has(entry.expect(name), &parts);
     }
 }
 
@@ -72,12 +89,10 @@ fn every_dashboard_query_and_every_metric_of_an_alert_has_data_in_a_real_outage(
         });
     }
     assert_eq!(prometheus.query(r#"{__name__=~"webhook_guard_.+",exported_pod!=""} or {exported_endpoint!=""} or {__name__=~"webhook_guard_.+",exported_namespace!=""}"#), [] as [Value; 0]);
-    for alert in ["WebhookGuardBypassing", "WebhookGuardFailingOpen"] {
-        wait_until(&format!("{alert} fires"), || {
-            cluster.try_pod("kube-system", "critical");
-            !prometheus.firing(alert).is_empty()
-        });
-    }
+    wait_until("the bypasses are told", || {
+        cluster.try_pod("kube-system", "critical");
+        !prometheus.firing("WebhookGuardBypassing").is_empty()
+    });
 }
 
 #[test]
@@ -89,15 +104,7 @@ fn rollouts_rotations_and_restarts_of_the_apiserver_fire_no_alert() {
     cluster.configure(VALIDATING, "hook", &entries);
     let guards = cluster.default_install();
     guards[0].await_state("protected");
-    // Time passes ten times as fast for each rule's wait, and each fault is as long as ever.
-    let mut rules = alerts();
-    for rule in rules.iter_mut().filter(|rule| rule["for"].is_string()) {
-        let wait: jiff::SignedDuration = rule["for"].as_str().unwrap().parse().unwrap();
-        rule["for"] = json!(format!("{}s", wait.as_secs() / 10));
-    }
-    let rules = json!({"groups": [{"name": "faster", "rules": rules}]}).to_string();
-    let rules = cluster.folder.write("rules.json", rules);
-    let prometheus = Prometheus::with_rules(&jobs(&cluster, &guards.each_ref()), &rules);
+    let prometheus = hurried_prometheus(&cluster, &guards.each_ref());
     let await_scrapes = || {
         let scrapes = || {
             prometheus
@@ -166,16 +173,17 @@ fn jobs(cluster: &Cluster, guards: &[&Guard]) -> Value {
             "scheme": "https",
             "authorization": {"credentials": "admin"},
             "tls_config": {"ca_file": cluster.folder.write("scrape-ca.crt", cluster.ca.pem())},
-            "static_configs": [{"targets": [cluster.address]}],
+            "static_configs": [{"targets": [cluster.address], "labels": {"cluster": "test"}}],
         },
     ])
 }
 
 /// With Grafana's variables filled in as for "All".
-fn dashboard_queries() -> Vec<String> {
+pub fn dashboard_queries() -> Vec<String> {
     let dashboard = read_yaml("charts/webhook-guard/files/dashboard.json").remove(0);
     let list = |value: &Value| value.as_array().unwrap().clone();
     let targets = list(&dashboard["panels"]).into_iter().flat_map(|panel| list(&panel["targets"]));
+    let targets = targets.chain(list(&dashboard["annotations"]["list"]));
     let panels = targets.map(|target| target["expr"].as_str().unwrap().to_owned());
     let variables = list(&dashboard["templating"]["list"]).into_iter().filter_map(|variable| {
         let arguments = variable["query"].as_str()?.strip_prefix("label_values(")?;
@@ -194,14 +202,14 @@ fn dashboard_queries() -> Vec<String> {
 
 fn alert_metrics() -> Vec<String> {
     let text: String =
-        alerts().iter().map(|alert| format!("{} ", alert["expr"].as_str().unwrap())).collect();
-    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        rules().iter().map(|rule| format!("{} ", rule["expr"].as_str().unwrap())).collect();
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_' && c != ':');
     let is_metric =
         |word: &&str| word.starts_with("webhook_guard_") || word.starts_with("apiserver_");
-    // These have series only during a fallback and in a cycle, which tests/suite/cluster brings about.
+    // This has series only in a cycle, which incidents.rs brings about.
     words
         .filter(is_metric)
-        .filter(|it| !["webhook_guard_fallback", "webhook_guard_cycle"].contains(it))
+        .filter(|name| *name != "webhook_guard_cycle")
         .map(str::to_owned)
         .collect()
 }

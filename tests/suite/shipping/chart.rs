@@ -374,7 +374,8 @@ fn a_fleets_values_reach_each_object_that_they_are_for() {
     assert_eq!(open, [(10690, false), (10643, true)]);
     let groups =
         rendered.get("PrometheusRule", "webhook-guard")["spec"]["groups"].as_array().unwrap();
-    for rule in groups.iter().flat_map(|it| it["rules"].as_array().unwrap()) {
+    let rules = groups.iter().flat_map(|group| group["rules"].as_array().unwrap());
+    for rule in rules.filter(|rule| rule["alert"].is_string()) {
         assert_eq!(rule["labels"]["team"], "core");
         assert_eq!(rule["labels"]["severity"] == "page", rule["alert"] == "WebhookGuardAbsent");
     }

@@ -2,6 +2,7 @@
 
 mod alerts;
 pub mod chart;
+mod incidents;
 mod installed;
 mod pod_socket;
 pub mod prometheus;

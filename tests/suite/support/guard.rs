@@ -193,9 +193,11 @@ impl Guard {
         wait_for(&format!("the log says {text:?}"), || self.lines(text).pop())
     }
 
-    /// What `webhook-guard status` prints.
+    /// What `webhook-guard status --verbose` prints.
     pub fn status_text(&self) -> String {
-        run(&["status", "--admin", &format!("http://{}", self.admin.address)]).success().stdout
+        run(&["status", "--verbose", "--admin", &format!("http://{}", self.admin.address)])
+            .success()
+            .stdout
     }
 
     /// Everything that the guard shows to anyone but the apiserver.

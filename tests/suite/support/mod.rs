@@ -5,7 +5,6 @@ pub mod audit_log;
 pub mod client;
 mod control_plane;
 pub mod guard;
-pub mod heartbeats;
 pub mod kopf;
 pub mod opa;
 pub mod pki;
@@ -201,4 +200,9 @@ pub fn assert_has(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "expected {part:?} in:\n{text}");
     }
+}
+
+/// On one line, however it was wrapped.
+pub fn flowed(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }

@@ -88,7 +88,7 @@ fn a_split_whose_guard_was_never_reached_stands_by() {
     assert_eq!(
         states(&outputs),
         [
-            "hook never-reached: standby, with a lifeline for a cold start; it is not split, since firewall"
+            "hook never-reached: standby, with a lifeline: what a cold start needs gets past it if it fails; it is not split, since firewall"
         ]
     );
 }

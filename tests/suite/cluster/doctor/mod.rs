@@ -104,9 +104,7 @@ pub fn commands(finding: &Value) -> Vec<String> {
 }
 
 /// Without its line breaks.
-pub fn flowed(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ")
-}
+pub use crate::support::flowed;
 
 impl Cluster {
     /// In `hooks`, on port 443, for pods labelled `app: NAME`.

@@ -96,7 +96,7 @@ fn release_names_a_condition_that_any_kind_of_apply_ships_and_keeps_its_twin() {
         let _guard = site.protected_by(guard);
 
         let said = site.cluster.run("admin", &["release", "--all"]).success().stdout;
-        assert_has(&said, &["ships the condition", "webhook-guard-rendered"]);
+        assert_has(&said, &["ships the guard's match condition", "webhook-guard-rendered"]);
         assert!(site.cluster.configuration(VALIDATING, "hook--guard").is_some(), "{tool}");
         apply(json!({}));
         site.cluster.run("admin", &["release", "--all"]).success();
@@ -125,7 +125,7 @@ fn what_164ce1d_rendered_is_left_to_the_owner_that_ships_it() {
     assert!(site.is_asked());
     assert_has(
         &site.cluster.run("admin", &["release", "--all"]).success().stdout,
-        &["ships the condition"],
+        &["ships the guard's match condition"],
     );
     assert_eq!(site.cluster.get(HOOK).json()["webhooks"][0]["matchConditions"], *conditions);
 }

@@ -6,7 +6,7 @@ use super::{CONFIG_MAPS, RECORD, STATUS, config_map, items, on, replica, stop};
 use crate::support::apiserver::{Cluster, MUTATING, VALIDATING, entry, pod};
 use crate::support::protecting::protected;
 use crate::support::webhook::{Fault, Webhook};
-use crate::support::{assert_has, wait_for, wait_until};
+use crate::support::{assert_has, flowed, wait_for, wait_until};
 
 fn recheck_of(report: &Value, name: &str, phase: &str) -> Value {
     let own = items(report, "bypasses", "name", name).into_iter();
@@ -76,15 +76,21 @@ fn what_got_in_outlives_a_killed_and_a_replaced_replica_and_is_rechecked_from_th
     third.await_health(true);
     wait_until("the webhook is asked", || cluster.try_pod("kube-system", "deny").is_denial());
     let printed = cluster.run("admin", &["report", "--recheck"]).success().stdout;
+    assert!(printed.lines().count() <= 40, "{printed}");
     assert_has(
-        &printed,
+        &flowed(&printed),
         &[
-            "Outage of hook",
-            "denied: the policy says no",
-            "last seconds may be missing",
+            "2 objects need a person",
+            "hook would deny it: the policy says no",
+            "kubectl -n kube-system delete pods/deny-privileged --kubeconfig",
+            "kubectl -n kube-system delete pods/mutate-",
+            "no connection",
             "does not prove",
         ],
     );
+    let all = cluster.run("admin", &["report", "--all"]).success().stdout;
+    assert_has(&flowed(&all), &["Outage of hook", "last seconds may be missing", "map-119"]);
+    assert_eq!(cluster.run("admin", &["report", "--fail-on", "error"]).code, 1);
     let report = cluster.report(&[]);
     for (name, phase, result) in [
         ("deny-privileged", "validating", "denied"),
@@ -108,6 +114,13 @@ fn what_got_in_outlives_a_killed_and_a_replaced_replica_and_is_rechecked_from_th
             .iter()
             .filter(|it| it.name().starts_with("map-"))
             .all(|it| it.review()["request"]["dryRun"] == true)
+    );
+
+    cluster.delete("/api/v1/namespaces/kube-system/pods/deny-privileged");
+    let after = cluster.run("admin", &["report", "--fail-on", "error"]).success().stdout;
+    assert!(
+        after.contains("1 object needs a person") && !after.contains("deny-privileged"),
+        "{after}"
     );
 
     let logs = [&first, &second, &third].map(|it| it.process.log()).concat();
@@ -137,9 +150,9 @@ fn the_guards_own_recheck_raises_an_event_and_its_text_stays_text_in_every_form(
     wait_until("the record has the verdict", || cluster.stored(RECORD).contains("denied"));
 
     let [text, markdown] = ["text", "markdown"].map(|format| {
-        cluster.run("admin", &["report", "--recheck", "-o", format]).success().stdout
+        cluster.run("admin", &["report", "--recheck", "--all", "-o", format]).success().stdout
     });
-    assert_has(&text, &["<b>eve</b>|*x*", r"\u{1b}[2J\n# no"]);
+    assert_has(&flowed(&text), &["<b>eve</b>|*x*", r"\u{1b}[2J\n# no"]);
     assert_has(
         &markdown,
         &[r"| \<b\>eve\</b\>\|\*x\* |", r"\# no \| \[a\](https\://example.com) \`b\` \<img\> |"],
@@ -218,7 +231,7 @@ fn a_dry_run_that_the_webhook_never_saw_is_not_called_allowed() {
         recheck_of(&cluster.report(&["--recheck"]), "deny-privileged", "validating")["detail"]
             .to_string()
     };
-    assert_has(&why(), &["no guard serves the twin"]);
+    assert_has(&why(), &["no guard serves its fail-open copy"]);
 
     cluster.run("admin", &["release", "--all"]).success();
     [MUTATING, VALIDATING].iter().for_each(|kind| cluster.delete(&format!("{kind}/hook")));

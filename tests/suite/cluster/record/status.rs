@@ -11,7 +11,12 @@ use crate::support::{assert_has, wait_for, wait_until};
 
 fn await_status(cluster: &Cluster, text: &str) -> String {
     let status = || {
-        cluster.run("nobody", &["status"]).stdout.split_whitespace().collect::<Vec<_>>().join(" ")
+        cluster
+            .run("nobody", &["status", "-v"])
+            .stdout
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ")
     };
     wait_for(&format!("status says {text:?}"), || Some(status()).filter(|it| it.contains(text)))
 }
@@ -49,26 +54,26 @@ fn it_merges_the_replicas_shows_where_they_disagree_and_works_once_they_are_dead
         cluster.try_pod("kube-system", "past-the-second").is_bypass()
     });
     let merged = await_status(&cluster, "past-the-second");
-    assert_has(&merged, &["CREATE pods kube-system/past-the-first alice hook (validating)"]);
+    assert_has(&merged, &["CREATE pods kube-system/past-the-first", "alice", "hook (validating)"]);
     assert!(!merged.contains("disagree"));
 
     second.process.signal("KILL");
     assert_has(
-        &await_status(&cluster, "NO replica of the guard is running"),
-        &["second silent", "s ago", "past-the-first", "DOWN"],
+        &await_status(&cluster, "No replica of the guard is running"),
+        &["second silent", "s ago", "past-the-first", "is OLD", "rescue --broken"],
     );
     let json: Value =
         serde_json::from_str(&cluster.run("nobody", &["status", "-o", "json"]).success().stdout)
             .unwrap();
     assert!(
         json["replicas"][0]["ageSeconds"].as_i64().unwrap() >= 30
+            && json["ready"] == false
             && json["routes"].is_array()
             && json["ledger"]["dropped"] == 0
     );
     let report = cluster.run("nobody", &["report"]).success().stdout;
     assert!(
-        report.contains("no replica of the guard was running")
-            && !report.contains("Could not list"),
+        report.contains("no guard was running") && !report.contains("Could not list"),
         "{report}"
     );
 }

@@ -74,7 +74,7 @@ fn only_despite_denials_skips_a_webhook_that_answers_and_a_guard_honours_that_un
     assert!(!is_judged(&cluster) && cluster.try_pod("shop", "deny-me").is_denial());
     cluster.run("admin", &["rescue", "hook", "--undo"]).success();
     await_rest(&cluster);
-    wait_until("its verdicts stand", || is_judged(&cluster));
+    wait_until("its decisions stand", || is_judged(&cluster));
     guard.await_state("protected");
 }
 

@@ -1,17 +1,32 @@
 //! A webhook stalls under a large cluster's lease renewals. The limit and the rate are a tenth of
 //! the real ones, which `benches/outage.rs` runs.
+//!
+//! A paced load needs the machine to itself. Cargo runs one test program at a time, so these have their own.
 
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+mod load;
+#[allow(dead_code)]
+#[path = "../suite/support/mod.rs"]
+mod support;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use crate::load::Heartbeats;
 use crate::support::guard::Setup;
-use crate::support::heartbeats::Heartbeats;
 use crate::support::webhook::{Answer, Webhook, by_name};
 use crate::support::{review, wait_until};
 
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 fn stall_and_resume(set_stalled: impl Fn(&Webhook, bool)) {
-    let _turn = super::take_turn();
+    let _turn = take_turn();
     let mut webhook = Webhook::start();
     webhook.listener.accept_time = Duration::from_millis(50);
     webhook.restart();
@@ -46,6 +61,7 @@ fn a_webhook_that_drops_its_calls_costs_no_renewal_and_comes_back() {
 
 #[test]
 fn a_webhook_that_hangs_on_leases_alone_costs_no_renewal_while_it_answers_tenants() {
+    let _turn = take_turn();
     let webhook = Webhook::start();
     webhook.answer(|it| if it.name() == "web" { it.allow() } else { Answer::Hang });
     let guard = Setup::before(&webhook).with(json!({"limits": {"maxInFlight": 10}})).start();

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tokio::task::JoinHandle;
 
-use super::client::Client;
-use super::{RUNTIME, review};
+use crate::support::client::Client;
+use crate::support::{RUNTIME, review};
 
 pub struct Heartbeats {
     tally: Arc<Mutex<Tally>>,

@@ -1,0 +1,174 @@
+//! Every replica's status, as it is stored in the cluster.
+
+use std::cmp::Reverse;
+use std::error::Error;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::overview::{LiveCheck, Overview};
+use super::problems::{Problem, Suggestions};
+use crate::admin::Status;
+use crate::admin::replicas::{Replica, disagreements};
+use crate::audit::record::{Record, is_silent};
+use crate::audit::{Listing, report};
+use crate::config::Doctor;
+use crate::k8s::Access;
+use crate::k8s::snapshot::{Progress, Purpose};
+use crate::operations::doctor::{self, Options, Via};
+use crate::operations::home::{self, Found};
+
+pub struct Stored {
+    /// Those that run come first, and then the one that was heard from last.
+    pub replicas: Vec<ReplicaStatus>,
+    pub ledger: Listing,
+    /// Why the record cannot be read.
+    pub record_error: Option<String>,
+    /// Made only where no replica runs, since the stored facts are then old.
+    pub live_check: Option<LiveCheck>,
+    pub suggestions: Suggestions,
+    pub now: Timestamp,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ReplicaStatus {
+    pub pod: String,
+    pub state: ReplicaState,
+    pub seen: Timestamp,
+    pub age_seconds: i64,
+    pub abridged: bool,
+    pub status: Option<Status>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::AsRefStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum ReplicaState {
+    Running,
+    Silent,
+    Stopped,
+}
+
+impl Stored {
+    pub async fn read(
+        access: &Access,
+        guard: Option<&str>,
+        namespace: Option<&str>,
+        progress: Progress<'_>,
+    ) -> Result<Self, Box<dyn Error>> {
+        let client = access.connect().await?;
+        let home = home::resolve(&client, guard, namespace).await?;
+        let Found { record, replicas, now } = home::read(&client, &home).await?;
+        let record_error = record
+            .as_ref()
+            .err()
+            .map(|error| format!("{} cannot be read: {error}", home.shown(&home.record_name())));
+        let record = record.ok().flatten();
+        let replicas = replicas.into_iter();
+        let mut replicas = Vec::from_iter(
+            replicas.map(|(id, replica)| ReplicaStatus::of(&id, replica, record.as_ref(), now)),
+        );
+        replicas.sort_by_key(|replica| (replica.state, Reverse(replica.seen)));
+        let is_alive = replicas.iter().any(ReplicaStatus::is_running);
+        replicas.retain(|replica| !is_alive || replica.state != ReplicaState::Stopped);
+
+        let defaults = Doctor::default();
+        let criteria = doctor::criteria(None, defaults.expiry_window.0, access);
+        let pods = "-l app.kubernetes.io/name=webhook-guard";
+        let kubectl = |words: String| criteria.commands.kubectl(&home.namespace, &words);
+        let suggestions = Suggestions {
+            list_guards: kubectl(format!("get pods {pods}")),
+            inspect_guard: kubectl(format!("logs {pods} --prefix")),
+            commands: criteria.commands.clone(),
+        };
+        let ledger = record.as_ref().map(|record| report::listing(record, Timestamp::MIN, now));
+        let ledger = ledger.unwrap_or_default();
+        let mut stored =
+            Self { replicas, ledger, record_error, live_check: None, suggestions, now };
+        if stored.views().is_empty() {
+            let shown = home.shown(&home.status_name());
+            return Err(if record.is_some() {
+                format!("{shown} holds no status, as after `release --all`; `webhook-guard report` still reads the record")
+            } else {
+                format!("{shown} holds no status that this release can read; if a guard runs under another name or namespace, give --guard and --namespace, and if it keeps no record, use `kubectl exec … -- webhook-guard status`. With no guard installed, use `webhook-guard doctor`")
+            }
+            .into());
+        }
+        if !is_alive {
+            let timeout = defaults.timeout.0;
+            let options = Options { via: Via::Auto, timeout, purpose: Purpose::Doctor, progress };
+            let report = doctor::check_cluster(access, &criteria, &options).await.ok();
+            stored.live_check = report
+                .map(|report| LiveCheck { failing: report.broken(), is_complete: report.complete });
+        }
+        Ok(stored)
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &ReplicaStatus> {
+        self.replicas.iter().filter(|replica| replica.is_running())
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.running().next().is_some()
+    }
+
+    /// By pod: the status of each replica that runs or, where none does, the last that each stored.
+    pub fn views(&self) -> Vec<(&str, &Status)> {
+        let is_alive = self.is_alive();
+        let replicas = self.replicas.iter().filter(|replica| !is_alive || replica.is_running());
+        replicas
+            .filter_map(|replica| Some((replica.pod.as_str(), replica.status.as_ref()?)))
+            .collect()
+    }
+
+    pub fn overview(&self) -> Overview {
+        let suggestions = &self.suggestions;
+        if !self.is_alive() {
+            return Overview::without_guard(self.live_check.as_ref(), suggestions);
+        }
+        let views = self.views();
+        let statuses = Vec::from_iter(views.iter().map(|(_, status)| *status));
+        let mut overview = Overview::of(&statuses, &self.ledger, suggestions, self.now);
+        overview.problems.extend(self.record_error.iter().map(|error| {
+            Problem::warning(
+                format!("No bypass is shown, since {error}"),
+                &suggestions.inspect_guard,
+            )
+        }));
+        let unread = self.running().filter(|replica| replica.abridged || replica.status.is_none());
+        overview.problems.extend(unread.map(|ReplicaStatus { pod, .. }| {
+            let text = format!("The status of {pod} is too large to store whole, or is of another release. Run `kubectl exec` on that pod, with `webhook-guard status`.");
+            Problem::warning(text, &suggestions.list_guards)
+        }));
+        let differences = disagreements(&views).into_iter();
+        overview.notes.extend(differences.map(|line| format!("The replicas disagree on {line}.")));
+        overview
+    }
+}
+
+impl ReplicaStatus {
+    fn of(id: &str, replica: Replica, record: Option<&Record>, now: Timestamp) -> Self {
+        let run = record.iter().flat_map(|record| &record.runs).find(|run| run.id == id);
+        let seen = replica.heartbeat.seen;
+        let state = if run.is_some_and(|run| run.ended) {
+            ReplicaState::Stopped
+        } else if is_silent(run.map_or(seen, |run| run.seen), now) {
+            ReplicaState::Silent
+        } else {
+            ReplicaState::Running
+        };
+        Self {
+            pod: replica.heartbeat.pod,
+            state,
+            seen,
+            age_seconds: now.duration_since(seen).as_secs(),
+            abridged: replica.abridged,
+            status: Status::deserialize(replica.status).ok(),
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        self.state == ReplicaState::Running
+    }
+}
