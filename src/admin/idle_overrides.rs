@@ -5,9 +5,9 @@ use std::sync::Arc;
 use crate::audit::webhook_of;
 use crate::controller::ClusterStatus;
 use crate::model::Route;
-use crate::model::record::Mode;
 use crate::model::stage::Stage;
 use crate::model::standby::FallbackReason;
+use crate::model::twin_state::Mode;
 use crate::policy::Override;
 
 pub fn why(

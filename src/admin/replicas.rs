@@ -14,13 +14,13 @@ use serde::{Deserialize, Serialize};
 
 use super::Status;
 use crate::audit::DenialLoop;
-use crate::audit::record::{Heartbeat, earlier, is_silent};
+use crate::audit::record::{Liveness, earlier, is_silent};
 
 /// One key of the status ConfigMap, which is its run's id.
 #[derive(Serialize, Deserialize)]
 pub struct Replica {
     #[serde(flatten)]
-    pub heartbeat: Heartbeat,
+    pub heartbeat: Liveness,
     /// As `/status` has it. It stays JSON, since replicas of two releases share the ConfigMap.
     pub status: serde_json::Value,
     /// Routes and configurations with nothing wrong were left out, for lack of room.
@@ -39,7 +39,7 @@ const KEPT: Duration = Duration::from_mins(10);
 
 impl Replica {
     /// Its text, in at most `room` bytes if that can be done.
-    pub fn encode(heartbeat: &Heartbeat, mut status: Status, room: usize) -> String {
+    pub fn encode(heartbeat: &Liveness, mut status: Status, room: usize) -> String {
         let text = |status: Option<&Status>, abridged, packed| {
             let status = serde_json::to_value(status).unwrap_or_default();
             serde_json::to_string(&Self { heartbeat: heartbeat.clone(), status, abridged, packed })
@@ -81,7 +81,7 @@ impl Replica {
     pub fn prune(
         data: &mut BTreeMap<String, String>,
         now: Timestamp,
-    ) -> BTreeMap<String, Heartbeat> {
+    ) -> BTreeMap<String, Liveness> {
         let mut silent = BTreeMap::new();
         for (id, replica) in
             Self::all(data).into_iter().filter(|(_, it)| is_silent(it.heartbeat.seen, now))

@@ -99,7 +99,7 @@ impl Verdict {
         let json = Json::parse(&text).ok_or(CallError::Undecodable)?;
         ResponseReview::decode(json)
             .map_err(|WrongType| CallError::WrongType)?
-            .judge(request, phase)
+            .interpret(request, phase)
     }
 }
 
@@ -165,7 +165,7 @@ impl<'a> ResponseReview<'a> {
         Ok(review)
     }
 
-    fn judge(self, request: &Envelope, phase: Option<Phase>) -> Result<Verdict, CallError> {
+    fn interpret(self, request: &Envelope, phase: Option<Phase>) -> Result<Verdict, CallError> {
         let response = self.response.ok_or(CallError::NoResponse)?;
         let has_patch = !response.patch.is_empty();
         match request.version {

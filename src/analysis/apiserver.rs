@@ -7,17 +7,17 @@ use crate::model::{CallTarget, Calls, DialResult, Gap, Object, Role, Unchecked};
 pub const OPEN_THE_PATH: &str = "Open the path from the control plane to the pods' port: a firewall, a security group, a NetworkPolicy or Konnectivity.";
 
 /// What the apiserver's own evidence adds, for a target in which doctor's dials found no error.
-pub enum Sight {
+pub enum ApiserverDiagnosis {
     Nothing,
     Fault { finding: Box<Finding>, hangs: bool },
     Gap(Unchecked),
 }
 
-pub fn sight(context: &Context<'_>, target: &CallTarget, is_served: bool) -> Sight {
+pub fn diagnose(context: &Context<'_>, target: &CallTarget, is_served: bool) -> ApiserverDiagnosis {
     let (Some(evidence), Role::Admission | Role::Conversion) =
         (&context.snapshot.apiserver, target.role)
     else {
-        return Sight::Nothing;
+        return ApiserverDiagnosis::Nothing;
     };
     let key = |hook: &Hook| (hook.phase, hook.entry.name.clone());
     let hook = context.hook(target);
@@ -42,10 +42,10 @@ pub fn sight(context: &Context<'_>, target: &CallTarget, is_served: bool) -> Sig
                 .evidence(is_served.then(|| "it finishes a TLS handshake with doctor".into()))
                 .cure(format!("{OPEN_THE_PATH} If that is open, the server hangs or answers with errors: see its log."), []),
         };
-        Sight::Fault { finding: Box::new(finding), hangs }
+        ApiserverDiagnosis::Fault { finding: Box::new(finding), hangs }
     };
     let gap = |why: String| {
-        Sight::Gap(Unchecked::new(
+        ApiserverDiagnosis::Gap(Unchecked::new(
             Gap::NotSeen,
             format!("the apiserver's own path to {address}"),
             why,
@@ -61,7 +61,7 @@ pub fn sight(context: &Context<'_>, target: &CallTarget, is_served: bool) -> Sig
         _ if lately.failed > 0 && lately.made > lately.failed => {
             fault(Severity::Warning, counted, false)
         }
-        _ if lately.made > lately.failed => Sight::Nothing,
+        _ if lately.made > lately.failed => ApiserverDiagnosis::Nothing,
         Some(Some(DialResult::Hung(why))) => {
             fault(Severity::Error, format!("through the apiserver's proxy, {why}"), true)
         }
@@ -82,9 +82,9 @@ pub fn sight(context: &Context<'_>, target: &CallTarget, is_served: bool) -> Sig
             ever.failed,
             ever.made.max(ever.failed)
         )),
-        Some(None) => Sight::Nothing,
+        Some(None) => ApiserverDiagnosis::Nothing,
         // Where the dial told nothing either, that is listed already.
-        _ if evidence.shares_path || !is_served => Sight::Nothing,
+        _ if evidence.shares_path || !is_served => ApiserverDiagnosis::Nothing,
         Some(Some(DialResult::Unknown(why))) => {
             gap(format!("it made no call while doctor looked, and {why}"))
         }

@@ -66,7 +66,7 @@ fn untrusted(
     let refused = dials.served().filter_map(|(place, seen)| Some((seen.problem.as_ref()?, place)));
     let problems = grouped(refused);
     let (first, _) = problems.first()?;
-    let doubt = match first {
+    let caveat = match first {
         Problem::Unsupported { .. } => Some("the apiserver may accept what doctor cannot verify"),
         Problem::UnknownIssuer { .. } | Problem::MissingIntermediate { .. } if has_no_bundle => {
             Some(
@@ -81,7 +81,7 @@ fn untrusted(
     let (address, code) = (target.address(), first.code());
     let summary =
         format!("The apiserver does not trust the certificate of {whose}{address} ({code}).");
-    let severity = if doubt.is_some() { Severity::Warning } else { Severity::Error };
+    let severity = if caveat.is_some() { Severity::Warning } else { Severity::Error };
     let mut fault = Finding::new(Code::CertificateUntrusted, severity, summary);
     for (problem, places) in &problems {
         fault = fault.evidence([format!("{}: {}", listed(places), problem.cause())]);
@@ -91,7 +91,7 @@ fn untrusted(
     }
     let fault = fault
         .evidence((!good.is_empty()).then(|| format!("trusted: {}", first_few(&good, 5))))
-        .undecided(doubt.map(String::from));
+        .undecided(caveat.map(String::from));
     if target.injector.is_some()
         && good.is_empty()
         && problems.iter().all(|(problem, _)| problem.lacks_ca())

@@ -6,8 +6,8 @@ use std::fmt;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::drill::board::Board;
 use super::drill::deadlocks::{Deadlock, deadlocks};
+use super::drill::graph::DependencyGraph;
 use super::drill::guard::Guard;
 use super::drill::units::{self, Role, Unit};
 use super::drill::{Link, cycle_links};
@@ -40,15 +40,17 @@ pub fn cycles_left(
     let units = webhooks(&context);
     let found = find(&context, &units, &guard);
     let values = cure(&found).values(coverage);
-    let cycle =
-        |(hooks, _): &Found<'_>| Cycle { configurations: names(hooks), values: values.clone() };
+    let cycle = |(hooks, _): &FoundCycle<'_>| Cycle {
+        configurations: names(hooks),
+        values: values.clone(),
+    };
     found.iter().map(cycle).collect()
 }
 
 /// A cycle's entries, and its shortest way round.
-type Found<'a> = (Vec<&'a Hook>, Vec<Link>);
+type FoundCycle<'a> = (Vec<&'a Hook>, Vec<Link>);
 
-pub(super) fn cure(found: &[Found<'_>]) -> Addition {
+pub(super) fn cure(found: &[FoundCycle<'_>]) -> Addition {
     Addition {
         names: found.iter().flat_map(|(hooks, _)| names(hooks)).collect(),
         ..Addition::default()
@@ -75,23 +77,23 @@ pub(super) fn find<'a>(
     context: &'a Context<'_>,
     units: &'a [Unit],
     guard: &Guard,
-) -> Vec<Found<'a>> {
+) -> Vec<FoundCycle<'a>> {
     // One that gates itself is a finding of its own, and so is a sum of timeouts.
     let is_called =
         |hook: &Hook, unit: &Unit, _: &_| hook.fails_closed() && !unit.is_server_of(hook);
-    let board = Board::new(context, units, guard, |_| true, is_called);
-    let mut state = board.start();
-    board.play(&mut state, &[]);
-    let dead = board.dead(&state);
+    let graph = DependencyGraph::new(context, units, guard, |_| true, is_called);
+    let mut state = graph.initial_state();
+    graph.bring_up(&mut state, &[]);
+    let dead = graph.dead(&state);
     let of = |deadlock: Deadlock| {
-        let blocks = deadlock.members.iter().flat_map(|unit| board.blocks(*unit, &dead));
+        let blocks = deadlock.members.iter().flat_map(|unit| graph.blocks(*unit, &dead));
         let gates =
-            blocks.flat_map(|block| block.gates).sorted().dedup().map(|at| &board.gates[at]);
+            blocks.flat_map(|block| block.gates).sorted().dedup().map(|at| &graph.gates[at]);
         let inside =
             gates.filter(|gate| gate.servers.iter().any(|it| deadlock.members.contains(it)));
-        (inside.map(|gate| gate.hook).collect(), cycle_links(&board, &state, &deadlock.cycle))
+        (inside.map(|gate| gate.hook).collect(), cycle_links(&graph, &state, &deadlock.cycle))
     };
-    deadlocks(&board.waits(&state)).into_iter().map(of).collect()
+    deadlocks(&graph.waits(&state)).into_iter().map(of).collect()
 }
 
 pub fn webhooks(context: &Context<'_>) -> Vec<Unit> {
@@ -103,7 +105,7 @@ pub fn findings(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> 
     let units = webhooks(context);
     let found = find(context, &units, &guard);
     let values = cure(&found).values(&guard.coverage);
-    let finding = |(hooks, links): Found<'_>| {
+    let finding = |(hooks, links): FoundCycle<'_>| {
         let is_dead = |hook: &&Hook| hook.is_dead(diagnoses);
         let (severity, summary) = if hooks.iter().all(is_dead) {
             (

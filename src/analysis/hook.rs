@@ -11,9 +11,9 @@ use crate::model::conditions::{self, is_guards};
 use crate::model::installation::{Installation, while_installed};
 use crate::model::matching::Matcher;
 use crate::model::objects::Namespace;
-use crate::model::record::Scope;
 use crate::model::selector::{Labels, Selector};
 use crate::model::timeouts::Wait;
+use crate::model::twin_state::Scope;
 use crate::model::{
     CallTarget, Condition, Configuration, Entry, Key, Object, ServiceRef, Snapshot,
 };
@@ -93,15 +93,15 @@ impl Hook {
         let twins =
             snapshot.configurations.values().filter(|c| annotations::original_key(c).is_some());
         let configurations = snapshot.originals().chain(twins.map(|twin| (**twin).clone()));
-        // Without a twin there is no record, but the condition may still be the usual one.
+        // Without a twin there is no stored state, but the condition may still be the usual one.
         let rules = snapshot.rules(policy);
         let usual = [rules.clone(), policy.rules(&Installed::default())];
         let usual = usual.map(|rules| Scope { own_namespace: true, rules, ..Scope::default() });
         let short = usual.clone().map(|scope| Scope { per_entry: true, ..scope });
         let hooks = configurations.flat_map(|configuration| {
             let mut scopes = Vec::new();
-            if let Some(record) = snapshot.record(&configuration.key) {
-                scopes.extend([record.in_force()].into_iter().chain(record.retiring));
+            if let Some(twin_state) = snapshot.twin_state(&configuration.key) {
+                scopes.extend([twin_state.in_force()].into_iter().chain(twin_state.retiring));
             }
             scopes.extend(usual.iter().chain(&short).cloned());
             let hook = |entry| Self::new(snapshot, &configuration, &entry, (&scopes, &rules));
@@ -240,10 +240,10 @@ impl Hook {
 
     /// A line for each condition that may keep requests away. Doctor runs nobody's CEL.
     pub fn undecided(&self) -> Vec<String> {
-        self.foreign_conditions().map(|condition| self.doubt(condition)).collect()
+        self.foreign_conditions().map(|condition| self.undecided_note(condition)).collect()
     }
 
-    pub fn doubt(&self, Condition { name, expression, .. }: &Condition) -> String {
+    pub fn undecided_note(&self, Condition { name, expression, .. }: &Condition) -> String {
         let entry = &self.entry.name;
         let text = excerpt(&expression.split_whitespace().join(" "), 160);
         format!(

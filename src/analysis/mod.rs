@@ -9,6 +9,7 @@ mod commands;
 mod conditions;
 mod cycles;
 pub mod drill;
+pub mod dry_runs;
 pub mod exemptions;
 mod hook;
 mod maintenance;
@@ -28,7 +29,6 @@ mod terminating;
 #[cfg(test)]
 mod tests;
 mod timeouts;
-pub mod trials;
 mod unclaimed;
 pub mod values;
 mod workloads;
@@ -37,7 +37,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use self::apiserver::Sight;
+use self::apiserver::ApiserverDiagnosis;
 pub use self::commands::Commands;
 pub use self::cycles::{Cycle, cycles_left};
 use self::hook::Hook;
@@ -184,10 +184,10 @@ fn diagnose(
     };
     unchecked.extend(dials.untried().map(gap));
     let (mut is_dead, mut hangs) = (false, false);
-    match apiserver::sight(context, &target, is_any_trusted) {
-        Sight::Nothing => {}
-        Sight::Gap(gap) => unchecked.push(gap),
-        Sight::Fault { finding, hangs: is_hung } => {
+    match apiserver::diagnose(context, &target, is_any_trusted) {
+        ApiserverDiagnosis::Nothing => {}
+        ApiserverDiagnosis::Gap(gap) => unchecked.push(gap),
+        ApiserverDiagnosis::Fault { finding, hangs: is_hung } => {
             (is_dead, hangs) = (finding.severity == Severity::Error, is_hung);
             faults.push(*finding);
         }

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Code, Context, Diagnosis, Finding, Severity, grouped};
-use crate::model::annotations::{self, INLINED, RECORD, Unreadable};
+use crate::model::annotations::{self, INLINED, TWIN_STATE, Unreadable};
 use crate::model::conditions::{self, CONDITION};
 use crate::model::installation::Installation;
-use crate::model::record::{Maker, Record};
 use crate::model::stage::{Path, Stage};
 use crate::model::twin_entry::original_name;
+use crate::model::twin_state::{Maker, TwinState};
 use crate::model::{Configuration, Entry, Gap, Key, Object, Role, Unchecked, timeouts};
 use crate::plan;
 use crate::shell::program;
@@ -33,20 +33,20 @@ pub fn pairs(
         let twin_key = annotations::twin_key(key);
         let twin = cluster.get(&twin_key).map(|it| &**it).filter(|it| annotations::is_ours(it));
         let pair = Pair { context, key, original: cluster.get(key).map(|it| &**it), twin };
-        let record = twin.map(Record::read);
-        let found = match (record, pair.uninstalled().or_else(|| pair.incomplete())) {
+        let twin_state = twin.map(TwinState::read);
+        let found = match (twin_state, pair.uninstalled().or_else(|| pair.incomplete())) {
             (Some(Err(Unreadable::Newer)), _) => {
                 let why = "a newer webhook-guard wrote it; use that release";
                 unchecked.push(Unchecked::new(Gap::Unreadable, format!("the twin of {key}"), why));
                 continue;
             }
             (Some(Err(_)), None) => vec![Some(pair.damaged())],
-            (Some(Ok(record)), None) => {
+            (Some(Ok(twin_state)), None) => {
                 let due = repaired.get(&twin_key).map(|twin| &**twin);
                 vec![
-                    pair.unserved(&record, diagnoses),
-                    pair.lagging(&record, due),
-                    pair.shortened(&record),
+                    pair.unserved(&twin_state, diagnoses),
+                    pair.lagging(&twin_state, due),
+                    pair.shortened(&twin_state),
                 ]
             }
             (_, incomplete) => vec![incomplete],
@@ -93,12 +93,12 @@ impl Pair<'_> {
     fn skipped(&self) -> String {
         let mut asked =
             self.original.iter().flat_map(|it| &it.entries).flat_map(Installation::all_in);
-        let doubt = if asked.any(|it| !self.context.snapshot.installations.contains_key(&it)) {
+        let caveat = if asked.any(|it| !self.context.snapshot.installations.contains_key(&it)) {
             ", unless the guard's ClusterRoleBinding is gone, which could not be checked"
         } else {
             ""
         };
-        format!("critical requests skip the webhook even while it is healthy{doubt}")
+        format!("critical requests skip the webhook even while it is healthy{caveat}")
     }
 
     fn incomplete(&self) -> Option<Finding> {
@@ -128,7 +128,8 @@ impl Pair<'_> {
                 ),
             );
         }
-        let scope = self.context.snapshot.record(self.key).map(|record| record.in_force());
+        let scope =
+            self.context.snapshot.twin_state(self.key).map(|twin_state| twin_state.in_force());
         let is_wanted = |entry: &&Entry| scope.as_ref().is_none_or(|scope| scope.is_for(entry));
         let bare = original
             .entries
@@ -151,22 +152,22 @@ impl Pair<'_> {
     fn damaged(&self) -> Finding {
         self.mend(
             Finding::new(Code::TwinStale, Severity::Warning, "No guard can serve its twin.")
-                .evidence([format!("the twin's annotation {RECORD} is missing or damaged")])
+                .evidence([format!("the twin's annotation {TWIN_STATE} is missing or damaged")])
                 .consequences([self.skipped()]),
         )
     }
 
-    fn unserved(&self, record: &Record, diagnoses: &[Diagnosis]) -> Option<Finding> {
+    fn unserved(&self, twin_state: &TwinState, diagnoses: &[Diagnosis]) -> Option<Finding> {
         let (original, twin) = (self.original?, Object::from(&self.twin?.key));
         let skipped = self.skipped();
         let undo = || self.run("rescue --undo");
         let warning = |summary| Finding::new(Code::TwinStale, Severity::Warning, summary);
-        match record.position.stage {
+        match twin_state.position.stage {
             Stage::Skipped => {
                 let fault = warning("It was rescued despite its denials.").consequences([skipped]);
                 return Some(fault.cure("Once the webhook is mended, undo that:", [undo()]));
             }
-            Stage::Rescued if record.made_by == Maker::Rescue => {
+            Stage::Rescued if twin_state.made_by == Maker::Rescue => {
                 let fault = warning("No guard serves its twin.")
                     .evidence([format!(
                         "`rescue` made {}, and no guard has taken it over",
@@ -181,7 +182,7 @@ impl Pair<'_> {
                     [undo()],
                 ));
             }
-            Stage::Split if record.settings.address.is_none() => {
+            Stage::Split if twin_state.settings.address.is_none() => {
                 let fault = warning("No guard serves its twin.")
                     .evidence([format!(
                         "`render` made {}, and no guard has taken it over",
@@ -215,7 +216,7 @@ impl Pair<'_> {
     }
 
     /// `due` is the twin as a guard would rewrite it.
-    fn lagging(&self, record: &Record, due: Option<&Configuration>) -> Option<Finding> {
+    fn lagging(&self, twin_state: &TwinState, due: Option<&Configuration>) -> Option<Finding> {
         let (live, due) = (&self.twin?.entries, &due?.entries);
         let find = |list: &'_ [Entry], name: &str| list.iter().position(|entry| entry.name == name);
         let mut evidence = Vec::new();
@@ -237,7 +238,7 @@ impl Pair<'_> {
             return None;
         }
         let is_astray = |entry: &Entry| {
-            record.path(original_name(&entry.name)) == Path::Direct
+            twin_state.path(original_name(&entry.name)) == Path::Direct
                 && find(live, &entry.name)
                     .is_some_and(|at| live[at].client_config != entry.client_config)
         };
@@ -251,19 +252,19 @@ impl Pair<'_> {
             .consequences([
                 "the webhook gets other critical requests than its owner asked for".into()
             ]);
-        Some(match record.made_by {
+        Some(match twin_state.made_by {
             Maker::Render => fault.cure("Render it again, and ship that:", [self.run("render")]),
             Maker::Guard | Maker::Rescue => self.mend(fault),
         })
     }
 
-    fn shortened(&self, record: &Record) -> Option<Finding> {
-        let cuts = timeouts::cuts(self.original?, self.twin?, record);
+    fn shortened(&self, twin_state: &TwinState) -> Option<Finding> {
+        let cuts = timeouts::cuts(self.original?, self.twin?, twin_state);
         if cuts.is_empty() {
             return None;
         }
         let cure = match cuts.iter().any(|cut| cut.is_by_max_wait) {
-            true if record.made_by == Maker::Render => {
+            true if twin_state.made_by == Maker::Render => {
                 "If it can be that slow, render its twin again with a --config that has no maxWait."
             }
             true => "If it can be that slow, raise or remove maxWait.",

@@ -10,8 +10,8 @@ use super::start::{self, Write};
 use crate::admission::Phase;
 use crate::model::coverage::Coverage;
 use crate::model::objects::Pod;
-use crate::model::record::Starting;
 use crate::model::selector::Labels;
+use crate::model::twin_state::Starting;
 use crate::model::{Configuration, ServiceRef, Snapshot};
 
 /// By a member's Service: the other members whose pods it gates.

@@ -218,14 +218,14 @@ impl Site<'_> {
         );
         let severity = if is_certain { Severity::Error } else { Severity::Warning };
         let selected = first_few(pods.iter().map(|pod| &pod.metadata.name), 4);
-        let doubt =
+        let caveat =
             format!("could not dial {target}; a pod may listen on a port that it does not declare");
         let fault = Finding::new(Code::PortMismatch, severity, summary)
             .evidence([format!("it selects {selected}")])
             .evidence(dials.failures())
             // A pod that has crashed may well listen on a port that it does not declare.
             .evidence(if is_empty { self.no_endpoints().evidence } else { Vec::new() })
-            .undecided((!is_certain).then_some(doubt));
+            .undecided((!is_certain).then_some(caveat));
         let Some(likely) = likeliest(&target, &declared) else {
             return Some(fault.cure(format!("Give the container's port the name {target}."), []));
         };

@@ -11,8 +11,8 @@ use super::{Context, Criteria, start};
 use crate::admission::{Operation, Phase};
 use crate::model::coverage::Coverage;
 use crate::model::objects::Pod;
-use crate::model::record::Lifeline;
 use crate::model::selector::{Labels, not_named};
+use crate::model::twin_state::Lifeline;
 use crate::model::{Key, Snapshot, timeouts};
 use crate::policy::Installed;
 
@@ -86,10 +86,13 @@ fn risky(context: &Context<'_>, hooks: &[&Hook]) -> BTreeSet<Key> {
         let called = hooks.iter().copied().filter(|hook| hook.meets(snapshot, &write)).collect();
         risky.extend(in_the_way(called, request).map(Hook::key));
     }
-    let homes =
+    let webhook_namespaces =
         BTreeSet::from_iter(hooks.iter().filter_map(|hook| Some(&hook.service()?.namespace)));
-    let writes =
-        Vec::from_iter(homes.iter().flat_map(|home| start::any_webhook(home, &Pod::default())));
+    let writes = Vec::from_iter(
+        webhook_namespaces
+            .iter()
+            .flat_map(|namespace| start::any_webhook(namespace, &Pod::default())),
+    );
     for hook in hooks.iter().filter(|hook| hook.fails_closed()) {
         if !risky.contains(&hook.key()) && writes.iter().any(|write| hook.meets(snapshot, write)) {
             risky.insert(hook.key());

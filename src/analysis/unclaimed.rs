@@ -13,9 +13,9 @@ pub fn namespaces(context: &Context<'_>) -> Option<Finding> {
     let snapshot = context.snapshot;
     let mut trusting = Vec::new();
     for original in snapshot.originals() {
-        let Some(record) = snapshot.record(&original.key) else { continue };
+        let Some(twin_state) = snapshot.twin_state(&original.key) else { continue };
         let rules =
-            original.entries.iter().map(|e| record.settings.scope.rules_for(&e.client_config));
+            original.entries.iter().map(|e| twin_state.settings.scope.rules_for(&e.client_config));
         trusting.extend(rules.map(|rules| (Some(Object::from(&original.key)), rules)));
     }
     if context.criteria.has_config {

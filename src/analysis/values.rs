@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value, json};
 
 use crate::model::coverage::{Coverage, Discover, Named};
-use crate::model::record::Mode;
+use crate::model::twin_state::Mode;
 use crate::policy::Rule;
 
 pub const HOW_TO_APPLY: &str = "Save this as a file, and give it to `helm upgrade --reuse-values --values`. Without the chart, merge it into the config, with all but `critical` under `cluster`:";

@@ -17,9 +17,9 @@ use crate::admin::replicas::Replica;
 use crate::admin::{Guard, RecordStatus};
 use crate::audit::Listing;
 use crate::audit::outages::Fault;
-use crate::audit::record::{HEARTBEAT, Heartbeat, Record, Run, earlier};
+use crate::audit::record::{LIVENESS_INTERVAL, Liveness, Record, Run, earlier};
 use crate::audit::store::Stored;
-use crate::audit::store::{self, Home, OwnWrites};
+use crate::audit::store::{self, GuardId, OwnWrites};
 use crate::clock;
 use crate::config::{Cluster, Recording};
 use crate::k8s::{ApiError, events, list_configurations, raw};
@@ -29,11 +29,11 @@ pub struct Recorder {
     pub settings: Mutex<Recording>,
     guard: Arc<Guard>,
     client: Client,
-    home: Home,
+    guard_id: GuardId,
     /// Without the bypasses, which the ledger has.
     run: Mutex<Run>,
-    /// The last heartbeat of each replica that has gone silent.
-    silent: Mutex<BTreeMap<String, Heartbeat>>,
+    /// The last liveness update of each replica that has gone silent.
+    silent: Mutex<BTreeMap<String, Liveness>>,
     /// The earliest start of the next write, to either ConfigMap.
     next_turn: Mutex<Instant>,
     has_news: Notify,
@@ -46,12 +46,13 @@ const LAST_WRITE: Duration = Duration::from_secs(12);
 
 impl Recorder {
     pub fn new(guard: Arc<Guard>, client: Client, cluster: &Cluster, id: String) -> Self {
-        let home = Home { guard: cluster.name.clone(), namespace: cluster.namespace.clone() };
+        let guard_id =
+            GuardId { guard: cluster.name.clone(), namespace: cluster.namespace.clone() };
         guard
             .proxy
             .bypasses
             .own_writes
-            .store(Some(Arc::new(OwnWrites { home: home.clone(), user: None })));
+            .store(Some(Arc::new(OwnWrites { guard_id: guard_id.clone(), user: None })));
         let (silent, has_news) = Default::default();
         let run = Run { id, pod: events::instance(), ..Run::default() }.into();
         let next_turn = Instant::now().into();
@@ -59,7 +60,7 @@ impl Recorder {
             settings: cluster.record.into(),
             guard,
             client,
-            home,
+            guard_id,
             run,
             silent,
             next_turn,
@@ -172,7 +173,11 @@ impl Recorder {
             }
             let is_same = saved.is_some_and(|(held, _)| held == self.revision());
             // Looking again shows whether someone has deleted or damaged it.
-            let gap = if self.silent.lock().is_empty() { 2 * HEARTBEAT } else { HEARTBEAT };
+            let gap = if self.silent.lock().is_empty() {
+                2 * LIVENESS_INTERVAL
+            } else {
+                LIVENESS_INTERVAL
+            };
             if is_same && saved.is_some_and(|(_, at): (u64, Instant)| at.elapsed() < gap) {
                 continue;
             }
@@ -197,7 +202,7 @@ impl Recorder {
             }
             record.refresh(own.clone(), &silent, cutoff)
         };
-        let record = self.home.update_record(&self.client, refresh).await?;
+        let record = self.guard_id.update_record(&self.client, refresh).await?;
         // A guard that takes a twin over ends its rescue.
         if record.rescues.iter().any(|it| it.to.is_none()) && !own.ended {
             let cluster = list_configurations(&self.client).await?;
@@ -207,7 +212,7 @@ impl Recorder {
                 .any(|it| it.to.is_none() && !store::rescued(&cluster).contains_key(&it.webhook))
             {
                 self.take_turn().await;
-                self.home.note_rescues(&self.client, &cluster, now, None).await?;
+                self.guard_id.note_rescues(&self.client, &cluster, now, None).await?;
             }
         }
         Ok(record)
@@ -216,7 +221,7 @@ impl Recorder {
     fn publish(&self, result: Result<Record, store::Error>) {
         let (mut status, now) = (self.guard.record.lock(), clock::now());
         let status: &mut RecordStatus = status.get_or_insert_default();
-        let shown = self.home.shown(&self.home.record_name());
+        let shown = self.guard_id.shown(&self.guard_id.record_name());
         let problem = result
             .as_ref()
             .err()
@@ -249,7 +254,7 @@ impl Recorder {
                 Ok(left) => room = Some(left),
             }
             let _ = timeout(
-                (HEARTBEAT - 2 * PACE).saturating_sub(began.elapsed()),
+                (LIVENESS_INTERVAL - 2 * PACE).saturating_sub(began.elapsed()),
                 self.has_news.notified(),
             )
             .await;
@@ -262,7 +267,7 @@ impl Recorder {
         let (room, absent) = match room {
             Some(room) => (room, None),
             None => {
-                let stored = self.home.read(&self.client, self.home.status_name()).await?;
+                let stored = self.guard_id.read(&self.client, self.guard_id.status_name()).await?;
                 let absent = (!stored.exists()).then(|| stored.clone());
                 (self.prune(stored, &id).await?, absent)
             }
@@ -273,12 +278,12 @@ impl Recorder {
             .as_ref()
             .filter(|it| it.problem.is_some())
             .map(|it| it.saved_at.unwrap_or(started));
-        let text = Replica::encode(&Heartbeat { pod, seen: clock::now(), unsaved }, status, room);
+        let text = Replica::encode(&Liveness { pod, seen: clock::now(), unsaved }, status, room);
         if let Some(mut stored) = absent {
             stored.data.insert(id, text);
             return stored.write(&self.client).await.map(|()| room);
         }
-        let stored = self.home.patch_status(&self.client, json!({&id: text}), None).await?;
+        let stored = self.guard_id.patch_status(&self.client, json!({&id: text}), None).await?;
         self.prune(stored, &id).await
     }
 
@@ -290,7 +295,7 @@ impl Recorder {
         let changed = before.iter().filter(|(id, text)| stored.data.get(*id) != Some(text));
         let changes = BTreeMap::from_iter(changed.map(|(id, _)| (id, stored.data.get(id))));
         if !changes.is_empty() {
-            self.home.patch_status(&self.client, json!(changes), Some(&stored)).await?;
+            self.guard_id.patch_status(&self.client, json!(changes), Some(&stored)).await?;
         }
         Ok(stored.room())
     }
@@ -320,11 +325,11 @@ impl Recorder {
         loop {
             let answer = raw::post(&self.client, &path, &json!({})).await.unwrap_or_default();
             if let Some(user) = answer["status"]["userInfo"]["username"].as_str() {
-                let own = OwnWrites { home: self.home.clone(), user: Some(user.into()) };
+                let own = OwnWrites { guard_id: self.guard_id.clone(), user: Some(user.into()) };
                 self.guard.proxy.bypasses.own_writes.store(Some(Arc::new(own)));
                 return std::future::pending().await;
             }
-            sleep(HEARTBEAT).await;
+            sleep(LIVENESS_INTERVAL).await;
         }
     }
 }

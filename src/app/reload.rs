@@ -15,7 +15,7 @@ use crate::admin::Guard;
 use crate::config::{Config, ConfigError, File, Loader};
 use crate::controller::{self, ControllerConfig};
 use crate::k8s::{Access, ApiError, Connection};
-use crate::proxy::{LiveBundles, Offer, Origin};
+use crate::proxy::{LiveBundles, Origin, ServingConfig};
 use crate::task::{self, Task};
 use crate::trust::Expectation;
 
@@ -126,7 +126,7 @@ impl Reloader {
         }
         self.schedule_doctor(&config.file);
         let watching = self.watch_callers(&config).await;
-        proxy.serving.offer(Offer {
+        proxy.serving.offer(ServingConfig {
             identity: config.tls.identity.clone(),
             clients: config.tls.clients.clone(),
             expectations: from_file(&config),

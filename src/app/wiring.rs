@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::sync::{Notify, watch};
 
 use crate::admin::Guard;
-use crate::backend::Sight;
+use crate::backend::Reachability;
 use crate::controller::{self, Update};
 use crate::model::standby::FallbackReason;
 use crate::proxy::{LiveBundles, Origin};
@@ -38,7 +38,7 @@ impl Wiring {
     /// Returns once no twin on standby leads to this replica.
     pub async fn hand_over(&self) {
         self.is_stopping.store(true, Relaxed);
-        self.guard.proxy.router.sights_changed().notify_one();
+        self.guard.proxy.router.reachability_changed().notify_one();
         let mut may_exit = self.may_exit.subscribe();
         if tokio::time::timeout(HAND_OVER_LIMIT, may_exit.wait_for(|may| *may)).await.is_err() {
             tracing::warn!(
@@ -71,9 +71,9 @@ impl controller::Host for Arc<Wiring> {
         self.may_exit.send_replace(update.may_exit);
     }
 
-    fn sights(&self) -> BTreeMap<String, Sight> {
+    fn reachabilities(&self) -> BTreeMap<String, Reachability> {
         let backends = self.guard.proxy.router.backends();
-        backends.iter().map(|it| (it.route().name.clone(), it.sight())).collect()
+        backends.iter().map(|it| (it.route().name.clone(), it.reachability())).collect()
     }
 
     fn is_stopping(&self) -> bool {
@@ -81,6 +81,6 @@ impl controller::Host for Arc<Wiring> {
     }
 
     fn changed(&self) -> Arc<Notify> {
-        self.guard.proxy.router.sights_changed()
+        self.guard.proxy.router.reachability_changed()
     }
 }

@@ -29,10 +29,10 @@ use crate::text::excerpt;
 /// A request was admitted without the webhook's consent.
 pub struct BypassEvent<'a> {
     pub request: AuditedRequest<'a>,
-    pub grounds: Grounds<'a>,
+    pub reason: BypassReason<'a>,
 }
 
-pub enum Grounds<'a> {
+pub enum BypassReason<'a> {
     Failure { rule: &'a str, failure: &'a Failure },
     Override { name: &'a str, denial: &'a Denial },
 }
@@ -49,7 +49,7 @@ pub struct Bypasses {
 }
 
 /// Names one bypass, so that a verdict on it is not taken for one on a later repeat.
-pub struct Ticket {
+pub struct BypassId {
     partition: usize,
     key: Key,
     count: u64,
@@ -90,7 +90,7 @@ impl Bypasses {
         self.changes.load(Relaxed)
     }
 
-    pub fn emit(&self, event: &BypassEvent<'_>) -> Ticket {
+    pub fn emit(&self, event: &BypassEvent<'_>) -> BypassId {
         let (mut entry, now) = (event.entry(), Instant::now());
         let key = (entry.subject.clone(), entry.outcome, entry.dry_run);
         let partition = entry.class as usize;
@@ -105,23 +105,29 @@ impl Bypasses {
             rechecks.remove(&evicted);
         }
         self.changes.fetch_add(1, Relaxed);
-        Ticket { partition, key, count }
+        BypassId { partition, key, count }
     }
 
     /// Settles it, counts the result, and flags the object in `review` where the webhook objects.
-    pub fn conclude(&self, ticket: &Ticket, verdict: &Verdict, review: &[u8], backend: &Backend) {
-        let Some(recheck @ Recheck { result: Some(result), .. }) = self.settle(ticket, verdict)
+    pub fn conclude(
+        &self,
+        bypass_id: &BypassId,
+        verdict: &Verdict,
+        review: &[u8],
+        backend: &Backend,
+    ) {
+        let Some(recheck @ Recheck { result: Some(result), .. }) = self.settle(bypass_id, verdict)
         else {
             return;
         };
         backend.metrics().count_recheck(result);
-        self.flags.extend(Flag::of_review(&ticket.key.0, &recheck, review));
+        self.flags.extend(Flag::of_review(&bypass_id.key.0, &recheck, review));
     }
 
     /// Notes what the webhook said in the end, and returns that, if it is news.
-    fn settle(&self, ticket: &Ticket, verdict: &Verdict) -> Option<Recheck> {
+    fn settle(&self, bypass_id: &BypassId, verdict: &Verdict) -> Option<Recheck> {
         let (result, detail) = match verdict {
-            Verdict::Allowed { .. } if self.copied.lock().contains(ticket.key.0.webhook()) => {
+            Verdict::Allowed { .. } if self.copied.lock().contains(bypass_id.key.0.webhook()) => {
                 let why = "the webhook allows it, but an admission policy with a copy of the condition did not judge it; try `report --recheck`";
                 (RecheckResult::Unknown, Some(why.into()))
             }
@@ -129,22 +135,22 @@ impl Bypasses {
             Verdict::Allowed { mutated: true } => (RecheckResult::Mutated, None),
             Verdict::Denied(denial) => (
                 RecheckResult::Denied,
-                Some(denial_note(entry_of(&ticket.key.0.route), denial.code)),
+                Some(denial_note(entry_of(&bypass_id.key.0.route), denial.code)),
             ),
             Verdict::Unread => {
                 (RecheckResult::Unknown, Some("the guard cannot read the webhook's answer".into()))
             }
         };
-        let Partition { rechecks, ledger, .. } = &mut self.partitions.lock()[ticket.partition];
-        let entry = ledger.entries.peek_mut(&ticket.key).filter(|entry| !entry.dry_run)?;
-        let is_latest = entry.count == ticket.count;
-        let is_known = !rechecks.contains(&ticket.key)
+        let Partition { rechecks, ledger, .. } = &mut self.partitions.lock()[bypass_id.partition];
+        let entry = ledger.entries.peek_mut(&bypass_id.key).filter(|entry| !entry.dry_run)?;
+        let is_latest = entry.count == bypass_id.count;
+        let is_known = !rechecks.contains(&bypass_id.key)
             && entry.recheck.iter().any(|it| it.result == Some(result));
         if is_known || !is_latest && result != RecheckResult::Denied {
             return None;
         }
         if is_latest {
-            rechecks.remove(&ticket.key);
+            rechecks.remove(&bypass_id.key);
         }
         let recheck = Recheck { result: Some(result), detail, live: None };
         if entry.set_recheck(recheck.clone()) && result == RecheckResult::Denied {
@@ -174,11 +180,11 @@ impl BypassEvent<'_> {
     fn entry(&self) -> Entry {
         let AuditedRequest { envelope, call, .. } = self.request;
         let now = clock::now();
-        let (outcome, rule, cause) = match self.grounds {
-            Grounds::Failure { rule, failure } => {
+        let (outcome, rule, cause) = match self.reason {
+            BypassReason::Failure { rule, failure } => {
                 (Outcome::Bypassed, rule, excerpt(&failure.to_string(), 1024))
             }
-            Grounds::Override { name, denial } => {
+            BypassReason::Override { name, denial } => {
                 (Outcome::Overridden, name, denial_note(entry_of(self.request.route), denial.code))
             }
         };
@@ -209,8 +215,8 @@ impl BypassEvent<'_> {
             || resource.ends_with("/status")
             || resource != "secrets" && envelope.is_sensitive()
             || ["leases", "events", "endpoints", "endpointslices"].contains(&kind);
-        match self.grounds {
-            Grounds::Override { .. } => Class::Other,
+        match self.reason {
+            BypassReason::Override { .. } => Class::Other,
             _ if is_routine => Class::Routine,
             _ if resource == "pods" && !envelope.dry_run => Class::Pod,
             _ => Class::Other,
@@ -227,7 +233,7 @@ mod tests {
     use crate::audit::recheck;
     use crate::backend::{Call, Lane};
 
-    fn bypass(bypasses: &Bypasses, resource: &str, name: &str, body_bytes: usize) -> Ticket {
+    fn bypass(bypasses: &Bypasses, resource: &str, name: &str, body_bytes: usize) -> BypassId {
         let envelope = Envelope {
             name: name.into(),
             ..Envelope::sample("u", Operation::Create, resource, "kube-system")
@@ -235,8 +241,8 @@ mod tests {
         let call = Call { body: vec![b' '; body_bytes].into(), ..Call::default() };
         let review =
             AuditedRequest { route: "r", envelope: &envelope, call: &call, lane: Lane::Core };
-        let grounds = Grounds::Failure { rule: "core", failure: &Failure::TooLarge };
-        bypasses.emit(&BypassEvent { request: review, grounds })
+        let reason = BypassReason::Failure { rule: "core", failure: &Failure::TooLarge };
+        bypasses.emit(&BypassEvent { request: review, reason })
     }
 
     fn recheck_of(bypasses: &Bypasses, name: &str) -> Option<Recheck> {
@@ -249,10 +255,10 @@ mod tests {
             .recheck
     }
 
-    fn next(bypasses: &Bypasses) -> Option<Ticket> {
+    fn next(bypasses: &Bypasses) -> Option<BypassId> {
         bypasses
             .next_recheck(Instant::now() + Duration::from_secs(3600), |_| true)
-            .map(|(ticket, _)| ticket)
+            .map(|(bypass_id, _)| bypass_id)
     }
 
     #[test]
@@ -319,9 +325,9 @@ mod tests {
     #[test]
     fn a_recheck_that_never_gets_a_verdict_is_given_up() {
         let bypasses = Bypasses::new(Rechecks::default());
-        let ticket = bypass(&bypasses, "pods", "p", 10);
+        let bypass_id = bypass(&bypasses, "pods", "p", 10);
         let given_up: Vec<_> = (0..recheck::MAX_ATTEMPTS)
-            .map(|_| bypasses.postpone(&ticket, &Failure::TooLarge, Instant::now()))
+            .map(|_| bypasses.postpone(&bypass_id, &Failure::TooLarge, Instant::now()))
             .collect();
         assert_eq!(given_up.iter().position(|given_up| *given_up), Some(given_up.len() - 1));
         assert_eq!(recheck_of(&bypasses, "p").unwrap().result, Some(RecheckResult::Unknown));

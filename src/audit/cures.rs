@@ -14,22 +14,22 @@ use crate::text::{digest, embedded, printable};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Known {
+pub(super) struct KnownDenial {
     resources: Option<Patterns>,
     denial: String,
     advice: String,
 }
 
-static KNOWN: LazyLock<Vec<Known>> = LazyLock::new(|| embedded(include_str!("cures.yaml")));
+static KNOWN: LazyLock<Vec<KnownDenial>> = LazyLock::new(|| embedded(include_str!("cures.yaml")));
 
-pub(super) fn known(resource: &str, denial: &Denial) -> Option<&'static Known> {
+pub(super) fn known(resource: &str, denial: &Denial) -> Option<&'static KnownDenial> {
     KNOWN.iter().find(|known| {
         known.resources.as_ref().is_none_or(|resources| resources.matches(resource))
             && denial.contains(&known.denial)
     })
 }
 
-impl Known {
+impl KnownDenial {
     pub fn advice(&self, subject: &Subject) -> String {
         let flag = match subject.user.strip_prefix("system:serviceaccount:") {
             Some(account) => format!("--serviceaccount={account}"),

@@ -45,7 +45,7 @@ pub fn applies_to(entry: &Entry) -> bool {
 }
 
 /// One object, and the entries that it may have skipped.
-pub struct Question<'a> {
+pub struct RecheckQuery<'a> {
     pub subject: Subject,
     /// When it was first and last written.
     pub written: (Timestamp, Timestamp),
@@ -69,7 +69,7 @@ impl Answer {
     }
 }
 
-impl Question<'_> {
+impl RecheckQuery<'_> {
     fn routes(&self) -> impl Iterator<Item = &str> {
         self.webhooks.iter().map(|(route, _)| route.as_str())
     }
@@ -83,28 +83,28 @@ impl Question<'_> {
     }
 }
 
-pub async fn ask(client: &Client, question: &Question<'_>) -> Answer {
-    let subject = &question.subject;
+pub async fn ask(client: &Client, query: &RecheckQuery<'_>) -> Answer {
+    let subject = &query.subject;
     let asking = async {
         if Envelope::sample("", subject.operation, &subject.resource, "").is_sensitive() {
             return Err("the bodies of Secrets, tokens and reviews are never read".into());
         }
-        let (collection, live) = find(client, question).await.map_err(|error| match error {
+        let (collection, live) = find(client, query).await.map_err(|error| match error {
             ApiError::NotFound(_) => "the object no longer exists".into(),
             error => error.to_string(),
         })?;
-        let (method, path, sent) = request(question, collection, &live);
+        let (method, path, sent) = request(query, collection, &live);
         let answer =
             raw::dry_run(client, method, &path, &sent).await.map_err(|it| it.to_string())?;
-        let mut doubt = None;
-        for (_, webhook) in &question.webhooks {
-            doubt = match webhook {
-                _ if doubt.is_some() => break,
+        let mut caveat = None;
+        for (_, webhook) in &query.webhooks {
+            caveat = match webhook {
+                _ if caveat.is_some() => break,
                 Ok(webhook) => unselected(client, subject, webhook, &live).await,
-                Err(doubt) => Some(*doubt),
+                Err(caveat) => Some(*caveat),
             };
         }
-        let recheck = judge(question, &sent, &answer, doubt);
+        let recheck = interpret(query, &sent, &answer, caveat);
         let said = answer.body()["message"].as_str().filter(|_| recheck.is_denial());
         let text = said.map(|said| message::denial(said).map_or(said, |(_, text)| text));
         Ok::<_, String>((recheck, text.map(|text| excerpt(text, MAX_TEXT)), live))
@@ -144,12 +144,12 @@ async fn unselected(
 }
 
 /// Its collection's path, and the object. For a generated name, the last one that was made at the time.
-async fn find(client: &Client, question: &Question<'_>) -> Result<(String, Value), ApiError> {
-    let Question { subject, written: (first, last), .. } = question;
+async fn find(client: &Client, query: &RecheckQuery<'_>) -> Result<(String, Value), ApiError> {
+    let RecheckQuery { subject, written: (first, last), .. } = query;
     let collection =
         raw::preferred_collection(client, &subject.resource, &subject.namespace).await?;
     // An object gets its creation time after the mutating webhooks, which may take the whole 34s.
-    let end = last.as_second() + if question.is_mutating() { 34 } else { CLOCK_SKEW };
+    let end = last.as_second() + if query.is_mutating() { 34 } else { CLOCK_SKEW };
     let created =
         |it: &Value| Some(it["creationTimestamp"].as_str()?.parse::<Timestamp>().ok()?.as_second());
     let mut name = subject.name.clone();
@@ -173,8 +173,8 @@ async fn find(client: &Client, question: &Question<'_>) -> Result<(String, Value
 
 /// The same operation again. The apiserver finds that a name is taken only after admission, so a
 /// verdict needs no other name; but the mutated object comes back only under a free one.
-fn request(question: &Question<'_>, collection: String, live: &Value) -> (Method, String, Value) {
-    let subject = &question.subject;
+fn request(query: &RecheckQuery<'_>, collection: String, live: &Value) -> (Method, String, Value) {
+    let subject = &query.subject;
     let mut object = live.clone();
     let name = live["metadata"]["name"].as_str().unwrap_or_default();
     if subject.operation == Operation::Update {
@@ -182,7 +182,7 @@ fn request(question: &Question<'_>, collection: String, live: &Value) -> (Method
     }
     if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
         metadata.retain(|key, _| !SERVER_SET.contains(&key.as_str()));
-        if question.is_mutating() {
+        if query.is_mutating() {
             let stem = name[..name.floor_char_boundary(44)].trim_end_matches(['-', '.']);
             metadata.insert("name".into(), format!("{stem}-recheck").into());
         }
@@ -215,13 +215,13 @@ fn remove_keys(value: &mut Value, keys: &[&str]) {
     }
 }
 
-fn judge(
-    question: &Question<'_>,
+fn interpret(
+    query: &RecheckQuery<'_>,
     sent: &Value,
     answer: &http::Response<Value>,
-    doubt: Option<&str>,
+    caveat: Option<&str>,
 ) -> Recheck {
-    let subject = &question.subject;
+    let subject = &query.subject;
     let known = |result, detail| Recheck { result: Some(result), detail, live: None };
     let (body, status) = (answer.body(), answer.status());
     let message = body["message"].as_str().filter(|_| !status.is_success()).unwrap_or_default();
@@ -232,8 +232,7 @@ fn judge(
             .iter()
             .any(|it| String::from_utf8_lossy(it.as_bytes()).contains(text))
     };
-    let is_bypassed =
-        question.routes().any(|route| warns(&format!("{PREFIX} {BYPASSED} {route} ")));
+    let is_bypassed = query.routes().any(|route| warns(&format!("{PREFIX} {BYPASSED} {route} ")));
     let is_admitted = status.is_success() || body["reason"] == "AlreadyExists";
     let content = |it: &Value| {
         let mut it = it.clone();
@@ -249,7 +248,7 @@ fn judge(
         )
     };
     match message::denial(message) {
-        Some((by, _)) if question.has_entry(by) => {
+        Some((by, _)) if query.has_entry(by) => {
             let note = denial_note(original_name(by), status.as_u16().into());
             known(RecheckResult::Denied, Some(note))
         }
@@ -274,8 +273,8 @@ fn judge(
             "the apiserver refuses the dry run by itself, with HTTP {}",
             status.as_u16()
         )),
-        None if let Some(doubt) = doubt => Recheck::unknown(doubt),
-        None if question.is_mutating() && status.is_success() && content(sent) != content(body) => {
+        None if let Some(caveat) = caveat => Recheck::unknown(caveat),
+        None if query.is_mutating() && status.is_success() && content(sent) != content(body) => {
             known(RecheckResult::Mutated, None)
         }
         None => known(RecheckResult::Allowed, None),

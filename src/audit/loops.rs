@@ -9,7 +9,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::cures::{self, Known};
+use super::cures::{self, KnownDenial};
 use super::subject::{MAX_TEXT, denial_note, entry_of};
 use super::{AuditedRequest, Subject};
 use crate::admission::{Denial, Envelope, ObjectName, Operation, Verdict};
@@ -78,7 +78,7 @@ struct Streak {
     times: VecDeque<Instant>,
     /// The longest run of the text that holds no id.
     steady: String,
-    known: Option<&'static Known>,
+    known: Option<&'static KnownDenial>,
 }
 
 const WITHHELD: &str = "(withheld: it may quote a credential)";

@@ -14,7 +14,7 @@ pub mod report;
 pub mod store;
 mod subject;
 
-pub use bypasses::{BypassEvent, Bypasses, Grounds, Ticket};
+pub use bypasses::{BypassEvent, BypassId, BypassReason, Bypasses};
 pub use ledger::{Class, Dropped, Entry, Listing, Recheck};
 pub use loops::{DenialLoop, Loops};
 pub use subject::{AuditedRequest, Subject, webhook_of};

@@ -21,14 +21,14 @@ pub struct RecheckQueue {
     bytes: Option<Budget>,
 }
 
-pub struct Kept {
+pub struct SavedRequest {
     envelope: Envelope,
     call: Call,
     _permit: Permit,
 }
 
 struct Waiting {
-    kept: Arc<Kept>,
+    kept: Arc<SavedRequest>,
     due: Instant,
     backoff: ExponentialBackoff,
     route_missing_since: Option<Instant>,
@@ -75,7 +75,7 @@ impl RecheckQueue {
             return Some(Recheck::unknown("its body was not kept: rechecks.maxBytes is used up"));
         };
         let call = call.detached(Bytes::copy_from_slice(&call.body));
-        let kept = Arc::new(Kept { envelope: envelope.clone(), call, _permit });
+        let kept = Arc::new(SavedRequest { envelope: envelope.clone(), call, _permit });
         let (due, backoff) = (now + FIRST_DELAY, BACKOFF.build());
         self.waiting.push(key.clone(), Waiting { kept, due, backoff, route_missing_since: None });
         Some(Recheck::default())
@@ -89,7 +89,11 @@ impl RecheckQueue {
         self.waiting.pop(key);
     }
 
-    pub fn next(&self, now: Instant, is_ready: impl Fn(&str) -> bool) -> Option<(Key, Arc<Kept>)> {
+    pub fn next(
+        &self,
+        now: Instant,
+        is_ready: impl Fn(&str) -> bool,
+    ) -> Option<(Key, Arc<SavedRequest>)> {
         let mut oldest_first = self.waiting.iter().rev();
         let (key, it) = oldest_first.find(|(key, it)| it.due <= now && is_ready(&key.0.route))?;
         Some((key.clone(), it.kept.clone()))
@@ -116,7 +120,7 @@ impl RecheckQueue {
     }
 }
 
-impl Kept {
+impl SavedRequest {
     pub fn body(&self) -> &[u8] {
         &self.call.body
     }

@@ -89,19 +89,19 @@ pub struct Rescue {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allowed: Vec<Rule>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub asked: Vec<Asked>,
+    pub asked: Vec<RescueInvocation>,
 }
 
 /// Who ran `rescue`, and with which flags that let more through.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Asked {
+pub struct RescueInvocation {
     pub by: String,
     pub flags: String,
 }
 
 /// A replica's sign of life, which is stored apart from the record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Heartbeat {
+pub struct Liveness {
     pub pod: String,
     pub seen: Timestamp,
     /// As in [`Run`].
@@ -117,8 +117,8 @@ impl Rescue {
 }
 
 /// How often a replica shows that it is alive.
-pub const HEARTBEAT: Duration = Duration::from_secs(15);
-/// Two heartbeats have been missed.
+pub const LIVENESS_INTERVAL: Duration = Duration::from_secs(15);
+/// Two liveness updates have been missed.
 pub const SILENCE: Duration = Duration::from_secs(35);
 
 /// Without the status ConfigMap, the record still shows roughly how long a replica lived.
@@ -148,11 +148,11 @@ impl Record {
         parse_versioned(text, FORMAT)
     }
 
-    /// Brings in a replica's own run and the heartbeats of silent ones, and says whether a write is due.
+    /// Brings in a replica's own run and the liveness of silent ones, and says whether a write is due.
     pub fn refresh(
         &mut self,
         own: Run,
-        silent: &BTreeMap<String, Heartbeat>,
+        silent: &BTreeMap<String, Liveness>,
         cutoff: Timestamp,
     ) -> bool {
         let before = (self.runs.clone(), self.rescues.len());
@@ -187,9 +187,9 @@ impl Record {
         self.runs.sort_by_key(|it| it.started);
     }
 
-    /// Takes in heartbeats, by run.
-    pub fn note_seen(&mut self, heartbeats: &BTreeMap<String, Heartbeat>) {
-        for (id, Heartbeat { pod, seen, unsaved }) in heartbeats.clone() {
+    /// Takes in each replica's liveness, by run.
+    pub fn note_seen(&mut self, liveness: &BTreeMap<String, Liveness>) {
+        for (id, Liveness { pod, seen, unsaved }) in liveness.clone() {
             match (self.runs.iter_mut().find(|it| it.id == id), unsaved) {
                 (Some(run), _) if !run.ended && run.seen < seen => {
                     (run.seen, run.unsaved) = (seen, unsaved)
@@ -224,7 +224,7 @@ impl Record {
     pub fn note_request(
         &mut self,
         webhook: &str,
-        (asked, allowed): (&Asked, &[Rule]),
+        (asked, allowed): (&RescueInvocation, &[Rule]),
         (from, now): (Timestamp, Timestamp),
     ) {
         let is_its =

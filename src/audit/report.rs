@@ -12,8 +12,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::outages::{Outage, RELAPSE_SECONDS};
-use super::record::Asked;
-use super::record::{HEARTBEAT, Record, Run, earlier, later};
+use super::record::RescueInvocation;
+use super::record::{LIVENESS_INTERVAL, Record, Run, earlier, later};
 use super::{Dropped, Entry, Listing, Recheck, live_recheck};
 use crate::policy::Rule;
 use crate::telemetry::{Outcome, RecheckResult};
@@ -59,7 +59,7 @@ pub struct Gap {
     /// `null` where it concerns all that the guard protects.
     pub webhook: Option<String>,
     /// The critical objects that were made in it, and still exist.
-    pub objects: Vec<Made>,
+    pub objects: Vec<GapObject>,
     /// What could not be listed, and why.
     pub unlisted: Vec<String>,
     /// Critical at the time, beyond today's rules.
@@ -68,7 +68,7 @@ pub struct Gap {
     #[serde(skip)]
     pub allowed: Vec<Rule>,
     /// For a rescue: who ran it, and with which flags.
-    pub asked: Vec<Asked>,
+    pub asked: Vec<RescueInvocation>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -86,7 +86,7 @@ pub enum GapKind {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Made {
+pub struct GapObject {
     pub resource: String,
     pub namespace: String,
     pub name: String,
@@ -336,7 +336,7 @@ fn without_guard(record: &Record, now: Timestamp) -> Vec<(Timestamp, Option<Time
 
 fn incomplete(run: &Run, now: Timestamp) -> Option<Gap> {
     let pod = &run.pod;
-    let to = (!run.is_alive(now)).then(|| later(run.seen, HEARTBEAT));
+    let to = (!run.is_alive(now)).then(|| later(run.seen, LIVENESS_INTERVAL));
     if let Some(from) = run.unsaved {
         let why = format!(
             "the replica {pod} could not write the record, so only its log and its memory have its bypasses"

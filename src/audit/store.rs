@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use kube::Client;
 use serde_json::{Value, json};
 
-use super::record::Asked;
+use super::record::RescueInvocation;
 use super::record::{MAX_BYTES, Record};
 use crate::admission::Envelope;
 use crate::clock;
@@ -21,7 +21,7 @@ use crate::text::printable;
 
 /// A guard's `cluster.name` and `cluster.namespace`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Home {
+pub struct GuardId {
     pub guard: String,
     pub namespace: String,
 }
@@ -38,7 +38,7 @@ pub struct Stored {
 
 /// The guard's writes to them, and its dry runs for the canary and the witnesses.
 pub struct OwnWrites {
-    pub home: Home,
+    pub guard_id: GuardId,
     /// `None` until the apiserver has said who the guard is.
     pub user: Option<String>,
 }
@@ -66,7 +66,7 @@ const MIN_ROOM: usize = 32 << 10;
 /// A conflict means that another writer has succeeded, and each writes seldom.
 const ATTEMPTS: usize = 8;
 
-impl Home {
+impl GuardId {
     pub fn record_name(&self) -> String {
         format!("{}-record", self.guard)
     }
@@ -160,14 +160,14 @@ impl Home {
         client: &Client,
         cluster: &Configurations,
         from: Timestamp,
-        request: Option<(&Asked, &[Key])>,
+        request: Option<(&RescueInvocation, &[Key])>,
     ) -> Result<(), Error> {
         let change = |record: &mut Record| {
             let (before, now) = (record.rescues.clone(), clock::now());
             record.note_rescues(rescued(cluster), from, now);
             let (asked, keys) = request.unzip();
             for (key, asked) in keys.into_iter().flatten().cartesian_product(asked) {
-                let twin = model::record::Record::of(cluster, key);
+                let twin = model::twin_state::TwinState::of(cluster, key);
                 let allowed = twin.map(|twin| twin.settings.scope.allowed).unwrap_or_default();
                 record.note_request(&key.name, (asked, &allowed), (from, now));
             }
@@ -231,10 +231,10 @@ impl Stored {
 
 impl OwnWrites {
     pub(super) fn include(&self, request: &Envelope) -> bool {
-        let Self { home, user } = self;
+        let Self { guard_id, user } = self;
         request.resource == "configmaps"
-            && request.namespace == home.namespace
-            && request.name.strip_prefix(&home.guard).is_some_and(|it| {
+            && request.namespace == guard_id.namespace
+            && request.name.strip_prefix(&guard_id.guard).is_some_and(|it| {
                 ["-record", "-status"].contains(&it) || it == "-canary" && request.dry_run
             })
             && user.as_ref().is_none_or(|user| *user == request.user)
@@ -251,7 +251,7 @@ impl From<Unreadable> for Error {
 pub fn rescued(cluster: &Configurations) -> BTreeMap<String, BTreeSet<String>> {
     let mut rescued = BTreeMap::<_, BTreeSet<_>>::new();
     for key in annotations::twinned(cluster) {
-        if let Some(twin) = model::record::Record::of(cluster, &key).filter(|it| {
+        if let Some(twin) = model::twin_state::TwinState::of(cluster, &key).filter(|it| {
             matches!(it.position.stage, Stage::Rescued | Stage::Skipped) && !it.calls_guard()
         }) {
             rescued.entry(key.name).or_default().extend(twin.settings.scope.rescued);

@@ -16,7 +16,7 @@ use super::handshake::handshake_with;
 use super::{Call, Failure};
 use crate::model::standby::UNUSED_PATH;
 use crate::model::{Place, Target, Webhook};
-use crate::trust::tls::ServerJudge;
+use crate::trust::tls::ServerVerifier;
 use crate::trust::{Assessment, Bundle, Identity, Problem};
 
 /// An address, and all that decides how a handshake there ends.
@@ -39,7 +39,7 @@ pub(super) struct Connector {
     pub assessment: Mutex<Option<Assessment>>,
 }
 
-const KNOCK: &str = r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{"uid":"00000000-0000-4000-8000-000000000000","kind":{"group":"","version":"v1","kind":"ConfigMap"},"resource":{"group":"","version":"v1","resource":"configmaps"},"name":"webhook-guard-probe","namespace":"kube-system","operation":"CREATE","userInfo":{"username":"webhook-guard"},"object":{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":"webhook-guard-probe","namespace":"kube-system"}},"oldObject":null,"dryRun":true}}"#;
+const AUTH_CHECK_REVIEW: &str = r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{"uid":"00000000-0000-4000-8000-000000000000","kind":{"group":"","version":"v1","kind":"ConfigMap"},"resource":{"group":"","version":"v1","resource":"configmaps"},"name":"webhook-guard-probe","namespace":"kube-system","operation":"CREATE","userInfo":{"username":"webhook-guard"},"object":{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":"webhook-guard-probe","namespace":"kube-system"}},"oldObject":null,"dryRun":true}}"#;
 /// It ends before a probe is overdue, which would pass for a handshake that hangs.
 const GET_LIMIT: Duration = Duration::from_millis(2500);
 const NO_ENDPOINTS: &str = "its Service has no ready endpoints";
@@ -95,12 +95,12 @@ impl Connector {
     }
 
     pub async fn connect(&self) -> Result<Connection, Failure> {
-        Connection::open(self.handshake(ServerJudge::new).await?.0).await
+        Connection::open(self.handshake(ServerVerifier::new).await?.0).await
     }
 
     /// A fresh handshake, since pooled connections hide a bad certificate.
     pub async fn probe(&self, path: Option<&str>) -> Result<(), Failure> {
-        let (mut stream, wants_certificate) = self.handshake(ServerJudge::looking).await?;
+        let (mut stream, wants_certificate) = self.handshake(ServerVerifier::looking).await?;
         if let Some(path) = path {
             let call = Call { path: path.to_owned(), ..Call::default() };
             let getting =
@@ -129,13 +129,13 @@ impl Connector {
     }
 
     /// Sends what a witness has the apiserver send, so that the two answers can be compared.
-    pub async fn knock(&self) -> Result<StatusCode, Failure> {
+    pub async fn check_auth(&self) -> Result<StatusCode, Failure> {
         let content_type = (CONTENT_TYPE, HeaderValue::from_static("application/json"));
         let call = Call {
             method: Method::POST,
             path: UNUSED_PATH.into(),
             headers: [content_type].into_iter().collect(),
-            body: KNOCK.into(),
+            body: AUTH_CHECK_REVIEW.into(),
         };
         self.connect().await?.status(&call, &self.peer.authority).await
     }
@@ -143,10 +143,11 @@ impl Connector {
     /// With the stream comes whether the server asked for a client certificate.
     async fn handshake(
         &self,
-        judge: fn(Bundle, &str) -> Arc<ServerJudge>,
+        verifier: fn(Bundle, &str) -> Arc<ServerVerifier>,
     ) -> Result<(TlsStream<TcpStream>, bool), Failure> {
         let peer = &self.peer;
-        let judge = judge(peer.bundle.clone().map_err(Failure::Certificate)?, &peer.server_name);
+        let verifier =
+            verifier(peer.bundle.clone().map_err(Failure::Certificate)?, &peer.server_name);
         let place = peer.place.as_ref().map_err(|why| Failure::Connect(why.clone()))?;
         let socket = dial(place).await.map_err(|failure| match failure {
             Failure::Connect(why) if peer.is_vacant => {
@@ -156,10 +157,10 @@ impl Connector {
         })?;
         let alpn: &[&[u8]] = if peer.offer_http2 { &[b"http/1.1", b"h2"] } else { &[b"http/1.1"] };
         let (stream, assessment) =
-            handshake_with(&judge, socket, peer.identity.as_ref(), alpn).await;
+            handshake_with(&verifier, socket, peer.identity.as_ref(), alpn).await;
         if assessment.is_some() {
             *self.assessment.lock() = assessment;
         }
-        Ok((stream?, judge.wants_client_certificate()))
+        Ok((stream?, verifier.wants_client_certificate()))
     }
 }

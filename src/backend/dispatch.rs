@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use super::connection::Connection;
-use super::endpoint::{Endpoint, Terms};
+use super::endpoint::{CallOptions, Endpoint};
 use super::endpoints::Endpoints;
 use super::health::{Event, Fault, FaultKind, Rank};
 use super::{Answer, Capacity, Failure, Lane, Lanes, Payload};
@@ -37,7 +37,7 @@ pub(super) struct Dispatch {
     dispatcher: Arc<Dispatcher>,
     pub payload: Arc<Payload>,
     phase: Option<Phase>,
-    terms: Terms,
+    options: CallOptions,
     order: Vec<Arc<Endpoint>>,
     running: Vec<Attempt>,
     tries: usize,
@@ -94,7 +94,7 @@ impl Dispatcher {
             dispatcher: self.clone(),
             payload,
             phase: route.phase,
-            terms: Terms { lane, deadline, is_repeatable },
+            options: CallOptions { lane, deadline, is_repeatable },
             order,
             running: Vec::new(),
             tries: 0,
@@ -121,7 +121,7 @@ impl Dispatch {
                 let ready = polled.find(|(_, poll)| poll.is_ready());
                 ready.map_or(Poll::Pending, |(at, poll)| poll.map(|result| (at, result)))
             });
-            let may_hedge = hedge_at < self.terms.deadline.min(deadline);
+            let may_hedge = hedge_at < self.options.deadline.min(deadline);
             let Ok((at, result)) =
                 timeout_at(if may_hedge { hedge_at } else { deadline }, finished).await
             else {
@@ -164,7 +164,7 @@ impl Dispatch {
     }
 
     pub fn lane(&self) -> Lane {
-        self.terms.lane
+        self.options.lane
     }
 
     pub fn was_repeated(&self) -> bool {
@@ -178,7 +178,7 @@ impl Dispatch {
         }
         let next = self.order.get(self.tries);
         if self.sends > 0 {
-            let may_repeat = self.terms.is_repeatable && self.terms.lane != Lane::Ordinary;
+            let may_repeat = self.options.is_repeatable && self.options.lane != Lane::Ordinary;
             return next
                 .filter(|it| may_repeat && self.sends < MAX_SENDS && it.peer().is_pod())
                 .cloned();
@@ -190,7 +190,7 @@ impl Dispatch {
     }
 
     fn try_at(&mut self, endpoint: Arc<Endpoint>) {
-        let (lane, started) = (self.terms.lane, Instant::now());
+        let (lane, started) = (self.options.lane, Instant::now());
         self.tries += 1;
         if let Some(pooled) = endpoint.pools[lane].take() {
             return self.send(endpoint, (pooled, true), started);
@@ -205,11 +205,11 @@ impl Dispatch {
         self.running.retain(|attempt| attempt.is_sent);
         self.sends += 1;
         let (called, payload) = (endpoint.clone(), self.payload.clone());
-        let terms = self.terms;
+        let options = self.options;
         let phase = self.phase;
         let capacity = self.dispatcher.capacity.clone();
         let future = Box::pin(async move {
-            let answer = called.call(connection, &payload.call, terms, &capacity).await?;
+            let answer = called.call(connection, &payload.call, options, &capacity).await?;
             let verdict = match payload.envelope.as_ref().filter(|_| answer.status().is_success()) {
                 Some(request) => Verdict::read(request, phase, answer.headers(), answer.body())?,
                 None => Verdict::Unread,
@@ -222,9 +222,11 @@ impl Dispatch {
     fn hedge(&mut self) {
         let (dispatcher, now) = (self.dispatcher.clone(), Instant::now());
         self.next_hedge = now + self.stagger;
-        self.running.iter().for_each(|it| dispatcher.endpoints.observe(&it.endpoint, Event::Doubt));
+        self.running
+            .iter()
+            .for_each(|it| dispatcher.endpoints.observe(&it.endpoint, Event::SuspectCall));
         let Some(next) = self.next_endpoint() else { return };
-        let (lane, left) = (self.terms.lane, self.terms.deadline - now);
+        let (lane, left) = (self.options.lane, self.options.deadline - now);
         let has_worked =
             |it: &Endpoint, since: Instant| it.health.lock().has_worked_since(since.into_std());
         // Then it is one pod that is silent, and not the whole webhook that is slow.
@@ -253,7 +255,7 @@ impl Dispatch {
         // Under TLS 1.3, a client certificate is refused after the request has left.
         let is_unread = !attempt.is_sent || matches!(failure, Failure::ClientCertificate(_));
         // A stale connection, and then a failed dial, must not use up a repeat.
-        let is_free = is_unread || self.terms.is_repeatable && failure.is_in_dial();
+        let is_free = is_unread || self.options.is_repeatable && failure.is_in_dial();
         self.sends -= usize::from(attempt.is_sent && is_free);
         let is_ours = matches!(failure, Failure::Starved);
         let is_there = |it: &Arc<Endpoint>| Arc::ptr_eq(it, &attempt.endpoint);
@@ -290,11 +292,11 @@ impl Dispatch {
             if matches!(failure, Failure::Timeout(_))
                 && (!has_worked || *is_sent && !endpoint.peer().is_pod())
             {
-                endpoint.pools[self.terms.lane].clear();
+                endpoint.pools[self.options.lane].clear();
             }
             self.dispatcher.endpoints.call_failed(
                 &attempt.endpoint,
-                self.terms.lane,
+                self.options.lane,
                 failure,
                 fault,
             );

@@ -14,7 +14,7 @@ use super::connector::Peer;
 use super::health::{HANDSHAKE_LIMIT, Health, Rank};
 use super::pool::Pool;
 use super::probe::Prober;
-use super::sight::Probed;
+use super::reachability::ProbeResult;
 use super::{Answer, Call, Capacity, Failure, Lane, Lanes};
 use crate::text::excerpt;
 
@@ -25,14 +25,14 @@ pub(super) struct Endpoint {
     pub health: Mutex<Health>,
     /// The last failure that counted.
     pub cause: Mutex<Option<Failure>>,
-    pub last_probe: Mutex<Option<Probed>>,
+    pub last_probe: Mutex<Option<ProbeResult>>,
     /// Each dial that has outlasted its call holds a clone.
     late_dials: Lanes<Arc<()>>,
 }
 
 /// How one call may be made.
 #[derive(Clone, Copy)]
-pub(super) struct Terms {
+pub(super) struct CallOptions {
     pub lane: Lane,
     /// No pause for a `Retry-After` runs past it.
     pub deadline: Instant,
@@ -109,15 +109,15 @@ impl Endpoint {
         &self,
         first: (Connection, bool),
         call: &Call,
-        terms: Terms,
+        options: CallOptions,
         capacity: &Capacity,
     ) -> Result<Answer, Failure> {
         let (mut first, mut redirected) = (Some(first), None::<Box<Call>>);
         let mut follow_ups = 0..MAX_FOLLOW_UPS;
         loop {
             let call = redirected.as_deref().unwrap_or(call);
-            let open = first.take().or_else(|| Some((self.pools[terms.lane].take()?, true)));
-            let answer = self.exchange(open, call, terms, capacity).await?;
+            let open = first.take().or_else(|| Some((self.pools[options.lane].take()?, true)));
+            let answer = self.exchange(open, call, options, capacity).await?;
             let status = answer.status();
             if (200..=206).contains(&status.as_u16()) {
                 return Ok(answer);
@@ -131,7 +131,7 @@ impl Endpoint {
                 .map(|s| Duration::from_secs(s.into()));
             let pause = pause.filter(|pause| {
                 (status == 429 || status.is_server_error())
-                    && Instant::now() + *pause < terms.deadline
+                    && Instant::now() + *pause < options.deadline
             });
             match (follow_ups.next(), location, pause) {
                 (Some(_), Some(location), _) => match self.redirected(call, status, &location) {
@@ -148,7 +148,7 @@ impl Endpoint {
         &self,
         mut open: Option<(Connection, bool)>,
         call: &Call,
-        Terms { lane, is_repeatable, .. }: Terms,
+        CallOptions { lane, is_repeatable, .. }: CallOptions,
         capacity: &Capacity,
     ) -> Result<Answer, Failure> {
         let pool = &self.pools[lane];

@@ -14,7 +14,7 @@ use super::connector::Peer;
 use super::endpoint::Endpoint;
 use super::health::{Event, Fault, FaultKind, Health, Rank};
 use super::probe::{ProbeState, Probers, Subscriber};
-use super::sight::{Probed, Sight};
+use super::reachability::{ProbeResult, Reachability};
 use super::status::EndpointStatus;
 use super::{Failure, Lane};
 use crate::clock;
@@ -132,8 +132,8 @@ impl Endpoints {
         }
     }
 
-    pub fn sight(&self) -> Sight {
-        Sight::of(&self.in_use().0, self.has_ever_reached.load(Relaxed))
+    pub fn reachability(&self) -> Reachability {
+        Reachability::of(&self.in_use().0, self.has_ever_reached.load(Relaxed))
     }
 
     /// Only a core call counts toward an outage, since a tenant may have caused any other failure.
@@ -145,7 +145,7 @@ impl Endpoints {
         if endpoint.rank() != Rank::Down {
             self.all.load().iter().for_each(|it| it.prober.hasten());
         }
-        let event = if lane.is_core() { Event::CoreCallFailed(fault) } else { Event::Doubt };
+        let event = if lane.is_core() { Event::CoreCallFailed(fault) } else { Event::SuspectCall };
         self.observe(endpoint, event);
         let mut reported = self.reported.lock();
         if !lane.is_core() && reported.is_up && reported.failure_lines.allows(Instant::now()) {
@@ -197,12 +197,15 @@ impl Subscriber for Endpoints {
             return;
         };
         endpoint.pools.values().for_each(|pool| pool.prune());
-        let turned_away = by.turned_away();
-        let probed =
-            Probed { failure: result.clone().err(), started: started.into_std(), turned_away };
+        let rejection_status = by.rejection_status();
+        let probed = ProbeResult {
+            failure: result.clone().err(),
+            started: started.into_std(),
+            rejection_status,
+        };
         self.has_ever_reached.fetch_or(result.is_ok(), Relaxed);
         let before = endpoint.last_probe.lock().replace(probed);
-        if before.as_ref().is_none_or(|it| it.turned_away != turned_away) {
+        if before.as_ref().is_none_or(|it| it.rejection_status != rejection_status) {
             self.changed.notify_one();
         }
         let Err(failure) = result else {

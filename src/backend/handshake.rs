@@ -10,7 +10,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::Failure;
-use crate::trust::tls::ServerJudge;
+use crate::trust::tls::ServerVerifier;
 use crate::trust::{Assessment, Bundle, Identity};
 
 /// A full handshake, with what the server's chain turned out to be if it got that far.
@@ -21,23 +21,23 @@ pub async fn handshake<S: AsyncRead + AsyncWrite + Unpin>(
     identity: Option<&Identity>,
     alpn: &[&[u8]],
 ) -> (Result<TlsStream<S>, Failure>, Option<Assessment>) {
-    handshake_with(&ServerJudge::new(bundle.clone(), server_name), stream, identity, alpn).await
+    handshake_with(&ServerVerifier::new(bundle.clone(), server_name), stream, identity, alpn).await
 }
 
 pub(super) async fn handshake_with<S: AsyncRead + AsyncWrite + Unpin>(
-    judge: &Arc<ServerJudge>,
+    verifier: &Arc<ServerVerifier>,
     stream: S,
     identity: Option<&Identity>,
     alpn: &[&[u8]],
 ) -> (Result<TlsStream<S>, Failure>, Option<Assessment>) {
     let connected = async {
-        let name = ServerName::try_from(judge.name.clone()).map_err(io::Error::other)?;
-        let config = judge.client_config(identity, alpn).map_err(io::Error::other)?;
+        let name = ServerName::try_from(verifier.name.clone()).map_err(io::Error::other)?;
+        let config = verifier.client_config(identity, alpn).map_err(io::Error::other)?;
         TlsConnector::from(Arc::new(config)).connect(name, stream).await
     };
     let mut connected = connected.await;
-    let assessment = judge.take_assessment();
-    // No caller gets a stream to a server that is not trusted, whatever the judge let pass.
+    let assessment = verifier.take_assessment();
+    // No caller gets a stream to a server that is not trusted, whatever the verifier let pass.
     if let (Ok(stream), Some(Assessment { problem: Some(_), .. })) = (&mut connected, &assessment) {
         let _ = stream.shutdown().await;
         connected = Err(io::ErrorKind::PermissionDenied.into());
@@ -46,7 +46,7 @@ pub(super) async fn handshake_with<S: AsyncRead + AsyncWrite + Unpin>(
     {
         Some(problem) => Failure::Certificate(problem),
         None => match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::AlertReceived(_)) if judge.wants_client_certificate() => {
+            Some(rustls::Error::AlertReceived(_)) if verifier.wants_client_certificate() => {
                 Failure::ClientCertificate(error.to_string())
             }
             Some(

@@ -16,7 +16,7 @@ pub enum Event {
     /// Of a critical request on an object that no tenant can write.
     CoreCallFailed(Fault),
     /// A call is overdue, or one that a tenant may have caused has failed.
-    Doubt,
+    SuspectCall,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -97,7 +97,7 @@ impl Health {
                     ..Self::default()
                 }
             }
-            Event::Doubt => self.is_suspect = true,
+            Event::SuspectCall => self.is_suspect = true,
             Event::ProbeFailed(fault) => {
                 self.failed_probes = self.failed_probes.saturating_add(1);
                 match fault.kind {
@@ -190,7 +190,7 @@ mod tests {
 
     /// Probes: `P` passes, `p` is refused, `f` is overdue, `g` gets a 500. Calls: `V` has a verdict,
     /// `C` connects, `d` cannot, `e` has an error at once and `s` after a second, `t` times out, `o`
-    /// is overtaken, and `?` is in doubt. Each takes a second, and the last ends at the time returned.
+    /// is overtaken, and `?` is suspect. Each takes a second, and the last ends at the time returned.
     fn after(script: &str) -> (Health, Instant) {
         let (mut health, mut now) = (Health::default(), Instant::now());
         for letter in script.chars() {
@@ -207,7 +207,7 @@ mod tests {
                 'e' | 's' => Event::CoreCallFailed(fault(FaultKind::Error)),
                 't' => Event::CoreCallFailed(fault(FaultKind::Timeout)),
                 'o' => Event::CoreCallFailed(fault(FaultKind::Overtaken)),
-                _ => Event::Doubt,
+                _ => Event::SuspectCall,
             };
             now += SECOND;
             health.observe(event, now);

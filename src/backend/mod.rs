@@ -19,8 +19,8 @@ mod http1;
 mod http2;
 mod pool;
 mod probe;
+mod reachability;
 mod replay;
-mod sight;
 mod status;
 mod webhook;
 
@@ -31,6 +31,6 @@ pub use failure::Failure;
 pub use handshake::handshake;
 pub use http1::HeadReader;
 pub use probe::Probers;
-pub use sight::{Sight, TurnedAway};
+pub use reachability::{AuthRejection, Reachability};
 pub use status::{BackendStatus, CutShort};
-pub use webhook::{Asked, Backend, LaneFull, Unfinished};
+pub use webhook::{Backend, CallResponse, LaneFull, Unfinished};

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::connector::{Connector, Peer};
 use super::health::HANDSHAKE_LIMIT;
-use super::{Failure, TurnedAway};
+use super::{AuthRejection, Failure};
 use crate::model::Probe;
 use crate::task::{self, Task};
 
@@ -38,10 +38,10 @@ pub(super) struct ProbeState {
     subscribers: Mutex<Vec<Weak<dyn Subscriber>>>,
     /// When the latest probe that passed began.
     last_pass: Mutex<Option<Instant>>,
-    /// The 401 or 403 that the last knock got, if it did, and when.
-    knocked: Mutex<Option<(Option<u16>, Instant)>>,
+    /// The 401 or 403 that the last auth check got, if it did, and when.
+    last_auth_check: Mutex<Option<(Option<u16>, Instant)>>,
     /// Since when the webhook has wanted a credential that the guard does not have.
-    unwelcome_since: Mutex<Option<Instant>>,
+    lacks_credentials_since: Mutex<Option<Instant>>,
 }
 
 pub(super) trait Subscriber: Send + Sync {
@@ -56,9 +56,9 @@ const MIN_GAP: Duration = Duration::from_millis(500);
 const HUNG_GAP: Duration = Duration::from_secs(1);
 /// For an address that may hide several replicas, of which one may be bad.
 const TRIES: usize = 3;
-const KNOCK_LIMIT: Duration = Duration::from_secs(1);
-const KNOCK_GAP: Duration = Duration::from_secs(10);
-const MAX_UNWELCOME_GAP: Duration = Duration::from_hours(1);
+const AUTH_CHECK_LIMIT: Duration = Duration::from_secs(1);
+const AUTH_CHECK_GAP: Duration = Duration::from_secs(10);
+const MAX_CREDENTIALS_BACKOFF: Duration = Duration::from_hours(1);
 
 impl Probers {
     /// The subscriber hears of a probe soon, whether or not the prober is new.
@@ -84,8 +84,8 @@ impl Probers {
             wanted: Notify::new(),
             subscribers: vec![subscriber].into(),
             last_pass: None.into(),
-            knocked: None.into(),
-            unwelcome_since: None.into(),
+            last_auth_check: None.into(),
+            lacks_credentials_since: None.into(),
         });
         let prober = Arc::new(Prober { _task: task::spawn("probes", state.clone().run()), state });
         all.push(Arc::downgrade(&prober));
@@ -110,8 +110,8 @@ impl ProbeState {
         let mut running = FuturesUnordered::new();
         loop {
             let (started, mut gap) = (Instant::now(), self.settings.interval);
-            if self.turned_away().is_none() {
-                gap = gap.max(self.unwelcome_gap(started));
+            if self.rejection_status().is_none() {
+                gap = gap.max(self.credentials_backoff(started));
             }
             running.push(task::contained(self.probe(started)));
             loop {
@@ -140,8 +140,8 @@ impl ProbeState {
             }
         });
         if let Ok(result) = timeout(OVERDUE, &mut probing).await {
-            if result.is_ok() && self.settings.knocks {
-                self.knock(started).await;
+            if result.is_ok() && self.settings.checks_auth {
+                self.check_auth(started).await;
             }
             return self.publish(result, started);
         }
@@ -152,24 +152,26 @@ impl ProbeState {
     }
 
     /// Each such try is an error in a healthy webhook's log, so they get rarer for as long as nothing changes.
-    fn unwelcome_gap(&self, now: Instant) -> Duration {
-        let since = self.unwelcome_since.lock().unwrap_or(now);
-        now.saturating_duration_since(since).min(MAX_UNWELCOME_GAP)
+    fn credentials_backoff(&self, now: Instant) -> Duration {
+        let since = self.lacks_credentials_since.lock().unwrap_or(now);
+        now.saturating_duration_since(since).min(MAX_CREDENTIALS_BACKOFF)
     }
 
-    pub fn turned_away(&self) -> Option<u16> {
-        self.knocked.lock().and_then(|(refusal, _)| refusal)
+    pub fn rejection_status(&self) -> Option<u16> {
+        self.last_auth_check.lock().and_then(|(refusal, _)| refusal)
     }
 
-    /// Once, and again only for as long as the guard is turned away.
-    async fn knock(&self, now: Instant) {
-        if self.knocked.lock().is_none_or(|(refusal, at)| {
-            refusal.is_some() && now >= at + KNOCK_GAP.max(self.unwelcome_gap(at))
+    /// Once, and again only for as long as the guard gets a 401 or a 403.
+    async fn check_auth(&self, now: Instant) {
+        if self.last_auth_check.lock().is_none_or(|(refusal, at)| {
+            refusal.is_some() && now >= at + AUTH_CHECK_GAP.max(self.credentials_backoff(at))
         }) {
-            let status =
-                timeout(KNOCK_LIMIT, self.connector.knock()).await.ok().and_then(Result::ok);
-            let refusal = refusal_after(self.turned_away(), status);
-            *self.knocked.lock() = Some((refusal, now));
+            let status = timeout(AUTH_CHECK_LIMIT, self.connector.check_auth())
+                .await
+                .ok()
+                .and_then(Result::ok);
+            let refusal = refusal_after(self.rejection_status(), status);
+            *self.last_auth_check.lock() = Some((refusal, now));
         }
     }
 
@@ -183,9 +185,10 @@ impl ProbeState {
         }
         let lacks_certificate = matches!(result, Err(Failure::ClientCertificate(_)))
             && !self.connector.peer.has_identity();
-        let is_unwelcome = lacks_certificate || result.is_ok() && self.turned_away().is_some();
-        let mut since = self.unwelcome_since.lock();
-        *since = is_unwelcome.then(|| since.unwrap_or(started));
+        let lacks_credentials =
+            lacks_certificate || result.is_ok() && self.rejection_status().is_some();
+        let mut since = self.lacks_credentials_since.lock();
+        *since = lacks_credentials.then(|| since.unwrap_or(started));
         drop(since);
         let subscribers = self.subscribers.lock().clone();
         for it in subscribers.iter().filter_map(Weak::upgrade) {
@@ -194,9 +197,9 @@ impl ProbeState {
     }
 }
 
-/// A knock that got no answer disproves no earlier refusal.
+/// An auth check that got no answer disproves no earlier refusal.
 fn refusal_after(known: Option<u16>, status: Option<http::StatusCode>) -> Option<u16> {
-    status.map_or(known, TurnedAway::status_in)
+    status.map_or(known, AuthRejection::status_in)
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use super::health::PROMPT;
 use super::heartbeats::{Heartbeats, Waited};
 use super::replay::Replays;
 use super::status::{BackendStatus, CutShort};
-use super::{Budget, Capacity, Failure, Lane, Lanes, Payload, Permit, Probers, Sight};
+use super::{Budget, Capacity, Failure, Lane, Lanes, Payload, Permit, Probers, Reachability};
 use crate::admission::Verdict;
 use crate::model::Route;
 use crate::policy::waits::MAX_TIMEOUT;
@@ -45,7 +45,7 @@ struct Request<'a> {
     deadline: Instant,
 }
 
-pub struct Asked {
+pub struct CallResponse {
     pub result: Answered,
     /// The call, where it may still bring a verdict.
     pub unfinished: Option<Unfinished>,
@@ -114,8 +114,8 @@ impl Backend {
         &self.dispatcher.endpoints.metrics
     }
 
-    pub fn sight(&self) -> Sight {
-        self.dispatcher.endpoints.sight()
+    pub fn reachability(&self) -> Reachability {
+        self.dispatcher.endpoints.reachability()
     }
 
     /// Why it is down, and since when.
@@ -134,7 +134,7 @@ impl Backend {
         payload: &Arc<Payload>,
         lane: Lane,
         started: Instant,
-    ) -> Result<Asked, LaneFull> {
+    ) -> Result<CallResponse, LaneFull> {
         let (wait, deadline) = match payload.envelope.as_ref().filter(|_| lane != Lane::Ordinary) {
             Some(request) => {
                 let is_down = || self.fault().is_some();
@@ -158,7 +158,7 @@ impl Backend {
     }
 
     /// A few requests are trials of a webhook that is down. The rest skip it.
-    async fn try_anyway(&self, request: &Request<'_>, outage: Failure) -> Asked {
+    async fn try_anyway(&self, request: &Request<'_>, outage: Failure) -> CallResponse {
         let Request { payload, lane, started, deadline, .. } = *request;
         if !self.trials[usize::from(lane.is_core())].lock().allows(Instant::now().into_std()) {
             return Err(outage).into();
@@ -168,7 +168,7 @@ impl Backend {
         if result.is_none() {
             if self.outage(request).is_some() {
                 let unfinished = Unfinished { dispatch, started, waited: None, place: None };
-                return Asked { result: Err(outage), unfinished: Some(unfinished) };
+                return CallResponse { result: Err(outage), unfinished: Some(unfinished) };
             }
             // The trial's own handshake has ended the outage.
             result = dispatch.until(deadline).await;
@@ -176,7 +176,7 @@ impl Backend {
         self.conclude(request, dispatch, result)
     }
 
-    async fn ask_in_turn(&self, request: &Request<'_>) -> Result<Asked, LaneFull> {
+    async fn ask_in_turn(&self, request: &Request<'_>) -> Result<CallResponse, LaneFull> {
         let Request { payload, lane, wait, deadline, .. } = *request;
         let (turn, waited) = self.heartbeats.turn(deadline).await;
         if let Some(outage) = (waited != Waited::No).then(|| self.outage(request)).flatten() {
@@ -206,7 +206,7 @@ impl Backend {
         request: &Request<'_>,
         mut dispatch: Dispatch,
         result: Option<Answered>,
-    ) -> Asked {
+    ) -> CallResponse {
         let Request { payload, lane, started, wait, .. } = *request;
         let has_verdict = matches!(result, Some(Ok(_)));
         if lane == Lane::Heartbeat
@@ -217,12 +217,12 @@ impl Backend {
         if lane.is_core() && (!has_verdict || dispatch.was_repeated()) {
             self.replays.keep(payload);
         }
-        result.map(Asked::from).unwrap_or_else(|| {
+        result.map(CallResponse::from).unwrap_or_else(|| {
             let result = Err(dispatch.time_out(wait));
             self.dispatcher.endpoints.replay_due.notify_one();
             let place = self.late_calls[lane].acquire(1).filter(|_| lane != Lane::Ordinary);
             let late = |it| Unfinished { dispatch, started, waited: Some(wait), place: Some(it) };
-            Asked { result, unfinished: place.map(late) }
+            CallResponse { result, unfinished: place.map(late) }
         })
     }
 
@@ -311,13 +311,13 @@ impl Backend {
     }
 
     /// A full lane is the guard's failure, but for heartbeats that pile up before a silent webhook.
-    fn overflow(&self, lane: Lane) -> Result<Asked, LaneFull> {
+    fn overflow(&self, lane: Lane) -> Result<CallResponse, LaneFull> {
         let stall = self.heartbeats.stall().filter(|_| lane == Lane::Heartbeat).ok_or(LaneFull)?;
         Ok(Err(Failure::Timeout(stall)).into())
     }
 }
 
-impl From<Answered> for Asked {
+impl From<Answered> for CallResponse {
     fn from(result: Answered) -> Self {
         Self { result, unfinished: None }
     }

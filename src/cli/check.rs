@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::net::TcpStream;
 
-use super::Outcome;
+use super::CommandResult;
 use super::output::{Format, labelled, read_input, say, say_json};
 use crate::backend::handshake;
 use crate::model::ClientConfig;
@@ -57,7 +57,7 @@ struct Report {
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let bundle_file = args.ca_bundle.display();
     let (bundle, notes) =
         import::bundle(&read(&args.ca_bundle, &["caBundle", "ca.crt"], &args.name)?)

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::Outcome;
+use super::CommandResult;
 use super::output::{labelled, read_config, read_input, say};
 use crate::admission::{Envelope, Operation};
 use crate::analysis::{implied_groups, is_cluster_scoped, known_resources};
@@ -63,7 +63,7 @@ Examples:
   webhook-guard explain --config guard.yaml - < review.json
   webhook-guard explain --presets";
 
-pub fn run(args: Args) -> Outcome {
+pub fn run(args: Args) -> CommandResult {
     let coverage = read_config(args.config.as_deref())?.unwrap_or_default().coverage();
     let own = args.webhook.as_ref().and_then(|name| coverage.named(name)?.critical.clone());
     let policy = Policy { critical: own.unwrap_or(coverage.policy.critical), ..coverage.policy };

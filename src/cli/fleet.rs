@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
-use super::Outcome;
+use super::CommandResult;
 use super::output::{Format, complain, labelled, say, say_json, show_progress, titled};
 use crate::k8s::Access;
 use crate::text::{excerpt, first_few};
@@ -47,7 +47,7 @@ impl Fleet {
         &self,
         format: Format,
         check: impl AsyncFn(&Access) -> Result<Checked, Box<dyn Error>> + Sync,
-    ) -> Outcome {
+    ) -> CommandResult {
         let contexts = if self.all_contexts {
             self.access.all_contexts()?
         } else {
@@ -98,7 +98,7 @@ impl Fleet {
     }
 }
 
-fn summarise(format: Format, results: &[(&String, Result<Checked, String>)]) -> Outcome {
+fn summarise(format: Format, results: &[(&String, Result<Checked, String>)]) -> CommandResult {
     let code = |result: &Result<Checked, _>| result.as_ref().map_or(2, |it| u8::from(!it.passes));
     let worst = results.iter().map(|(_, result)| code(result)).max().unwrap_or(0);
     match format {

@@ -8,7 +8,7 @@ mod drill;
 mod explain;
 mod files;
 mod fleet;
-mod home;
+mod guard_args;
 mod http;
 mod output;
 mod release;
@@ -79,18 +79,18 @@ Examples:
 Exit codes: 0 yes or done, 1 no, 2 the command could not do its job.";
 
 /// Whether the answer is yes, or why there is none.
-type Outcome = Result<bool, Box<dyn std::error::Error>>;
+type CommandResult = Result<bool, Box<dyn std::error::Error>>;
 
 pub fn main() -> ExitCode {
     // Windows gives the main thread a stack of only 1 MiB.
     let thread = std::thread::Builder::new().stack_size(8 << 20).spawn(|| {
         let matches = as_typed(Cli::command().bin_name(shell::program())).get_matches();
-        let outcome =
+        let result =
             run(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command);
         if let Some(warning) = &shell::warning() {
             output::complain(warning);
         }
-        outcome
+        result
             .inspect_err(|error| output::complain(&error.to_string()))
             .map_or(2, |is_yes| u8::from(!is_yes))
     });
@@ -111,11 +111,11 @@ fn as_typed(command: clap::Command) -> clap::Command {
     command.mut_subcommands(as_typed)
 }
 
-fn run(command: Command) -> Outcome {
+fn run(command: Command) -> CommandResult {
     // For watches, plans and the admin port. `serve` gives requests a thread of their own.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-    let outcome = runtime.block_on(async {
+    let result = runtime.block_on(async {
         match command {
             Command::Demo(args) => demo::run(args).await,
             Command::Serve(args) => serve::run(*args).await,
@@ -143,5 +143,5 @@ fn run(command: Command) -> Outcome {
     });
     // A DNS look-up that hangs must not hold up the exit.
     runtime.shutdown_background();
-    outcome
+    result
 }

@@ -1,8 +1,8 @@
 //! `release`: undoes the guard's changes to other people's configurations.
 
-use super::Outcome;
+use super::CommandResult;
 use super::output::{labelled, say, say_notice};
-use crate::audit::store::Home;
+use crate::audit::store::GuardId;
 use crate::controller::session::Session;
 use crate::k8s::Access;
 use crate::model::annotations::SKIP;
@@ -47,10 +47,10 @@ Examples:
   webhook-guard release windows-gmsa-webhook --undo
   webhook-guard release --all --dry-run";
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let session = Session::open(args.access.connect().await?, args.dry_run).await?;
-    let tell = |notice: Notice<'_>| say_notice(notice, args.dry_run);
-    let mut release = Release::new(session, &tell);
+    let notify = |notice: Notice<'_>| say_notice(notice, args.dry_run);
+    let mut release = Release::new(session, &notify);
     if args.all {
         let (guard, namespace) = (args.guard.as_deref(), args.namespace.as_deref());
         release.all(Uninstall { guard, namespace, deletes_record: args.delete_record }).await?;
@@ -62,7 +62,7 @@ pub async fn run(args: Args) -> Outcome {
         );
         say(&labelled("", &text));
     }
-    release.kept_records.iter().for_each(|home| say(&kept(home, &args.access)));
+    release.kept_records.iter().for_each(|guard_id| say(&kept(guard_id, &args.access)));
     Ok(finish(&release))
 }
 
@@ -74,13 +74,13 @@ pub fn finish(release: &Release<'_>) -> bool {
     !release.is_anything_left
 }
 
-fn kept(home: &Home, access: &Access) -> String {
+fn kept(guard_id: &GuardId, access: &Access) -> String {
     let [guard, namespace, name] =
-        [&home.guard, &home.namespace, &home.record_name()].map(|it| shell_word(it));
+        [&guard_id.guard, &guard_id.namespace, &guard_id.record_name()].map(|it| shell_word(it));
     format!(
         "kept {2}: the record of outages and bypasses\n  To read it:   {1} report --guard {guard} --namespace {namespace}{0}\n  To delete it: kubectl delete configmap {name} --namespace {namespace}{0}",
         access.flags(),
         program(),
-        home.shown(&home.record_name()),
+        guard_id.shown(&guard_id.record_name()),
     )
 }

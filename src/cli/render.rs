@@ -4,16 +4,16 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::Outcome;
+use super::CommandResult;
 use super::output::{complain, read_config, say};
-use crate::controller::session::{Request, Session, Wish};
+use crate::controller::session::{Request, RequestKind, Session};
 use crate::k8s::Access;
 use crate::k8s::write::manifest;
 use crate::model::annotations::Canary;
 use crate::model::conditions::{CONDITION, RENDERED, unsigned};
-use crate::model::record::Record;
+use crate::model::twin_state::TwinState;
 use crate::model::{Condition, Configuration, Entry};
-use crate::operations::home::several_guards;
+use crate::operations::guards::several_guards;
 
 /// Print the twin and the match condition, for Git or a vendor's chart values
 ///
@@ -52,7 +52,7 @@ Examples:
   webhook-guard render my-webhook --only patch > condition-patch.yaml
   webhook-guard render kyverno-resource-validating-webhook-cfg --only values";
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let file = read_config(args.config.as_deref())?;
     let mut session = Session::open(args.access.connect().await?, true).await?;
     let guards = Vec::from_iter(Canary::all(&session.cluster).map(|(canary, _)| canary.guard));
@@ -68,7 +68,7 @@ pub async fn run(args: Args) -> Outcome {
     }
     let keys = session.find(&[args.name])?;
     let (desired, unread) = session
-        .protection(&Request { keys: &keys, file: file.as_ref(), wish: Wish::Render })
+        .protection(&Request { keys: &keys, file: file.as_ref(), kind: RequestKind::Render })
         .await?;
     if let Some(error) = &unread {
         complain(&format!(
@@ -85,7 +85,7 @@ pub async fn run(args: Args) -> Outcome {
         documents.push((comment.into(), json!({"matchConditions": [rendered(entry)]})));
     }
     for (twin, _) in pairs.iter().filter(|_| matches!(args.only, None | Some(Part::Twin))) {
-        let note = match Record::read(twin).map(|it| it.settings.address) {
+        let note = match TwinState::read(twin).map(|it| it.settings.address) {
             Ok(Some(_)) => "The guard fills in its caBundle.",
             _ => {
                 "No guard is known, so critical requests\n# will skip the webhook: render this again once one is installed."

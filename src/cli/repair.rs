@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Write};
 
 use itertools::Itertools;
 
-use super::Outcome;
+use super::CommandResult;
 use super::output::{labelled, say, say_notice, say_write, show_progress};
 use crate::analysis::repair::{Addition, Plan, Restart, SecretName, shown};
 use crate::k8s::Access;
@@ -44,7 +44,7 @@ Examples:
   webhook-guard repair windows-gmsa-webhook --dry-run
   webhook-guard repair windows-gmsa-webhook";
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let subject = (args.name.clone(), args.secret.clone());
     let repair = Repair::new(&args.access, subject, args.via, show_progress).await?;
     let plan = repair.plan().await?;
@@ -63,7 +63,7 @@ pub async fn run(args: Args) -> Outcome {
     if has_changes && !(args.yes || confirm()?) {
         return Err("nothing was changed".into());
     }
-    match repair.apply(&plan, tell).await {
+    match repair.apply(&plan, notify).await {
         Err(repair::Error::Stopped(why)) => {
             say(&labelled("Stopped: ", &format!("{why}. No other pod was deleted.")));
             return Ok(false);
@@ -99,7 +99,7 @@ pub async fn run(args: Args) -> Outcome {
     Ok(true)
 }
 
-fn tell(step: Step<'_>) {
+fn notify(step: Step<'_>) {
     match step {
         Step::Added(Addition { what, undo, .. }) => {
             say(&labelled("Done:    ", &format!("{what}. To undo:\n  {undo}")))

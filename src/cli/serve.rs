@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::Outcome;
+use super::CommandResult;
 use crate::app::App;
 use crate::config::Source;
 use crate::k8s::Access;
@@ -84,7 +84,7 @@ Examples:
   webhook-guard serve --tls-cert guard.crt --tls-key guard.key \\
       --backend https://127.0.0.1:8443 --backend-ca ca.crt";
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     if cfg!(not(unix)) {
         return Err("`serve` runs on Unix only; install the chart, or run the image. Every other command works here".into());
     }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::Outcome;
+use super::CommandResult;
 use super::output::{read_input_up_to, say};
 use crate::config::{Kind, MAX_MIB, Source};
 
@@ -21,7 +21,7 @@ Examples:
   webhook-guard validate guard.yaml
   webhook-guard validate my-values.yaml && helm upgrade webhook-guard CHART --values my-values.yaml";
 
-pub fn run(Args { file }: Args) -> Outcome {
+pub fn run(Args { file }: Args) -> CommandResult {
     let verdict = Source::at(&file).validate(&read_input_up_to(&file, MAX_MIB)?);
     say(&match &verdict {
         Ok(Kind::Config) => {

@@ -12,7 +12,7 @@ use super::{Flaw, Span, require};
 use crate::model::HttpsUrl;
 use crate::model::annotations::Address;
 use crate::model::coverage::{Coverage, Discover, Named, best_match};
-use crate::model::record::{Lifeline, Mode, Scope, Settings};
+use crate::model::twin_state::{Lifeline, Mode, Scope, Settings};
 use crate::policy::presets::Critical;
 use crate::policy::{Policy, waits};
 

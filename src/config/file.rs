@@ -298,7 +298,7 @@ fn is_path(text: &str) -> bool {
 
 impl From<&ProbeSection> for Probe {
     fn from(section: &ProbeSection) -> Self {
-        Self { interval: section.interval.0, path: section.path.clone(), knocks: false }
+        Self { interval: section.interval.0, path: section.path.clone(), checks_auth: false }
     }
 }
 

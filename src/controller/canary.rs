@@ -109,12 +109,12 @@ pub async fn send(
         results.push(Ok(()));
     }
     while results.len() < count && results.last().is_none_or(Result::is_ok) {
-        results.push(judge(dry_run(&labels[..1]).refusal(client, cluster).await));
+        results.push(interpret(dry_run(&labels[..1]).refusal(client, cluster).await));
     }
     results
 }
 
-fn judge(refusal: Option<ApiError>) -> Result<(), String> {
+fn interpret(refusal: Option<ApiError>) -> Result<(), String> {
     match refusal {
         Some(ApiError::Webhook(message)) if message.contains(CANARY_REACHED) => Ok(()),
         // The canary is the first webhook and fails open, so a request that got further missed the guard.
@@ -134,7 +134,7 @@ mod tests {
 
     fn answered(code: u16, message: &str) -> Result<(), String> {
         let status = serde_json::from_value(json!({"code": code, "message": message})).unwrap();
-        judge(Some(kube::Error::Api(status).into()))
+        interpret(Some(kube::Error::Api(status).into()))
     }
 
     #[test]
@@ -159,7 +159,7 @@ mod tests {
     fn only_a_request_that_passed_the_canary_blames_the_path_to_the_guard() {
         let denial = format!("admission webhook \"canary\" denied the request: {CANARY_REACHED}");
         assert_eq!(answered(403, &denial), Ok(()));
-        assert_eq!(judge(None), Err(UNREACHED.into()));
+        assert_eq!(interpret(None), Err(UNREACHED.into()));
         assert_eq!(answered(500, "failed calling webhook \"dead\""), Err(UNREACHED.into()));
         for code in [400, 401, 403, 429, 500] {
             assert_eq!(answered(code, "admission webhook \"a\" denied it"), Err(UNREACHED.into()));

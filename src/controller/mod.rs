@@ -9,9 +9,9 @@ mod config;
 mod dry_run;
 mod events;
 mod holder;
+mod preflight;
 mod reach;
 mod reconcile;
-mod rehearser;
 pub mod session;
 mod status;
 mod surveyor;
@@ -36,7 +36,7 @@ use self::reconcile::{Inputs, Memory, Signing, reconcile};
 pub use self::status::{ApiserverView, ClusterStatus, Protection, View};
 use self::tasks::Tasks;
 use self::writer::Writer;
-use crate::backend::Sight;
+use crate::backend::Reachability;
 use crate::clock;
 use crate::k8s::{Access, ConfigurationCache, Connection, ServiceCache, Watches};
 use crate::model::Route;
@@ -69,7 +69,7 @@ pub trait Host {
     /// by the time that it exists.
     fn publish(&self, update: Update);
     /// By route.
-    fn sights(&self) -> BTreeMap<String, Sight>;
+    fn reachabilities(&self) -> BTreeMap<String, Reachability>;
     fn is_stopping(&self) -> bool;
     /// Tells of a change to either of those two.
     fn changed(&self) -> Arc<Notify>;
@@ -111,7 +111,7 @@ pub async fn run(
             configurations: cache.get(),
             services: services.get(),
             watched: watches.get(),
-            sights: host.sights(),
+            reachabilities: host.reachabilities(),
             published,
             writes,
             is_stopping: host.is_stopping(),

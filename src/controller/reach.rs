@@ -10,7 +10,7 @@ use kube::Client;
 use tokio::time::{sleep, timeout};
 
 use super::canary::{self, IN_A_ROW, Reach};
-use super::tasks::{Alertness, Context, Published, Requests};
+use super::tasks::{CanaryUrgency, Context, Published, Requests};
 use crate::k8s::{Access, apiservers};
 
 const SOON: Duration = Duration::from_millis(200);
@@ -28,35 +28,34 @@ impl Context {
             let address = self.wait_for(|requests| requests.canary_address.clone()).await;
             let has_moved =
                 |requests: &Requests| requests.canary_address.as_ref() != Some(&address);
-            // `last` is the alertness of the last round, and whether all of its canaries came back.
-            let (since, mut pause, mut last) = (Instant::now(), SOON, (Alertness::Idle, false));
+            // `last` is the urgency of the last round, and whether all of its canaries came back.
+            let (since, mut pause, mut last) = (Instant::now(), SOON, (CanaryUrgency::Idle, false));
             loop {
-                let is_idle = |alertness| alertness == Alertness::Idle;
+                let is_idle = |urgency| urgency == CanaryUrgency::Idle;
                 let is_news =
-                    |it: &Requests| has_moved(it) || is_idle(it.alertness) != is_idle(last.0);
+                    |it: &Requests| has_moved(it) || is_idle(it.canary_urgency) != is_idle(last.0);
                 let _ = timeout(pause, self.wait_for(|it| is_news(it).then_some(()))).await;
-                let alertness = self.requests.borrow().alertness;
+                let urgency = self.requests.borrow().canary_urgency;
                 if has_moved(&self.requests.borrow()) {
                     break;
                 }
-                let count = if !last.1 || alertness > last.0 { IN_A_ROW } else { 1 };
-                let is_quiet = alertness != Alertness::Outage;
+                let count = if !last.1 || urgency > last.0 { IN_A_ROW } else { 1 };
+                let is_quiet = urgency != CanaryUrgency::Outage;
                 let results = canary::send(&self.client, &self.cluster, count, is_quiet).await;
                 let came_back = results.iter().all(Result::is_ok);
                 let is_void =
                     has_moved(&self.requests.borrow()) || !came_back && since.elapsed() < SETTLING;
                 if is_void {
                     pause = SOON;
-                    last.0 = last.0.min(alertness);
+                    last.0 = last.0.min(urgency);
                     sleep(SOON).await;
                     continue;
                 }
                 self.publish_reach(|reach| {
                     results.into_iter().for_each(|result| reach.record(&address, result));
-                    reach.is_stale = is_idle(alertness);
+                    reach.is_stale = is_idle(urgency);
                 });
-                let is_calm =
-                    is_idle(alertness) && !self.published.borrow().reach.has_recent_loss();
+                let is_calm = is_idle(urgency) && !self.published.borrow().reach.has_recent_loss();
                 pause = if !came_back {
                     AFTER_LOSS
                 } else if is_calm {
@@ -64,7 +63,7 @@ impl Context {
                 } else {
                     OFTEN
                 };
-                last = (alertness, came_back);
+                last = (urgency, came_back);
             }
         }
     }
@@ -88,7 +87,7 @@ impl Context {
                     clients.insert(address, client);
                 }
             }
-            let is_quiet = self.requests.borrow().alertness != Alertness::Outage;
+            let is_quiet = self.requests.borrow().canary_urgency != CanaryUrgency::Outage;
             let send = async |(address, client): (&SocketAddr, &Client)| {
                 let results = canary::send(client, &self.cluster, 1, is_quiet).await;
                 Some((*address, canary::came_back(results.last()?)?))
@@ -99,8 +98,9 @@ impl Context {
             let has_loss = results.values().any(|came_back| !came_back);
             self.publish_reach(|reach| reach.by_apiserver = results);
             sleep(EACH_APISERVER).await;
-            let is_needed =
-                |it: &Requests| (has_loss || it.alertness != Alertness::Idle).then_some(());
+            let is_needed = |it: &Requests| {
+                (has_loss || it.canary_urgency != CanaryUrgency::Idle).then_some(())
+            };
             let _ = timeout(EACH_APISERVER_SELDOM, self.wait_for(is_needed)).await;
         }
     }

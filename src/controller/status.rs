@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::admission::Phase;
 use crate::analysis::Cycle;
-use crate::model::record::Mode;
 use crate::model::stage::Stage;
 use crate::model::standby::FallbackReason;
+use crate::model::twin_state::Mode;
 use crate::model::{Configurations, Key};
 use crate::plan::{Planned, State, Status};
 use crate::text::excerpt;

@@ -11,8 +11,8 @@ use super::tasks::Context;
 use crate::analysis::{self, Cycle, Survey};
 use crate::model::coverage::Coverage;
 use crate::model::objects::Namespace;
-use crate::model::record::Mode;
 use crate::model::selector::Labels;
+use crate::model::twin_state::Mode;
 use crate::model::{Configurations, Snapshot};
 use crate::policy::Installed;
 
@@ -29,14 +29,14 @@ pub struct SurveyInput {
 }
 
 #[derive(Default)]
-pub struct Surveyed {
+pub struct SurveyResult {
     pub of: Arc<SurveyInput>,
     pub survey: Survey,
     /// Those that are left although the guard runs.
     pub cycles: Vec<Cycle>,
 }
 
-impl Surveyed {
+impl SurveyResult {
     pub fn new(input: Arc<SurveyInput>) -> Self {
         let namespace = |(name, labels): (&String, &Arc<Labels>)| {
             let mut namespace = Namespace::default();
@@ -69,7 +69,7 @@ impl Context {
             let is_new = |input: &Arc<SurveyInput>| last.as_ref() != Some(input);
             let input = self.wait_for(|requests| requests.survey.clone().filter(is_new)).await;
             last = Some(input.clone());
-            match tokio::task::spawn_blocking(|| Surveyed::new(input)).await {
+            match tokio::task::spawn_blocking(|| SurveyResult::new(input)).await {
                 Ok(surveyed) => self.published.send_modify(|it| it.surveyed = Arc::new(surveyed)),
                 Err(error) => tracing::error!(%error, "the analysis of the webhooks failed"),
             }

@@ -13,11 +13,11 @@ use tokio::time::{sleep, timeout};
 use super::authority::{self, Authorities};
 use super::canary::Reach;
 use super::holder::Hold;
-use super::rehearser::{Refusals, Rehearsals};
-use super::surveyor::{SurveyInput, Surveyed};
+use super::preflight::{Preflights, Refusals};
+use super::surveyor::{SurveyInput, SurveyResult};
 use super::suspicion::Suspicions;
 use super::waker::Wake;
-use super::witness::{Summons, Testimony};
+use super::witness::{WitnessRequest, WitnessStatus};
 use crate::config::Cluster;
 use crate::k8s::detect::{self, Detection};
 use crate::k8s::installation::{self, OwnInstallation};
@@ -38,21 +38,21 @@ pub struct Requests {
     pub ca_validity: Option<Duration>,
     /// The canary's.
     pub ca_bundle: Option<String>,
-    pub alertness: Alertness,
+    pub canary_urgency: CanaryUrgency,
     /// Of ClusterRoleBindings.
     pub binding_count: usize,
     /// The guard's main watch is forbidden.
     pub is_denied: bool,
     pub hold: Hold,
-    pub rehearsals: Arc<Rehearsals>,
+    pub preflights: Arc<Preflights>,
     /// Where the live canary points.
     pub canary_address: Option<Address>,
     pub wants_platforms: bool,
     pub wants_installation: bool,
     pub survey: Option<Arc<SurveyInput>>,
     /// By witness.
-    pub summons: BTreeMap<String, Summons>,
-    /// Those whose testimony still matters.
+    pub witness_requests: BTreeMap<String, WitnessRequest>,
+    /// Those whose results still matter.
     pub witness_ids: BTreeSet<String>,
     /// Those whose failed calls matter.
     pub entry_names: BTreeSet<String>,
@@ -64,7 +64,7 @@ pub struct Requests {
 
 /// How much it matters just now whether the apiserver reaches the guard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Alertness {
+pub enum CanaryUrgency {
     /// Every twin is direct.
     #[default]
     Idle,
@@ -85,9 +85,9 @@ pub struct Published {
     pub hold_error: Option<ApiError>,
     pub refusals: Refusals,
     pub installation: Option<OwnInstallation>,
-    pub surveyed: Arc<Surveyed>,
+    pub surveyed: Arc<SurveyResult>,
     /// By witness.
-    pub testimony: BTreeMap<String, Testimony>,
+    pub witness_statuses: BTreeMap<String, WitnessStatus>,
     pub suspicions: Suspicions,
 }
 
@@ -125,13 +125,13 @@ impl Tasks {
                 "canary through each apiserver",
                 context.clone().try_each_apiserver(access),
             ),
-            task::spawn("witnesses", context.clone().hear_witnesses()),
+            task::spawn("witnesses", context.clone().call_witnesses()),
             task::spawn("suspicion", context.clone().gather_suspicions()),
             task::spawn("waking", context.clone().wake_workloads()),
             task::spawn("platform detection", context.clone().detect_platforms()),
             task::spawn("installation", context.clone().check_installation()),
             task::spawn("holding conditions", context.clone().hold_conditions()),
-            task::spawn("dry runs of engagements", context.clone().rehearse_engagements()),
+            task::spawn("dry runs of engagements", context.clone().preflight_engagements()),
             task::spawn("survey", context.survey()),
         ];
         Self { requests, published, _tasks: tasks }
@@ -245,7 +245,7 @@ impl Context {
             match found {
                 Some(OwnInstallation::Unsuited) => return std::future::pending().await,
                 Some(OwnInstallation::Holds(_) | OwnInstallation::NotGranted) => {
-                    self.await_doubt(is_held).await
+                    self.await_change(is_held).await
                 }
                 _ => {}
             }
@@ -253,7 +253,7 @@ impl Context {
     }
 
     /// The check itself ends in an error either way, so it waits for a sign that its answer has changed.
-    async fn await_doubt(&mut self, is_held: bool) {
+    async fn await_change(&mut self, is_held: bool) {
         loop {
             let is_denied = |it: &Requests| it.is_denied.then_some(());
             if timeout(REVIEW_GAP, self.wait_for(is_denied)).await.is_ok()

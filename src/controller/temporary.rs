@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::random_seed;
 use super::session::Error;
-use super::witness::{NOT_IN_FORCE, Outcome, ask};
+use super::witness::{NOT_IN_FORCE, WitnessOutcome, ask};
 use crate::admission::Phase;
 use crate::config::Cluster;
 use crate::k8s::write::{Effect, apply};
@@ -91,21 +91,21 @@ impl Temporary {
 
     /// Why the apiserver fails to call each configuration that it does, or why that cannot be told.
     pub async fn failures(&self) -> BTreeMap<Key, String> {
-        let hear = async |(key, Witness { id, epoch, .. }): &(Key, Witness)| {
+        let failure_of = async |(key, Witness { id, epoch, .. }): &(Key, Witness)| {
             let label = witness::label(id, *epoch);
-            let mut heard = ask(&self.client, &self.cluster, (id, &label), false).await;
+            let mut result = ask(&self.client, &self.cluster, (id, &label), false).await;
             for _ in 0..25 {
-                if heard.as_ref().is_err_and(|why| why == NOT_IN_FORCE) {
+                if result.as_ref().is_err_and(|why| why == NOT_IN_FORCE) {
                     tokio::time::sleep(Duration::from_millis(200)).await;
-                    heard = ask(&self.client, &self.cluster, (id, &label), false).await;
+                    result = ask(&self.client, &self.cluster, (id, &label), false).await;
                 }
             }
-            match heard {
-                Ok(Outcome::Failed(why)) | Err(why) => Some((key.clone(), why)),
+            match result {
+                Ok(WitnessOutcome::Failed(why)) | Err(why) => Some((key.clone(), why)),
                 Ok(_) => None,
             }
         };
-        join_all(self.witnesses.iter().map(hear)).await.into_iter().flatten().collect()
+        join_all(self.witnesses.iter().map(failure_of)).await.into_iter().flatten().collect()
     }
 
     pub async fn remove(&mut self) -> Result<(), ApiError> {

@@ -18,29 +18,29 @@ use crate::plan::witness::{SENTINEL, SENTINEL_LABEL, entry_name};
 use crate::text::excerpt;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Summons {
+pub struct WitnessRequest {
     pub label: String,
     pub is_urgent: bool,
 }
 
 #[derive(Clone, Default)]
-pub struct Testimony {
+pub struct WitnessStatus {
     /// The latest try that told something.
-    pub heard: Option<Heard>,
+    pub last_result: Option<WitnessResult>,
     /// Why a later one told nothing, and when it began.
-    pub obscured: Option<(String, Instant)>,
+    pub inconclusive: Option<(String, Instant)>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Heard {
+pub struct WitnessResult {
     pub label: String,
     pub started: Instant,
-    pub outcome: Outcome,
+    pub outcome: WitnessOutcome,
 }
 
 /// Any answer proves that the apiserver reaches and trusts the webhook, and nothing about its verdicts.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
+pub enum WitnessOutcome {
     /// The answer came from past any check of credentials.
     Routed,
     Unauthorized,
@@ -71,28 +71,30 @@ const MAX_OVERLAP: usize = 8;
 const SECONDS: u64 = 36;
 
 impl Context {
-    pub(super) async fn hear_witnesses(mut self) -> Infallible {
+    pub(super) async fn call_witnesses(mut self) -> Infallible {
         let caller = self.clone();
         let mut schedules = BTreeMap::<String, Schedule>::new();
         let mut running = FuturesUnordered::new();
         loop {
-            let Requests { summons: all, witness_ids, .. } =
+            let Requests { witness_requests: all, witness_ids, .. } =
                 self.requests.borrow_and_update().clone();
             let now = Instant::now();
-            schedules.retain(|id, it| all.get(id).is_some_and(|summons| summons.label == it.label));
+            schedules.retain(|id, it| all.get(id).is_some_and(|request| request.label == it.label));
             self.published.send_if_modified(|it| {
-                // What was heard outlives the doubt, or a webhook that only the apiserver can call would be asked for ever.
-                it.testimony.retain(|id, _| witness_ids.contains(id));
-                let idle = it.testimony.iter_mut().filter(|(id, _)| !all.contains_key(*id));
-                for (_, testimony) in idle {
-                    testimony.obscured = None;
-                    // An old failure would count as proof in the next doubt.
-                    testimony.heard.take_if(|heard| matches!(heard.outcome, Outcome::Failed(_)));
+                // A success is kept after its witness has gone, or a webhook that only the apiserver can call would be asked for ever.
+                it.witness_statuses.retain(|id, _| witness_ids.contains(id));
+                let idle = it.witness_statuses.iter_mut().filter(|(id, _)| !all.contains_key(*id));
+                for (_, status) in idle {
+                    status.inconclusive = None;
+                    // An old failure would count as proof when the witness is next needed.
+                    status
+                        .last_result
+                        .take_if(|result| matches!(result.outcome, WitnessOutcome::Failed(_)));
                 }
                 false
             });
             let mut next = now + ROUTINE;
-            for (id, Summons { label, is_urgent }) in all {
+            for (id, WitnessRequest { label, is_urgent }) in all {
                 let fresh = || Schedule {
                     label: label.clone(),
                     first: now,
@@ -117,37 +119,38 @@ impl Context {
                 let due = it.last.map_or(now, |last| last + gap);
                 if has_room && due <= now {
                     (it.last, it.running) = (Some(now), it.running + 1);
-                    running.push(caller.summon(id, label, it.is_in_force, now));
+                    running.push(caller.call_witness(id, label, it.is_in_force, now));
                 }
                 next = next.min(if due > now { due } else { now + gap });
             }
             tokio::select! {
                 () = tokio::time::sleep_until(next.into()) => {}
                 Ok(()) = self.requests.changed() => {}
-                Some((id, label, result)) = running.next() => {
+                Some((id, label, attempt)) = running.next() => {
                     if let Some(it) = schedules.get_mut(&id).filter(|it| it.label == label) {
                         it.running = it.running.saturating_sub(1);
-                        it.is_in_force |= result.is_ok();
+                        it.is_in_force |= attempt.is_ok();
                         // A new witness takes a moment, which is no news.
-                        let is_early = result.as_ref().is_err_and(|(why, at)| why == NOT_IN_FORCE && *at < it.first + SETTLING);
-                        self.published.send_if_modified(|all| !is_early && all.testimony.entry(id).or_default().add(result));
+                        let is_early = attempt.as_ref().is_err_and(|(why, at)| why == NOT_IN_FORCE && *at < it.first + SETTLING);
+                        self.published.send_if_modified(|all| !is_early && all.witness_statuses.entry(id).or_default().add(attempt));
                     }
                 }
             }
         }
     }
 
-    async fn summon(
+    async fn call_witness(
         &self,
         id: String,
         label: String,
         is_in_force: bool,
         started: Instant,
-    ) -> (String, String, Result<Heard, (String, Instant)>) {
-        let result = ask(&self.client, &self.cluster, (&id, &label), is_in_force).await;
-        let result = result.map(|outcome| Heard { label: label.clone(), started, outcome });
-        let result = result.map_err(|why| (why, started));
-        (id, label, result)
+    ) -> (String, String, Result<WitnessResult, (String, Instant)>) {
+        let attempt = ask(&self.client, &self.cluster, (&id, &label), is_in_force).await;
+        let attempt =
+            attempt.map(|outcome| WitnessResult { label: label.clone(), started, outcome });
+        let attempt = attempt.map_err(|why| (why, started));
+        (id, label, attempt)
     }
 }
 
@@ -157,7 +160,7 @@ pub async fn ask(
     cluster: &Cluster,
     (id, label): (&str, &str),
     is_in_force: bool,
-) -> Result<Outcome, String> {
+) -> Result<WitnessOutcome, String> {
     let send = async |key| {
         DryRun { labels: &[(key, label)], seconds: SECONDS, closes_connection: false }
             .refusal(client, cluster)
@@ -171,42 +174,44 @@ pub async fn ask(
         }
         refusal = send(WITNESS).await;
     }
-    judge(refusal, &entry_name(id))
+    interpret(refusal, &entry_name(id))
 }
 
-impl Testimony {
-    /// Returns whether the loop should hear of it at once.
-    fn add(&mut self, result: Result<Heard, (String, Instant)>) -> bool {
-        let gist = |it: &Heard| (it.label.clone(), std::mem::discriminant(&it.outcome));
-        let before = (self.heard.as_ref().map(gist), self.obscured.is_some());
-        match result {
-            Ok(heard) if self.heard.as_ref().is_some_and(|it| it.started > heard.started) => {}
-            Ok(heard) => *self = Self { heard: Some(heard), obscured: None },
-            Err((_, started)) if self.heard.as_ref().is_some_and(|it| it.started > started) => {}
-            Err(why) => self.obscured = Some(why),
+impl WitnessStatus {
+    /// Returns whether the loop should be woken for it.
+    fn add(&mut self, attempt: Result<WitnessResult, (String, Instant)>) -> bool {
+        let gist = |it: &WitnessResult| (it.label.clone(), std::mem::discriminant(&it.outcome));
+        let before = (self.last_result.as_ref().map(gist), self.inconclusive.is_some());
+        match attempt {
+            Ok(result)
+                if self.last_result.as_ref().is_some_and(|it| it.started > result.started) => {}
+            Ok(result) => *self = Self { last_result: Some(result), inconclusive: None },
+            Err((_, started))
+                if self.last_result.as_ref().is_some_and(|it| it.started > started) => {}
+            Err(why) => self.inconclusive = Some(why),
         }
-        before != (self.heard.as_ref().map(gist), self.obscured.is_some())
+        before != (self.last_result.as_ref().map(gist), self.inconclusive.is_some())
     }
 }
 
 /// Only an error that names the witness counts.
-fn judge(refusal: Option<ApiError>, name: &str) -> Result<Outcome, String> {
-    let Some(refusal) = refusal else { return Ok(Outcome::Routed) };
+fn interpret(refusal: Option<ApiError>, name: &str) -> Result<WitnessOutcome, String> {
+    let Some(refusal) = refusal else { return Ok(WitnessOutcome::Routed) };
     // The webhook's own words tell how far the call got. They are not kept.
     let (message, kept) = (refusal.quoted(), refusal.to_string());
     let Some(cause) = message::failure_of(&message, name) else {
         let is_denial = message::is_denial_by(&message, name);
         let why = format!("its dry run ended elsewhere: {}", excerpt(&kept, 400));
-        return if is_denial { Ok(Outcome::Routed) } else { Err(why) };
+        return if is_denial { Ok(WitnessOutcome::Routed) } else { Err(why) };
     };
     let cause = cause.strip_prefix("failed to call webhook: ").unwrap_or(cause);
     let kept = message::failure_of(&kept, name).unwrap_or_default();
     let is_any = |starts: &[&str]| starts.iter().any(|start| cause.starts_with(start));
     // Go's HTTP client puts the method and the URL before each of its own errors.
     if let Some((_, why)) = kept.strip_prefix("Post \"").and_then(|rest| rest.split_once("\": ")) {
-        Ok(Outcome::Failed(excerpt(why, 300)))
+        Ok(WitnessOutcome::Failed(excerpt(why, 300)))
     } else if is_any(&["could not get REST client", "context deadline exceeded"]) {
-        Ok(Outcome::Failed(excerpt(kept, 300)))
+        Ok(WitnessOutcome::Failed(excerpt(kept, 300)))
     } else if is_any(&[
         "the server could not find",
         "the server rejected",
@@ -214,11 +219,11 @@ fn judge(refusal: Option<ApiError>, name: &str) -> Result<Outcome, String> {
         "received invalid",
         "an error on the server",
     ]) {
-        Ok(Outcome::Routed)
+        Ok(WitnessOutcome::Routed)
     } else if cause.starts_with("the server has asked for the client to provide credentials") {
-        Ok(Outcome::Unauthorized)
+        Ok(WitnessOutcome::Unauthorized)
     } else {
-        Ok(Outcome::Answered)
+        Ok(WitnessOutcome::Answered)
     }
 }
 
@@ -230,28 +235,34 @@ mod tests {
 
     #[test]
     fn only_an_error_that_names_the_witness_counts() {
-        let judged = |text: &str| judge(Some(ApiError::Webhook(text.into())), "w");
+        let interpreted = |text: &str| interpret(Some(ApiError::Webhook(text.into())), "w");
         let failed = |cause| {
-            judged(&format!("failed calling webhook \"w\": failed to call webhook: {cause}"))
+            interpreted(&format!("failed calling webhook \"w\": failed to call webhook: {cause}"))
         };
-        assert_eq!(failed("Post \"https://a/b\": EOF"), Ok(Outcome::Failed("EOF".into())));
-        assert_eq!(failed("the server could not find the requested resource"), Ok(Outcome::Routed));
+        assert_eq!(failed("Post \"https://a/b\": EOF"), Ok(WitnessOutcome::Failed("EOF".into())));
+        assert_eq!(
+            failed("the server could not find the requested resource"),
+            Ok(WitnessOutcome::Routed)
+        );
         assert_eq!(
             failed("the server has asked for the client to provide credentials"),
-            Ok(Outcome::Unauthorized)
+            Ok(WitnessOutcome::Unauthorized)
         );
-        assert_eq!(judged("admission webhook \"w\" denied the request"), Ok(Outcome::Routed));
-        assert!(judged("failed calling webhook \"dead\": Post \"https://a\": EOF").is_err());
-        assert!(judge(Some(ApiError::Away("timeout".into())), "w").is_err());
+        assert_eq!(
+            interpreted("admission webhook \"w\" denied the request"),
+            Ok(WitnessOutcome::Routed)
+        );
+        assert!(interpreted("failed calling webhook \"dead\": Post \"https://a\": EOF").is_err());
+        assert!(interpret(Some(ApiError::Away("timeout".into())), "w").is_err());
     }
 
     #[test]
     fn a_late_failure_of_an_earlier_try_and_a_try_that_tells_nothing_change_nothing() {
-        let (mut testimony, earlier) = (Testimony::default(), Instant::now());
-        let heard = |started, outcome| Ok(Heard { label: "l".into(), started, outcome });
-        assert!(testimony.add(heard(earlier + URGENT, Outcome::Routed)));
-        assert!(!testimony.add(heard(earlier, Outcome::Failed("timeout".into()))));
-        testimony.add(Err(("elsewhere".into(), earlier + ROUTINE)));
-        assert_eq!(testimony.heard.unwrap().outcome, Outcome::Routed);
+        let (mut status, earlier) = (WitnessStatus::default(), Instant::now());
+        let result = |started, outcome| Ok(WitnessResult { label: "l".into(), started, outcome });
+        assert!(status.add(result(earlier + URGENT, WitnessOutcome::Routed)));
+        assert!(!status.add(result(earlier, WitnessOutcome::Failed("timeout".into()))));
+        status.add(Err(("elsewhere".into(), earlier + ROUTINE)));
+        assert_eq!(status.last_result.unwrap().outcome, WitnessOutcome::Routed);
     }
 }

@@ -232,8 +232,8 @@ impl<'a> Loader<'a> {
             return Vec::new();
         }
         let params = page().fields(&format!("metadata.name={name}"));
-        let home = |it: Service| Some(it.metadata.namespace);
-        let listed = self.pages(SERVICE, "", params, home).await;
+        let namespace_of = |it: Service| Some(it.metadata.namespace);
+        let listed = self.pages(SERVICE, "", params, namespace_of).await;
         self.further("Services in other namespaces", listed).unwrap_or_default()
     }
 

@@ -14,7 +14,7 @@ use super::{ApiError, raw, within};
 use crate::admission::{Envelope, Operation};
 use crate::model::annotations::WOKEN;
 use crate::model::objects::{Pod, Workload};
-use crate::model::record::Record;
+use crate::model::twin_state::TwinState;
 use crate::model::{Configurations, FIELD_MANAGER, Key};
 use crate::policy::Rules;
 use crate::text::digest;
@@ -29,8 +29,9 @@ pub async fn critical(
 ) -> Result<Vec<Workload>, ApiError> {
     let mut rules = Vec::new();
     for key in keys {
-        if let (Some(record), Some(original)) = (Record::of(cluster, key), cluster.get(key)) {
-            let scope = record.settings.scope;
+        if let (Some(twin_state), Some(original)) = (TwinState::of(cluster, key), cluster.get(key))
+        {
+            let scope = twin_state.settings.scope;
             rules
                 .extend(original.entries.iter().map(|entry| scope.rules_for(&entry.client_config)));
         }

@@ -7,8 +7,8 @@ use serde_json::{Map, Value, json};
 use super::api::configurations;
 use super::{ApiError, within};
 use crate::model::annotations::{
-    self, AKS_OPT_OUT, CA_INJECTION, CANARY, COVERAGE, GARDENER_OPT_OUT, INLINED, RECORD, RELEASED,
-    SHARED, SKIP, WITNESS,
+    self, AKS_OPT_OUT, CA_INJECTION, CANARY, COVERAGE, GARDENER_OPT_OUT, INLINED, RELEASED, SHARED,
+    SKIP, TWIN_STATE, WITNESS,
 };
 use crate::model::{Configuration, Entry, FIELD_MANAGER, Key, MANAGED_BY, kind};
 use crate::plan::{Action, Write};
@@ -93,7 +93,7 @@ pub fn manifest(object: &Configuration) -> Value {
 fn merge_patch(object: &Configuration) -> Value {
     let is_ours = annotations::is_ours(object);
     let keys: &[&str] = if is_ours {
-        &[&[RECORD, CANARY, COVERAGE, SHARED, WITNESS, AKS_OPT_OUT][..], &CA_INJECTION].concat()
+        &[&[TWIN_STATE, CANARY, COVERAGE, SHARED, WITNESS, AKS_OPT_OUT][..], &CA_INJECTION].concat()
     } else {
         &[SKIP, RELEASED, INLINED]
     };

@@ -11,13 +11,13 @@ use super::{
 use crate::admission::Phase;
 use crate::text::digest;
 
-/// Of every annotation but a twin's record.
+/// Of every annotation but a twin's state.
 pub const FORMAT: u32 = 1;
 
 pub const TWIN_SUFFIX: &str = "--guard";
 
-/// On a twin: its [record](super::record::Record).
-pub const RECORD: &str = "webhook-guard/twin";
+/// On a twin: its [state](super::twin_state::TwinState).
+pub const TWIN_STATE: &str = "webhook-guard/twin";
 /// On a canary.
 pub const CANARY: &str = "webhook-guard/canary";
 /// On a canary: what replicas [share](super::standby::Shared). Earlier releases pass it by.
@@ -117,7 +117,7 @@ pub fn twinned(cluster: &Configurations) -> impl Iterator<Item = Key> {
 /// `None` for anything but a twin.
 pub fn original_key(twin: &Configuration) -> Option<Key> {
     let name = twin.key.name.strip_suffix(TWIN_SUFFIX)?.to_owned();
-    (role(twin) == Some(RECORD)).then_some(Key { phase: twin.key.phase, name })
+    (role(twin) == Some(TWIN_STATE)).then_some(Key { phase: twin.key.phase, name })
 }
 
 /// Other people's configurations, as they are stored.
@@ -140,12 +140,13 @@ pub fn role(configuration: &Configuration) -> Option<&'static str> {
             || !entries.is_empty() && entries.iter().all(is_our_entry)
     };
     let by_name = || match name.strip_prefix("0--") {
-        _ if name.ends_with(TWIN_SUFFIX) => Some(RECORD),
+        _ if name.ends_with(TWIN_SUFFIX) => Some(TWIN_STATE),
         Some(rest) if rest.ends_with("-canary") => Some(CANARY),
         Some(rest) if rest.ends_with("-witness") => Some(WITNESS),
         _ => None,
     };
-    let annotated = [RECORD, CANARY, WITNESS].into_iter().find(|it| annotations.contains_key(*it));
+    let annotated =
+        [TWIN_STATE, CANARY, WITNESS].into_iter().find(|it| annotations.contains_key(*it));
     annotated.or_else(|| by_name().filter(|_| looks_ours()))
 }
 

@@ -4,10 +4,10 @@ use serde_json::{Value, json};
 
 use super::Entry;
 use super::objects::Meta;
-use super::record::Record;
 use super::selector::Labels;
 use super::stage::Path;
 use super::twin_entry::original_name;
+use super::twin_state::TwinState;
 use super::{ClientConfig, Configuration, Dial, Key, Place, Snapshot, Target, kind};
 
 pub struct CallTarget {
@@ -59,10 +59,10 @@ impl Snapshot {
             self.originals().flat_map(|original| entries(Role::Admission, &original)),
         );
         for twin in self.configurations.values() {
-            let Ok(record) = Record::read(twin) else { continue };
+            let Ok(twin_state) = TwinState::read(twin) else { continue };
             // A direct entry calls what its original does.
             let calls_guard =
-                |target: &CallTarget| record.path(original_name(&target.entry)) == Path::Guard;
+                |target: &CallTarget| twin_state.path(original_name(&target.entry)) == Path::Guard;
             targets.extend(entries(Role::Guard, twin).into_iter().filter(calls_guard));
         }
         let whole = |role: Role, kind, meta: &Meta, config| CallTarget {

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::annotations::{self, COVERAGE, Canary};
-use super::record::{Maker, Mode, Record, Scope};
+use super::twin_state::{Maker, Mode, Scope, TwinState};
 use super::{Configuration, Configurations};
 use crate::admission::Operation::{Create, Update};
 use crate::policy::installed::SYSTEM_NAMESPACES;
@@ -53,7 +53,7 @@ pub struct Discover {
 }
 
 /// The namespaces of the webhooks that an administrator named, each with that name.
-pub struct Homes(BTreeSet<(String, String)>);
+pub struct WebhookNamespaces(BTreeSet<(String, String)>);
 
 /// What a webhook's pods may need written before they serve.
 const NEEDED_TO_START: [&str; 13] = [
@@ -127,33 +127,36 @@ impl Coverage {
     }
 
     /// Of those in `protect`, and of those for which `is_rescued` holds.
-    pub fn homes<'a>(
+    pub fn webhook_namespaces<'a>(
         &self,
         originals: impl IntoIterator<Item = &'a Configuration>,
         is_rescued: impl Fn(&Configuration) -> bool,
-    ) -> Homes {
-        let (mut homes, mut shared) = (BTreeSet::new(), BTreeSet::new());
+    ) -> WebhookNamespaces {
+        let (mut webhook_namespaces, mut shared) = (BTreeSet::new(), BTreeSet::new());
         for original in originals {
             let name = &original.key.name;
             let rescued = is_rescued(original).then_some(self.own_namespace);
             let namespaces = original.entries.iter().flat_map(|it| &it.client_config.service);
             let namespaces = namespaces.map(|service| service.namespace.clone());
             match self.named(name).map(|it| it.own_namespace).or(rescued) {
-                Some(true) => homes.extend(namespaces.map(|namespace| (namespace, name.clone()))),
+                Some(true) => {
+                    webhook_namespaces.extend(namespaces.map(|namespace| (namespace, name.clone())))
+                }
                 // It says that tenants write there too, whichever other webhook lives there.
                 Some(false) => shared.extend(namespaces),
                 None => {}
             }
         }
-        homes.retain(|(it, _)| !shared.contains(it) && !SYSTEM_NAMESPACES.contains(&it.as_str()));
-        Homes(homes)
+        webhook_namespaces
+            .retain(|(it, _)| !shared.contains(it) && !SYSTEM_NAMESPACES.contains(&it.as_str()));
+        WebhookNamespaces(webhook_namespaces)
     }
 }
 
 /// The name of the rule for other webhooks' namespaces.
 pub const PEERS: &str = "other-webhooks-namespaces";
 
-impl Homes {
+impl WebhookNamespaces {
     /// Those of the other webhooks that `original` could keep from starting.
     ///
     /// Selectors are left out of it: a namespace that they exempt never reaches the entry, until
@@ -204,8 +207,8 @@ impl Default for Coverage {
 
 /// Whether `rescue` made its twin, and was given its name.
 pub fn is_rescued(cluster: &Configurations, original: &Configuration) -> bool {
-    Record::of(cluster, &original.key).is_some_and(|record| {
-        record.made_by == Maker::Rescue && record.settings.scope.own_namespace
+    TwinState::of(cluster, &original.key).is_some_and(|twin_state| {
+        twin_state.made_by == Maker::Rescue && twin_state.settings.scope.own_namespace
     })
 }
 

@@ -3,7 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::annotations::{self, Address, FORMAT, INLINED, Inlined, PathKind};
-use super::record::Record;
+use super::twin_state::TwinState;
 use super::{ClientConfig, Configuration, Entry};
 use crate::trust::Bundle;
 
@@ -15,8 +15,9 @@ pub struct Restored {
     pub is_tampered: bool,
 }
 
-pub fn restore(live: &Configuration, record: Option<&Record>) -> Restored {
-    let was = annotations::read::<Inlined>(live, INLINED).ok().or_else(|| record?.inlined.clone());
+pub fn restore(live: &Configuration, twin_state: Option<&TwinState>) -> Restored {
+    let was =
+        annotations::read::<Inlined>(live, INLINED).ok().or_else(|| twin_state?.inlined.clone());
     let mut restored = Restored { original: live.clone(), was: None, is_tampered: false };
     if let Some(was) = &was {
         restored.original.annotations.remove(INLINED);
@@ -56,7 +57,7 @@ pub fn insert(
     annotations::write(original, INLINED, &inlined);
 }
 
-/// Why this original cannot be pointed at that address. `beside` is the size of the twin's record,
+/// Why this original cannot be pointed at that address. `beside` is the size of the twin's state,
 /// which gets a copy of what is saved.
 pub fn obstacle(
     original: &Configuration,

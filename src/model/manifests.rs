@@ -268,18 +268,22 @@ impl Reading {
                 continue;
             };
             let objects = self.metadata.get(&param_kind.kind).into_iter().flatten();
-            let homes = BTreeSet::from_iter(
+            let own_namespaces = BTreeSet::from_iter(
                 objects.filter(|it| wanted.selects(it)).map(|it| &*it.namespace),
             );
             // One with no namespace is cluster-scoped, or leaves that to the installer.
-            let parameters =
-                if homes.is_empty() || homes.contains("") || !wanted.namespace.is_empty() {
-                    Parameters::Shared(homes.contains("") || homes.contains(&*wanted.namespace))
-                } else {
-                    Parameters::PerNamespace(
-                        namespaces.clone().map(|it| (it.into(), homes.contains(it))).collect(),
-                    )
-                };
+            let parameters = if own_namespaces.is_empty()
+                || own_namespaces.contains("")
+                || !wanted.namespace.is_empty()
+            {
+                Parameters::Shared(
+                    own_namespaces.contains("") || own_namespaces.contains(&*wanted.namespace),
+                )
+            } else {
+                Parameters::PerNamespace(
+                    namespaces.clone().map(|it| (it.into(), own_namespaces.contains(it))).collect(),
+                )
+            };
             found.insert((kind, binding.metadata.name.clone()), parameters);
         }
         self.snapshot.parameters = found;
@@ -334,7 +338,7 @@ impl Reading {
         // Charts often leave the namespace to `helm install`.
         let is_here = |namespace: &str| namespace.is_empty() || namespace == wanted.namespace;
         let mut namesakes = self.services.iter().filter(|it| it.metadata.name == wanted.name);
-        let homes = namesakes.clone().map(|it| it.metadata.namespace.clone());
+        let own_namespaces = namesakes.clone().map(|it| it.metadata.namespace.clone());
         let Some(service) = namesakes.rfind(|it| is_here(&it.metadata.namespace)) else {
             // A namesake that only unrelated things call may be another vendor's server.
             let subjects_at = |namespace: &str| {
@@ -349,11 +353,11 @@ impl Reading {
                 )
             };
             let own = subjects_at(&wanted.namespace);
-            let is_likely = |home: &String| {
-                let theirs = subjects_at(home);
+            let is_likely = |own_namespace: &String| {
+                let theirs = subjects_at(own_namespace);
                 theirs.is_empty() || !theirs.is_disjoint(&own)
             };
-            let elsewhere = Vec::from_iter(homes.filter(is_likely));
+            let elsewhere = Vec::from_iter(own_namespaces.filter(is_likely));
             return (!elsewhere.is_empty())
                 .then(|| ServiceBackend { elsewhere, ..ServiceBackend::default() });
         };

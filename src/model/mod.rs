@@ -16,7 +16,6 @@ pub mod matching;
 pub mod objects;
 mod olm;
 pub mod ownership;
-pub mod record;
 mod route;
 pub mod selector;
 mod service;
@@ -25,6 +24,7 @@ pub mod stage;
 pub mod standby;
 pub mod timeouts;
 pub mod twin_entry;
+pub mod twin_state;
 
 pub use call_target::{CallTarget, Object, Role};
 pub use configuration::{

@@ -1,7 +1,7 @@
 //! Whether a condition is the guard's to change, or comes from the owner's own source.
 
 use super::conditions::{self, RENDERED};
-use super::record::{Maker, Record};
+use super::twin_state::{Maker, TwinState};
 use super::{Configuration, Configurations, Entry, annotations};
 
 /// The one answer to "does the owner ship this condition?"
@@ -15,10 +15,11 @@ pub struct Ownership<'a> {
 impl<'a> Ownership<'a> {
     pub fn of(cluster: &Configurations, live: &'a Configuration) -> Self {
         let twin = cluster.get(&annotations::twin_key(&live.key));
-        let record = Record::of(cluster, &live.key);
+        let twin_state = TwinState::of(cluster, &live.key);
         Self {
             live,
-            has_rendered_twin: record.is_some_and(|record| record.made_by == Maker::Render),
+            has_rendered_twin: twin_state
+                .is_some_and(|twin_state| twin_state.made_by == Maker::Render),
             was_ours: twin.is_some_and(|twin| twin.owner.is_some()),
         }
     }

@@ -47,7 +47,7 @@ pub struct Probe {
     pub interval: Duration,
     pub path: Option<String>,
     /// Also finds out, at an unused path, whether the webhook wants credentials that the guard lacks.
-    pub knocks: bool,
+    pub checks_auth: bool,
 }
 
 /// A URL as a `clientConfig` allows it.
@@ -86,7 +86,7 @@ impl SideEffects {
 
 impl Default for Probe {
     fn default() -> Self {
-        Self { interval: Duration::from_secs(2), path: None, knocks: false }
+        Self { interval: Duration::from_secs(2), path: None, checks_auth: false }
     }
 }
 

@@ -12,8 +12,8 @@ use super::objects::{
     ApiService, Crd, EndpointSlice, Event, Meta, Namespace, Node, Pod, ResourceSet, Service,
     Workload,
 };
-use super::record::Record;
 use super::selector::Labels;
+use super::twin_state::TwinState;
 use super::{
     ApiserverEvidence, Configuration, Configurations, Dial, DialResult, Endpoint, FIELD_MANAGER,
     Key, Object, ServiceRef, Target, inline,
@@ -137,14 +137,14 @@ impl Snapshot {
         })
     }
 
-    pub fn record(&self, original: &Key) -> Option<Record> {
-        Record::of(&self.configurations, original)
+    pub fn twin_state(&self, original: &Key) -> Option<TwinState> {
+        TwinState::of(&self.configurations, original)
     }
 
     /// Other people's configurations, as their owners mean them.
     pub fn originals(&self) -> impl Iterator<Item = Configuration> {
         let theirs = annotations::originals(&self.configurations);
-        theirs.map(|live| inline::restore(live, self.record(&live.key).as_ref()).original)
+        theirs.map(|live| inline::restore(live, self.twin_state(&live.key).as_ref()).original)
     }
 
     /// A namespace that is not known still has the label that the apiserver gives to all.

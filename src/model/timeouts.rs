@@ -3,9 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::record::Record;
 use super::stage::{Path, Stage};
 use super::twin_entry::Part;
+use super::twin_state::TwinState;
 use super::{Configuration, Entry};
 use crate::admission::Phase;
 use crate::policy::waits::{PartWaits, Timeout, TwinWaits};
@@ -22,7 +22,7 @@ const ANSWER_TIME: Duration = Duration::from_millis(250);
 
 /// Entries whose critical requests wait less than the entries' own timeout.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Cut {
+pub struct ShortenedTimeout {
     pub entries: Vec<String>,
     part: Part,
     wait: Duration,
@@ -83,12 +83,17 @@ pub fn is_entry_for(twin_entry: &Entry, resource: (&str, &str)) -> bool {
 }
 
 /// How long this part of a twin lets a working webhook take, before any `maxWait`.
-fn wait(original: &Entry, twin: &Configuration, record: &Record, part: Part) -> Option<Duration> {
+fn wait(
+    original: &Entry,
+    twin: &Configuration,
+    twin_state: &TwinState,
+    part: Part,
+) -> Option<Duration> {
     let timeout = Timeout::of_seconds(part.find(twin, &original.name)?.timeout());
-    match record.path(&original.name) {
+    match twin_state.path(&original.name) {
         Path::Nowhere => None,
         Path::Direct => Some(timeout.whole()),
-        Path::Guard if record.position.stage == Stage::Split => Some(timeout.less_margin()),
+        Path::Guard if twin_state.position.stage == Stage::Split => Some(timeout.less_margin()),
         // Nearly all that the direct entry had, so that a mere suspicion costs the webhook no time.
         Path::Guard => {
             let own = Timeout::of_seconds(original.timeout()).whole();
@@ -98,37 +103,53 @@ fn wait(original: &Entry, twin: &Configuration, record: &Record, part: Part) -> 
 }
 
 /// For the route of `original`. Where the twin does not lead there yet, each request gets the entry's own timeout.
-pub fn twin_waits(original: &Entry, twin: Option<&Configuration>, record: &Record) -> TwinWaits {
-    let twin = twin.filter(|_| record.path(&original.name) == Path::Guard);
-    let wait = |part| wait(original, twin?, record, part);
+pub fn twin_waits(
+    original: &Entry,
+    twin: Option<&Configuration>,
+    twin_state: &TwinState,
+) -> TwinWaits {
+    let twin = twin.filter(|_| twin_state.path(&original.name) == Path::Guard);
+    let wait = |part| wait(original, twin?, twin_state, part);
     let main = wait(Part::Main).unwrap_or(Timeout::of_seconds(original.timeout()).whole());
     let [leases, nodes, rest] =
         [Part::Leases, Part::Nodes, Part::Lifeline].map(|part| wait(part).unwrap_or(main));
     let for_lifeline = PartWaits { leases, nodes, rest };
     // Only a split sets apart the leases and nodes of those who are not in the lifeline.
-    let is_split = record.position.stage == Stage::Split;
+    let is_split = twin_state.position.stage == Stage::Split;
     let for_others =
         if is_split { for_lifeline } else { PartWaits { leases: main, nodes: main, rest: main } };
-    TwinWaits { lifeline: record.settings.lifeline.rules.clone(), for_lifeline, for_others }
+    TwinWaits { lifeline: twin_state.settings.lifeline.rules.clone(), for_lifeline, for_others }
 }
 
 /// Where a twin gives a working webhook less time than its original does.
-pub fn cuts(original: &Configuration, twin: &Configuration, record: &Record) -> Vec<Cut> {
-    let mut cuts: Vec<Cut> = Vec::new();
+pub fn cuts(
+    original: &Configuration,
+    twin: &Configuration,
+    twin_state: &TwinState,
+) -> Vec<ShortenedTimeout> {
+    let mut cuts: Vec<ShortenedTimeout> = Vec::new();
     for entry in &original.entries {
-        let is_proxied = record.path(&entry.name) == Path::Guard;
+        let is_proxied = twin_state.path(&entry.name) == Path::Guard;
         for part in Part::ALL {
-            let Some(allowed) = wait(entry, twin, record, part) else { continue };
-            let max_wait = record.settings.max_wait().filter(|wait| is_proxied && *wait <= allowed);
+            let Some(allowed) = wait(entry, twin, twin_state, part) else { continue };
+            let max_wait =
+                twin_state.settings.max_wait().filter(|wait| is_proxied && *wait <= allowed);
             let wait = max_wait.unwrap_or(allowed);
             let own = Timeout::of_seconds(entry.timeout()).whole();
-            let is_same = |cut: &&mut Cut| (cut.part, cut.wait, cut.own) == (part, wait, own);
+            let is_same =
+                |cut: &&mut ShortenedTimeout| (cut.part, cut.wait, cut.own) == (part, wait, own);
             match cuts.iter_mut().find(is_same) {
                 _ if wait >= own => {}
                 Some(cut) => cut.entries.push(entry.name.clone()),
                 None => {
                     let entries = vec![entry.name.clone()];
-                    cuts.push(Cut { entries, part, wait, own, is_by_max_wait: max_wait.is_some() })
+                    cuts.push(ShortenedTimeout {
+                        entries,
+                        part,
+                        wait,
+                        own,
+                        is_by_max_wait: max_wait.is_some(),
+                    })
                 }
             }
         }
@@ -136,7 +157,7 @@ pub fn cuts(original: &Configuration, twin: &Configuration, record: &Record) -> 
     cuts
 }
 
-impl fmt::Display for Cut {
+impl fmt::Display for ShortenedTimeout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { entries, part, wait, own, is_by_max_wait } = self;
         let (what, resource) = match part {

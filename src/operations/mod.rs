@@ -1,13 +1,13 @@
 //! What the commands do to a cluster. Each returns values, and prints nothing.
 
 pub mod doctor;
-pub mod home;
+pub mod dry_runs;
+pub mod guards;
 mod notice;
 pub mod release;
 pub mod repair;
 pub mod report;
 pub mod rescue;
-pub mod trials;
 mod wake;
 
-pub use notice::{Notice, Tell};
+pub use notice::{Notice, Notifier};

@@ -14,12 +14,12 @@ pub enum Notice<'a> {
     Warning(&'a str),
 }
 
-pub type Tell<'a> = &'a dyn Fn(Notice<'_>);
+pub type Notifier<'a> = &'a dyn Fn(Notice<'_>);
 
-pub fn tell_warnings(steps: &[Planned], tell: Tell<'_>) {
+pub fn notify_warnings(steps: &[Planned], notify: Notifier<'_>) {
     for step in steps {
         for warning in &step.warnings {
-            tell(Notice::Warning(&format!("{}: {warning}", step.key)));
+            notify(Notice::Warning(&format!("{}: {warning}", step.key)));
         }
     }
 }

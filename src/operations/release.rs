@@ -1,10 +1,10 @@
 //! `release`: undoes the guard's changes to other people's configurations.
 
-use super::home::{homes, note_rescues};
-use super::notice::tell_warnings;
-use super::{Notice, Tell, wake};
+use super::guards::{guard_ids, note_rescues};
+use super::notice::notify_warnings;
+use super::{Notice, Notifier, wake};
 use crate::admission::Phase;
-use crate::audit::store::{self, Home};
+use crate::audit::store::{self, GuardId};
 use crate::clock;
 use crate::controller::secret_name;
 use crate::controller::session::{self, Session};
@@ -12,18 +12,18 @@ use crate::k8s::{ApiError, policies, workloads};
 use crate::model::Key;
 use crate::model::annotations::{Canary, SKIP, WOKEN};
 use crate::model::objects::Workload;
-use crate::model::record::Maker;
 use crate::model::standby::Shared;
+use crate::model::twin_state::Maker;
 use crate::plan::{Desired, Intent, Skip, Write, hold};
 
 /// One run of the command.
 pub struct Release<'a> {
     session: Session,
-    tell: Tell<'a>,
+    notify: Notifier<'a>,
     pub changes: usize,
     pub is_anything_left: bool,
     /// The guards whose records stay.
-    pub kept_records: Vec<Home>,
+    pub kept_records: Vec<GuardId>,
 }
 
 /// For `--all`.
@@ -34,8 +34,8 @@ pub struct Uninstall<'a> {
 }
 
 impl<'a> Release<'a> {
-    pub fn new(session: Session, tell: Tell<'a>) -> Self {
-        Self { session, tell, changes: 0, is_anything_left: false, kept_records: Vec::new() }
+    pub fn new(session: Session, notify: Notifier<'a>) -> Self {
+        Self { session, notify, changes: 0, is_anything_left: false, kept_records: Vec::new() }
     }
 
     /// Each name is a configuration's, or an entry's.
@@ -66,7 +66,7 @@ impl<'a> Release<'a> {
     pub async fn named(&mut self, names: &[String]) -> Result<bool, session::Error> {
         // Undoing a rescue must not keep a guard away, now or later.
         let is_rescued =
-            |key: &Key| self.session.record(key).is_some_and(|it| it.made_by == Maker::Rescue);
+            |key: &Key| self.session.twin_state(key).is_some_and(|it| it.made_by == Maker::Rescue);
         let (rescued, keys): (Vec<_>, Vec<_>) =
             self.session.find(names)?.into_iter().partition(is_rescued);
         let mut desired = self.session.release(keys.clone(), Skip::Set);
@@ -74,7 +74,7 @@ impl<'a> Release<'a> {
         self.restore(&desired).await?;
         match self.session.note_released(&keys, true).await {
             Ok(writes) => writes.iter().for_each(|write| self.tell_wrote(write)),
-            Err(error) => (self.tell)(Notice::Warning(&format!(
+            Err(error) => (self.notify)(Notice::Warning(&format!(
                 "the release ends if its owner removes the annotation {SKIP}, since the canary cannot be written: {error}"
             ))),
         }
@@ -96,12 +96,12 @@ impl<'a> Release<'a> {
         &mut self,
         Uninstall { guard, namespace, deletes_record }: Uninstall<'_>,
     ) -> Result<(), session::Error> {
-        let homes = homes(&self.session.cluster, guard, namespace);
+        let guard_ids = guard_ids(&self.session.cluster, guard, namespace);
         let mut desired = self.session.release(self.session.touched(guard), Skip::Clear);
         self.session.preflight(&desired).await?;
         self.session.stop_guards(guard).await?;
-        for home in &homes {
-            self.delete_policies(home).await;
+        for guard_id in &guard_ids {
+            self.delete_policies(guard_id).await;
         }
         // A guard on standby may have engaged before it stopped.
         desired
@@ -119,9 +119,9 @@ impl<'a> Release<'a> {
         if !deletes_record {
             self.note_end_of_rescues(&desired).await;
         }
-        for home in &homes {
-            self.delete_ca(home).await;
-            self.settle_record(home, deletes_record).await;
+        for guard_id in &guard_ids {
+            self.delete_ca(guard_id).await;
+            self.settle_record(guard_id, deletes_record).await;
         }
         self.converge(&desired).await?;
         self.session.delete_canaries(guard).await?.iter().for_each(|write| self.tell_wrote(write));
@@ -132,29 +132,29 @@ impl<'a> Release<'a> {
     }
 
     async fn converge(&mut self, desired: &Desired) -> Result<(), session::Error> {
-        let Self { session, changes, tell, .. } = self;
+        let Self { session, changes, notify, .. } = self;
         let wrote = |write: &_| {
             *changes += 1;
-            tell(Notice::Wrote(write));
+            notify(Notice::Wrote(write));
         };
-        tell_warnings(&session.converge(desired, wrote).await?, self.tell);
+        notify_warnings(&session.converge(desired, wrote).await?, self.notify);
         Ok(())
     }
 
     async fn note_end_of_rescues(&mut self, desired: &Desired) {
-        let Self { session, tell, .. } = self;
+        let Self { session, notify, .. } = self;
         if !store::rescued(&session.cluster).is_empty() && !session.is_dry_run {
-            let (_, after, _) = crate::plan::rehearse(&session.cluster, desired);
+            let (_, after, _) = crate::plan::simulate(&session.cluster, desired);
             let before = std::mem::replace(&mut session.cluster, after);
-            note_rescues(session, clock::now(), None, *tell).await;
+            note_rescues(session, clock::now(), None, *notify).await;
             session.cluster = before;
         }
     }
 
-    async fn delete_policies(&mut self, home: &Home) {
+    async fn delete_policies(&mut self, guard_id: &GuardId) {
         let client = self.session.client.clone();
         for phase in Phase::BOTH {
-            let name = hold::name(&home.guard, phase);
+            let name = hold::name(&guard_id.guard, phase);
             let deleting = async {
                 let Some(version) = policies::mutating_version(&client).await? else {
                     return Ok(false);
@@ -171,43 +171,52 @@ impl<'a> Release<'a> {
                 deleted => deleted,
             };
             self.note_deletion(
-                home,
+                guard_id,
                 &format!("mutatingadmissionpolicy/{name} and its binding"),
                 deleted,
             );
         }
     }
 
-    async fn delete_ca(&mut self, home: &Home) {
-        let what =
-            format!("secret/{} in {}: the guard's CA", secret_name(&home.guard), home.namespace);
-        let deleted = self.session.delete_ca(&home.namespace, &home.guard).await;
-        self.note_deletion(home, &what, deleted);
+    async fn delete_ca(&mut self, guard_id: &GuardId) {
+        let what = format!(
+            "secret/{} in {}: the guard's CA",
+            secret_name(&guard_id.guard),
+            guard_id.namespace
+        );
+        let deleted = self.session.delete_ca(&guard_id.namespace, &guard_id.guard).await;
+        self.note_deletion(guard_id, &what, deleted);
     }
 
     /// Deletes the stored status, and the record if that is wanted.
-    async fn settle_record(&mut self, home: &Home, deletes_record: bool) {
-        let record =
-            format!("{}: the record of outages and bypasses", home.shown(&home.record_name()));
-        let status = format!("{}: the replicas' status", home.shown(&home.status_name()));
-        let deleted = self.delete_stored(home, home.status_name()).await;
-        self.note_deletion(home, &status, deleted);
+    async fn settle_record(&mut self, guard_id: &GuardId, deletes_record: bool) {
+        let record = format!(
+            "{}: the record of outages and bypasses",
+            guard_id.shown(&guard_id.record_name())
+        );
+        let status = format!("{}: the replicas' status", guard_id.shown(&guard_id.status_name()));
+        let deleted = self.delete_stored(guard_id, guard_id.status_name()).await;
+        self.note_deletion(guard_id, &status, deleted);
         if deletes_record {
-            let deleted = self.delete_stored(home, home.record_name()).await;
-            return self.note_deletion(home, &record, deleted);
+            let deleted = self.delete_stored(guard_id, guard_id.record_name()).await;
+            return self.note_deletion(guard_id, &record, deleted);
         }
-        if !home.read(&self.session.client, home.record_name()).await.is_ok_and(|it| it.exists()) {
+        if !guard_id
+            .read(&self.session.client, guard_id.record_name())
+            .await
+            .is_ok_and(|it| it.exists())
+        {
             return;
         }
         if !self.session.is_dry_run {
             // Without this, `report` only overstates a gap.
-            let _ = home.note_release(&self.session.client).await;
+            let _ = guard_id.note_release(&self.session.client).await;
         }
-        self.kept_records.push(home.clone());
+        self.kept_records.push(guard_id.clone());
     }
 
-    async fn delete_stored(&self, home: &Home, name: String) -> Result<bool, ApiError> {
-        let stored = home.read(&self.session.client, name).await?;
+    async fn delete_stored(&self, guard_id: &GuardId, name: String) -> Result<bool, ApiError> {
+        let stored = guard_id.read(&self.session.client, name).await?;
         if stored.exists() && !self.session.is_dry_run {
             stored.delete(&self.session.client).await?;
         }
@@ -235,14 +244,14 @@ impl<'a> Release<'a> {
         }
     }
 
-    fn note_deletion(&mut self, home: &Home, what: &str, existed: Result<bool, ApiError>) {
-        let was_there = self.session.cluster.contains_key(&Canary::key(&home.guard));
+    fn note_deletion(&mut self, guard_id: &GuardId, what: &str, existed: Result<bool, ApiError>) {
+        let was_there = self.session.cluster.contains_key(&Canary::key(&guard_id.guard));
         match existed {
             Ok(false) => {}
             Ok(true) => self.tell_deleted(what),
             // Nothing shows that a guard was ever here, and whoever ran `rescue` needs no such right.
             Err(error @ ApiError::Forbidden(_)) if !was_there => {
-                (self.tell)(Notice::Note(&format!("{what}, is left if it exists: {error}")))
+                (self.notify)(Notice::Note(&format!("{what}, is left if it exists: {error}")))
             }
             Err(error) => self.left(&format!("{what}, is left if it exists: {error}")),
         }
@@ -250,16 +259,16 @@ impl<'a> Release<'a> {
 
     fn tell_wrote(&mut self, write: &Write) {
         self.changes += 1;
-        (self.tell)(Notice::Wrote(write));
+        (self.notify)(Notice::Wrote(write));
     }
 
     fn tell_deleted(&mut self, what: &str) {
         self.changes += 1;
-        (self.tell)(Notice::Deleted(what));
+        (self.notify)(Notice::Deleted(what));
     }
 
     fn left(&mut self, why: &str) {
         self.is_anything_left = true;
-        (self.tell)(Notice::Warning(why));
+        (self.notify)(Notice::Warning(why));
     }
 }

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use itertools::Itertools;
 use kube::Client;
 
-use super::{Notice, Tell};
+use super::{Notice, Notifier};
 use crate::analysis::{self, Criteria};
 use crate::controller::session::Session;
 use crate::k8s::snapshot::{self, Purpose};
@@ -20,10 +20,10 @@ use crate::text::first_few;
 const AT_ONCE: usize = 8;
 
 /// Those whose pods a rescue of `keys` lets through. Returns all that needed it.
-pub async fn critical(session: &Session, keys: &[Key], tell: Tell<'_>) -> Vec<Workload> {
+pub async fn critical(session: &Session, keys: &[Key], notify: Notifier<'_>) -> Vec<Workload> {
     let token = workloads::wake_token(&session.cluster, keys);
     let mut asleep = candidates(session, keys).await.unwrap_or_else(|error| {
-        tell(Notice::Warning(&format!("no workload was woken: {error}")));
+        notify(Notice::Warning(&format!("no workload was woken: {error}")));
         Vec::new()
     });
     asleep.retain(|workload| workloads::needs_waking(workload, &token));
@@ -35,8 +35,8 @@ pub async fn critical(session: &Session, keys: &[Key], tell: Tell<'_>) -> Vec<Wo
             workloads::annotate(&session.client, workload, Some(&token)).await
         };
         match woken {
-            Ok(()) => tell(Notice::Woke(&shown)),
-            Err(error) => tell(Notice::Warning(&format!(
+            Ok(()) => notify(Notice::Woke(&shown)),
+            Err(error) => notify(Notice::Warning(&format!(
                 "{shown} was not woken; if another webhook is in the way, rescue that too: {error}"
             ))),
         }
@@ -51,8 +51,9 @@ pub async fn candidates(
 ) -> Result<Vec<Workload>, ApiError> {
     let mut all = workloads::critical(client, cluster, keys).await?;
     let entries = keys.iter().filter_map(|key| cluster.get(key)).flat_map(|live| &live.entries);
-    let homes = entries.filter_map(|entry| Some(&entry.client_config.service.as_ref()?.namespace));
-    for namespace in homes.unique() {
+    let webhook_namespaces =
+        entries.filter_map(|entry| Some(&entry.client_config.service.as_ref()?.namespace));
+    for namespace in webhook_namespaces.unique() {
         all.extend(workloads::by_pods(client, &["DaemonSet", "ReplicaSet"], namespace).await?);
     }
     Ok(all.into_iter().unique_by(Workload::shown).collect())
@@ -63,7 +64,7 @@ pub async fn held_up(
     client: &Client,
     criteria: &Criteria,
     names: &BTreeSet<String>,
-    tell: Tell<'_>,
+    notify: Notifier<'_>,
 ) {
     let finding = async {
         let snapshot = snapshot::load(client, &criteria.policy, Purpose::Repair, &|_| {}).await?;
@@ -74,7 +75,7 @@ pub async fn held_up(
     let asleep = match finding.await {
         Ok(asleep) => asleep,
         Err(error) => {
-            return tell(Notice::Warning(&format!(
+            return notify(Notice::Warning(&format!(
                 "no workload was woken, so some may back off for up to 17 minutes: {error}"
             )));
         }
@@ -87,10 +88,10 @@ pub async fn held_up(
     let results: Vec<_> = stream::iter(&asleep).map(wake).buffered(AT_ONCE).collect().await;
     let (woken, failed): (Vec<_>, Vec<_>) = results.iter().partition(|(_, result)| result.is_ok());
     if !woken.is_empty() {
-        tell(Notice::Woke(&first_few(woken.iter().map(|(name, _)| name), 8)));
+        notify(Notice::Woke(&first_few(woken.iter().map(|(name, _)| name), 8)));
     }
     if let Some((_, Err(error))) = failed.first() {
         let names = first_few(failed.iter().map(|(name, _)| name), 8);
-        tell(Notice::Warning(&format!("could not wake {names}: {error}")));
+        notify(Notice::Warning(&format!("could not wake {names}: {error}")));
     }
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 
-use crate::model::record::Record;
 use crate::model::timeouts::{self, LEASES, NODES, Wait};
 use crate::model::twin_entry::Part;
+use crate::model::twin_state::TwinState;
 use crate::model::{Configuration, Key};
 
 /// Twins that go over a budget even at one second each.
@@ -18,7 +18,7 @@ pub struct Overrun {
 
 /// The requests that a twin's entry takes. No request meets both of the first two for one original.
 #[derive(Clone, Copy, PartialEq)]
-enum Takes {
+enum Traffic {
     Lifeline,
     Others,
     Both,
@@ -28,25 +28,25 @@ enum Takes {
 pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
     let mut entries = Vec::new();
     for twin in twins.iter_mut().map(|twin| &mut **twin) {
-        let record = Record::read(twin).ok();
+        let twin_state = TwinState::read(twin).ok();
         let Configuration { key, entries: own, .. } = twin;
         let parts: BTreeSet<_> = own.iter().map(|entry| entry.name.clone()).collect();
         for entry in own {
-            let takes = match Part::of(&entry.name) {
+            let traffic = match Part::of(&entry.name) {
                 Some((Part::Main, name))
-                    if record.as_ref().is_some_and(|it| !it.is_budgeted(name)) =>
+                    if twin_state.as_ref().is_some_and(|it| !it.is_budgeted(name)) =>
                 {
                     continue;
                 }
                 Some((Part::Main, name))
                     if parts.contains(&format!("{}{name}", Part::Lifeline.prefix())) =>
                 {
-                    Takes::Others
+                    Traffic::Others
                 }
-                Some((Part::Lifeline, _)) => Takes::Lifeline,
-                _ => Takes::Both,
+                Some((Part::Lifeline, _)) => Traffic::Lifeline,
+                _ => Traffic::Both,
             };
-            entries.push((&*key, (entry.matcher(), takes), entry));
+            entries.push((&*key, (entry.matcher(), traffic), entry));
         }
     }
     let named = || entries.iter().flat_map(|(_, (matcher, _), _)| matcher.resources());
@@ -57,11 +57,11 @@ pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
     let (mut caps, mut overruns) = (Vec::new(), Vec::new());
     let resources = named.chain([LEASES, NODES]).collect::<BTreeSet<_>>();
     for (resource, callers) in
-        resources.into_iter().cartesian_product([Takes::Lifeline, Takes::Others])
+        resources.into_iter().cartesian_product([Traffic::Lifeline, Traffic::Others])
     {
         let is_called = |at: &usize| {
-            let (_, (matcher, takes), entry) = &entries[*at];
-            [callers, Takes::Both].contains(takes)
+            let (_, (matcher, traffic), entry) = &entries[*at];
+            [callers, Traffic::Both].contains(traffic)
                 && timeouts::is_entry_for(entry, resource)
                 && matcher.covers(resource)
         };

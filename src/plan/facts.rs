@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::model::record::Mode;
+use crate::model::twin_state::Mode;
 
 #[derive(Clone, Debug)]
 pub struct Facts {

@@ -28,8 +28,8 @@ use self::pair::DesiredPair;
 pub use self::step::{Current, step};
 pub use self::write::{Action, Planned, State, Status, Write};
 use crate::model::annotations;
-use crate::model::record::{FORMAT, Maker, Record, Settings};
 use crate::model::stage::Position;
+use crate::model::twin_state::{FORMAT, Maker, Settings, TwinState};
 use crate::model::{Configuration, Configurations, Key, timeouts};
 
 #[derive(Clone, Debug, Default)]
@@ -59,11 +59,11 @@ pub enum Intent {
     /// As `Protect`, once this command has written the twin. A running guard may have taken it over
     /// since, so only the original is left to do.
     Finish(Arc<TwinSpec>),
-    /// Repair what exists, by the twin's own record, and protect nothing new.
+    /// Repair what exists, by the twin's own state, and protect nothing new.
     Keep,
     /// As `Keep`, but where a condition has lost its twin, make one by this spec.
     Cover(Arc<TwinSpec>),
-    /// The config with this stamp no longer lists it. Record that on the twin, so that replicas with
+    /// The config with this stamp no longer lists it. Note that on the twin, so that replicas with
     /// an older config stop repairing it, and then release it.
     Withdraw(i64),
     Release(Skip),
@@ -108,9 +108,9 @@ pub fn plan(cluster: &Configurations, desired: &Desired) -> Vec<Planned> {
         pair.warnings.extend(own.map(|overrun| overrun.text.clone()));
         if let (Some(original), Some(twin), State::Protected) =
             (&pair.original, &pair.twin, pair.status.state)
-            && let Ok(record) = Record::read(twin)
+            && let Ok(twin_state) = TwinState::read(twin)
         {
-            let cuts = timeouts::cuts(original, twin, &record);
+            let cuts = timeouts::cuts(original, twin, &twin_state);
             pair.warnings.extend(cuts.iter().map(ToString::to_string));
         }
     }
@@ -125,7 +125,7 @@ pub fn refusal(cluster: &Configurations, key: &Key, spec: TwinSpec) -> Option<St
     (state == State::Refused).then_some(why)
 }
 
-/// Each twin that a guard would rewrite by the twin's own record, as the guard would leave it.
+/// Each twin that a guard would rewrite by the twin's own state, as the guard would leave it.
 pub fn repaired_twins(cluster: &Configurations) -> Configurations {
     let intents = annotations::twinned(cluster).map(|key| (key, Intent::Keep)).collect();
     let steps = plan(cluster, &Desired { intents, ..Desired::default() });
@@ -134,7 +134,7 @@ pub fn repaired_twins(cluster: &Configurations) -> Configurations {
 }
 
 /// Every write that the plan would make if nobody else wrote, the cluster after them, and the last steps.
-pub fn rehearse(
+pub fn simulate(
     cluster: &Configurations,
     desired: &Desired,
 ) -> (Vec<Write>, Configurations, Vec<Planned>) {
@@ -169,15 +169,15 @@ impl Desired {
 
 impl TwinSpec {
     /// One that changes nothing but the position.
-    pub fn moving(record: Record, position: Position) -> Self {
-        let Record { made_by, guard, stamp, settings, .. } = record;
+    pub fn moving(twin_state: TwinState, position: Position) -> Self {
+        let TwinState { made_by, guard, stamp, settings, .. } = twin_state;
         Self { made_by, guard, stamp, settings, position }
     }
 
-    /// The record of a twin that has no history.
-    pub fn record(&self, token: String) -> Record {
+    /// The state of a twin that has no history.
+    pub fn twin_state(&self, token: String) -> TwinState {
         let Self { made_by, guard, stamp, settings, position } = self.clone();
-        Record {
+        TwinState {
             format: FORMAT,
             made_by,
             guard,

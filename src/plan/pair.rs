@@ -4,12 +4,12 @@ use super::State::{Missing, Observed, Partial, Pending, Protected, Refused, Rele
 use super::shape::{Conditions, LivePair, Shape};
 use super::{Desired, Intent, Skip, Status, TwinSpec, precedence, twin};
 use crate::admission::Phase;
-use crate::model::annotations::{self, RECORD, RELEASED, SKIP, Unreadable};
+use crate::model::annotations::{self, RELEASED, SKIP, TWIN_STATE, Unreadable};
 use crate::model::conditions::{has_condition, is_guards};
 use crate::model::inline;
 use crate::model::ownership::Ownership;
-use crate::model::record::{FORMAT, Maker, Mode, Record};
 use crate::model::stage::Stage;
+use crate::model::twin_state::{FORMAT, Maker, Mode, TwinState};
 use crate::model::{Configuration, Configurations, Key};
 use crate::shell::shell_word;
 
@@ -31,11 +31,11 @@ const NO_ENTRIES: &str = "it has no entries, so there is nothing to protect yet"
 impl DesiredPair {
     pub fn new(cluster: &Configurations, intent: &Intent, key: Key, desired: &Desired) -> Self {
         let twin = cluster.get(&annotations::twin_key(&key)).map(|twin| &**twin);
-        let stored = twin.map(Record::read);
+        let stored = twin.map(TwinState::read);
         let Some(live) = cluster.get(&key) else {
             // Git may apply a rendered twin before its original.
             let is_orphan = match &stored {
-                Some(Ok(record)) if record.made_by != Maker::Render => true,
+                Some(Ok(twin_state)) if twin_state.made_by != Maker::Render => true,
                 Some(Ok(_) | Err(Unreadable::Damaged)) => matches!(intent, Intent::Release(_)),
                 _ => false,
             };
@@ -53,8 +53,8 @@ impl DesiredPair {
                 "it cannot be decoded, so it and any twin stay as they are, and critical requests may skip it; correct it, or upgrade webhook-guard: {why}"
             )),
             (None, _) => Ok((None, None)),
-            (Some(Ok(record)), _) => Ok((twin, Some(record))),
-            // It is replaced or deleted like any twin; only its record is lost.
+            (Some(Ok(twin_state)), _) => Ok((twin, Some(twin_state))),
+            // It is replaced or deleted like any twin; only its state is lost.
             (Some(Err(Unreadable::Damaged)), _) => Ok((twin, None)),
             (Some(Err(Unreadable::Foreign)), _) if matches!(intent, Intent::Release(_)) => {
                 Ok((None, None))
@@ -124,13 +124,13 @@ impl LivePair<'_> {
             }
             Intent::Protect(_) | Intent::Finish(_) | Intent::Keep | Intent::Cover(_) => {}
         }
-        let record = match self.record(spec) {
+        let twin_state = match self.twin_state(spec) {
             Err(why) => return DesiredPair::frozen(key, Refused.because(why)),
             Ok(None) => return DesiredPair::frozen(key, Pending.because("no twin exists yet")),
-            Ok(Some(record)) => record,
+            Ok(Some(twin_state)) => twin_state,
         };
-        if record.is_stepping_back() {
-            return self.step_back(record, spec);
+        if twin_state.is_stepping_back() {
+            return self.step_back(twin_state, spec);
         }
         if let Some(why) = spec.and_then(|_| twin::name_obstacle(&key.name)) {
             return DesiredPair::frozen(key, Refused.because(why));
@@ -139,24 +139,24 @@ impl LivePair<'_> {
             // Half of a mutating configuration in the twin would run out of order.
             let keeps_the_rest = self.twin.is_some() && key.phase == Phase::Validating;
             let conditions = if keeps_the_rest { Conditions::Add } else { Conditions::Remove };
-            return self.shaped(Some(record), conditions, Refused.because(why));
+            return self.shaped(Some(twin_state), conditions, Refused.because(why));
         }
-        let status = self.status(&record, not_inline.flatten());
-        let pair = self.shaped(Some(record), Conditions::Add, status);
+        let status = self.status(&twin_state, not_inline.flatten());
+        let pair = self.shaped(Some(twin_state), Conditions::Add, status);
         DesiredPair { original: pair.original.map(unmarked), ..pair }
     }
 
-    /// What holds once the twin has this record, and the original its conditions.
-    fn status(&self, record: &Record, not_inline: Option<&str>) -> Status {
+    /// What holds once the twin has this state, and the original its conditions.
+    fn status(&self, twin_state: &TwinState, not_inline: Option<&str>) -> Status {
         let name = shell_word(&self.live.key.name);
-        let is_inline = record.settings.mode == Mode::Inline;
-        let why: String = match record.position.stage {
+        let is_inline = twin_state.settings.mode == Mode::Inline;
+        let why: String = match twin_state.position.stage {
             Stage::Resting => "standby, with a lifeline for a cold start".into(),
             Stage::Overriding => {
                 "standby: critical requests go to the twin, since an override may apply".into()
             }
             Stage::Engaged => {
-                let why = record.position.fault().map(|mark| mark.why.as_str());
+                let why = twin_state.position.fault().map(|mark| mark.why.as_str());
                 format!(
                     "standby, engaged: {}",
                     why.unwrap_or("it steps back once no fault has shown for a while")
@@ -168,13 +168,13 @@ impl LivePair<'_> {
                     "critical requests skip the webhook even when it answers; end that with `webhook-guard rescue {name} --undo`"
                 ));
             }
-            Stage::Split if record.settings.address.is_none() => {
+            Stage::Split if twin_state.settings.address.is_none() => {
                 "critical requests skip the webhook: no guard serves the twin".into()
             }
             Stage::Split if let Some(why) = not_inline => {
                 format!("split, and not inline, since {why}")
             }
-            Stage::Split if is_inline && self.is_inline_abandoned(Some(record)) => {
+            Stage::Split if is_inline && self.is_inline_abandoned(Some(twin_state)) => {
                 "split, since someone else changed the clientConfig that inline had written".into()
             }
             Stage::Split if is_inline => "inline: every request goes through the guard".into(),
@@ -191,9 +191,9 @@ impl LivePair<'_> {
         else {
             return (spec, None);
         };
-        // While the rules change, the record holds the old ones too.
-        let record = 2 * serde_json::to_string(&spec.settings).map_or(0, |it| it.len());
-        let obstacle = inline::obstacle(&self.restored.original, address, record);
+        // While the rules change, the state holds the old ones too.
+        let twin_state = 2 * serde_json::to_string(&spec.settings).map_or(0, |it| it.len());
+        let obstacle = inline::obstacle(&self.restored.original, address, twin_state);
         let is_abandoned = self.is_inline_abandoned(self.stored.as_ref());
         match obstacle {
             Some(_) => spec.settings.mode = Mode::Split,
@@ -206,11 +206,11 @@ impl LivePair<'_> {
 
     fn shaped(
         &self,
-        record: Option<Record>,
+        twin_state: Option<TwinState>,
         conditions: Conditions,
         status: Status,
     ) -> DesiredPair {
-        let Shape { twin, original } = self.shape(record, conditions);
+        let Shape { twin, original } = self.shape(twin_state, conditions);
         DesiredPair { twin, ..self.only_original(original, status) }
     }
 
@@ -225,7 +225,7 @@ impl LivePair<'_> {
     }
 
     fn is_withdrawn(&self, spec: Option<&TwinSpec>) -> bool {
-        let outranks = |stored: &Record| {
+        let outranks = |stored: &TwinState| {
             spec.is_some_and(|spec| spec.made_by != Maker::Guard || spec.stamp > stored.stamp)
         };
         self.stored.as_ref().is_some_and(|stored| stored.withdrawn && !outranks(stored))
@@ -234,7 +234,7 @@ impl LivePair<'_> {
     /// Marks the twin before the condition goes. Otherwise a replica with an older config would take
     /// the removal for a revert, and put the condition back after the twin is deleted.
     fn announce_withdrawal(&self, stamp: i64) -> DesiredPair {
-        self.annotate_twin(Released.because(UNLISTED), |it| Record {
+        self.annotate_twin(Released.because(UNLISTED), |it| TwinState {
             format: FORMAT,
             withdrawn: true,
             stamp,
@@ -242,28 +242,32 @@ impl LivePair<'_> {
         })
     }
 
-    fn annotate_twin(&self, status: Status, change: impl FnOnce(Record) -> Record) -> DesiredPair {
+    fn annotate_twin(
+        &self,
+        status: Status,
+        change: impl FnOnce(TwinState) -> TwinState,
+    ) -> DesiredPair {
         let mut pair = DesiredPair::frozen(self.live.key.clone(), status);
         if let (Some(mut twin), Some(stored)) = (self.twin.cloned(), self.stored.clone()) {
-            annotations::write(&mut twin, RECORD, &change(stored));
+            annotations::write(&mut twin, TWIN_STATE, &change(stored));
             (pair.twin, pair.is_frozen) = (Some(twin), false);
         }
         pair
     }
 
-    /// The record for a new twin where a condition has lost its own, and this replica is on hold.
-    fn fallback(&self, spec: &TwinSpec) -> Option<Record> {
+    /// The state for a new twin where a condition has lost its own, and this replica is on hold.
+    fn fallback(&self, spec: &TwinSpec) -> Option<TwinState> {
         let has_condition = self.live.entries.iter().any(has_condition);
         // Stamp 0 lets any other spec replace it.
         let mut spec = TwinSpec { stamp: 0, ..spec.clone() };
         if spec.settings.mode == Mode::Inline {
             spec.settings.mode = Mode::Split;
         }
-        (self.stored.is_none() && has_condition).then(|| self.first_record(&spec))
+        (self.stored.is_none() && has_condition).then(|| self.first_twin_state(&spec))
     }
 
     /// Takes away the guard's own conditions, and the twin unless the owner ships one.
-    fn step_back(&self, record: Record, spec: Option<&TwinSpec>) -> DesiredPair {
+    fn step_back(&self, twin_state: TwinState, spec: Option<&TwinSpec>) -> DesiredPair {
         // Said now, and not first in an outage.
         let obstacle = self.live.entries.iter().find_map(twin::obstacle);
         let status = match obstacle.or(twin::name_obstacle(&self.live.key.name)) {
@@ -275,15 +279,17 @@ impl LivePair<'_> {
                 self.shaped(spec.and_then(|spec| self.fallback(spec)), Conditions::Remove, status)
             }
             // Stored before the conditions go, so that no replica takes that for the owner's revert.
-            Some(stored) if !stored.is_stepping_back() => self.annotate_twin(status, |_| record),
-            Some(_) => self.shaped(Some(record), Conditions::Remove, status),
+            Some(stored) if !stored.is_stepping_back() => {
+                self.annotate_twin(status, |_| twin_state)
+            }
+            Some(_) => self.shaped(Some(twin_state), Conditions::Remove, status),
         }
     }
 
     /// With a `spec`, a condition that the owner ships gets back a twin that it has lost.
     fn release(&self, skip: Skip, spec: Option<&TwinSpec>, why: &str) -> DesiredPair {
-        let record = self.stored.clone().or_else(|| self.fallback(spec?));
-        let mut pair = self.shaped(record, Conditions::Remove, Released.because(why));
+        let twin_state = self.stored.clone().or_else(|| self.fallback(spec?));
+        let mut pair = self.shaped(twin_state, Conditions::Remove, Released.because(why));
         let left =
             pair.original.iter().flat_map(|it| &it.entries).flat_map(|it| &it.match_conditions);
         if let Some(name) = left.map(|it| &it.name).find(|name| is_guards(name)) {
@@ -303,18 +309,20 @@ impl LivePair<'_> {
         pair
     }
 
-    /// The record that the twin should have. The error says why this spec may not change the twin.
-    fn record(&self, spec: Option<&TwinSpec>) -> Result<Option<Record>, String> {
+    /// The state that the twin should have. The error says why this spec may not change the twin.
+    fn twin_state(&self, spec: Option<&TwinSpec>) -> Result<Option<TwinState>, String> {
         match (spec, &self.stored) {
             (Some(spec), Some(stored)) => precedence::merged(spec, stored, self.live).map(Some),
-            (Some(spec), None) => Ok(Some(self.first_record(spec))),
+            (Some(spec), None) => Ok(Some(self.first_twin_state(spec))),
             (None, stored) => Ok(stored.clone()),
         }
     }
 
-    fn first_record(&self, spec: &TwinSpec) -> Record {
+    fn first_twin_state(&self, spec: &TwinSpec) -> TwinState {
         let fresh_token = || annotations::token(&self.desired.seed, &self.live.key);
-        spec.record(self.restored.was.as_ref().map_or_else(fresh_token, |was| was.token.clone()))
+        spec.twin_state(
+            self.restored.was.as_ref().map_or_else(fresh_token, |was| was.token.clone()),
+        )
     }
 }
 

@@ -4,16 +4,20 @@ use super::TwinSpec;
 use crate::model::Configuration;
 use crate::model::conditions::RENDERED;
 use crate::model::installation::Installation;
-use crate::model::record::{FORMAT, Maker, Record};
+use crate::model::twin_state::{FORMAT, Maker, TwinState};
 
 /// The error says why this spec may not change the twin. A withdrawn twin gets here only once the spec outranks it.
-pub fn merged(spec: &TwinSpec, stored: &Record, live: &Configuration) -> Result<Record, String> {
-    let replaced = || Record {
+pub fn merged(
+    spec: &TwinSpec,
+    stored: &TwinState,
+    live: &Configuration,
+) -> Result<TwinState, String> {
+    let replaced = || TwinState {
         inlined: stored.inlined.clone(),
         inline_abandoned: stored.inline_abandoned,
-        ..spec.record(stored.token.clone())
+        ..spec.twin_state(stored.token.clone())
     };
-    let moved = || Record { format: FORMAT, position: spec.position.clone(), ..stored.clone() };
+    let moved = || TwinState { format: FORMAT, position: spec.position.clone(), ..stored.clone() };
     let mut next = match (spec.made_by, stored.made_by) {
         _ if stored.withdrawn => replaced(),
         (Maker::Guard, Maker::Guard) if stored.guard != spec.guard => {

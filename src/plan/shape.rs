@@ -1,20 +1,20 @@
-//! Given a twin's record: the conditions that the original gets, and the twin that covers them.
+//! Given a twin's state: the conditions that the original gets, and the twin that covers them.
 
 use super::{Desired, twin};
-use crate::model::annotations::{self, AKS_OPT_OUT, CA_INJECTION, GARDENER_OPT_OUT, RECORD};
+use crate::model::annotations::{self, AKS_OPT_OUT, CA_INJECTION, GARDENER_OPT_OUT, TWIN_STATE};
 use crate::model::conditions::{self, RENDERED};
 use crate::model::inline::{self, Restored};
 use crate::model::installation::Installation;
 use crate::model::ownership::Ownership;
-use crate::model::record::{FORMAT, Maker, Mode, Record, Scope};
 use crate::model::stage::{Path, Stage};
 use crate::model::twin_entry::original_name;
+use crate::model::twin_state::{FORMAT, Maker, Mode, Scope, TwinState};
 use crate::model::{Configuration, Entry};
 
 pub struct LivePair<'a> {
     pub live: &'a Configuration,
     pub twin: Option<&'a Configuration>,
-    pub stored: Option<Record>,
+    pub stored: Option<TwinState>,
     pub restored: Restored,
     pub ownership: Ownership<'a>,
     pub desired: &'a Desired,
@@ -49,49 +49,49 @@ impl LivePair<'_> {
         (signed != *self.live).then_some(signed)
     }
 
-    /// Someone else has changed a `clientConfig` that `inline` wrote, now or as `record` remembers.
-    pub fn is_inline_abandoned(&self, record: Option<&Record>) -> bool {
-        self.restored.is_tampered || record.is_some_and(|it| it.inline_abandoned)
+    /// Someone else has changed a `clientConfig` that `inline` wrote, now or as `twin_state` remembers.
+    pub fn is_inline_abandoned(&self, twin_state: Option<&TwinState>) -> bool {
+        self.restored.is_tampered || twin_state.is_some_and(|it| it.inline_abandoned)
     }
 
-    pub fn shape(&self, record: Option<Record>, conditions: Conditions) -> Shape {
+    pub fn shape(&self, twin_state: Option<TwinState>, conditions: Conditions) -> Shape {
         let mut original = self.restored.original.clone();
-        let adding = record.as_ref().filter(|_| conditions == Conditions::Add);
+        let adding = twin_state.as_ref().filter(|_| conditions == Conditions::Add);
         let (mut covered, is_any_shipped) = self.set_conditions(&mut original, conditions, adding);
         let mut pairs = original.entries.iter().zip(&self.live.entries);
         let is_settled = pairs.all(|(next, live)| next.match_conditions == live.match_conditions);
         let mut twin = None;
 
-        match record {
+        match twin_state {
             // On the way out the twin stays as it is, until the original has changed.
             _ if adding.is_none() && (!is_settled || original.entries != self.live.entries) => {
                 twin = self.twin.cloned()
             }
             _ if adding.is_none() && covered.iter().all(Vec::is_empty) => {}
             None => twin = self.twin.cloned(),
-            Some(mut record) => {
-                record.format = FORMAT;
+            Some(mut twin_state) => {
+                twin_state.format = FORMAT;
                 // Narrow the twin only after the original has the new rules. That write changed its
                 // resourceVersion, so no planner with the old rules can still write their condition.
                 // On a step back the original may need no write, so the writer waits between the two.
                 let stored_stage = self.stored.as_ref().map(|stored| stored.position.stage);
-                if is_settled && stored_stage == Some(record.position.stage) {
-                    record.retiring.clear();
+                if is_settled && stored_stage == Some(twin_state.position.stage) {
+                    twin_state.retiring.clear();
                 }
-                cover_retiring(&mut covered, &original, &record);
+                cover_retiring(&mut covered, &original, &twin_state);
                 let is_inline = conditions == Conditions::Add
-                    && record.settings.mode == Mode::Inline
-                    && record.position.stage == Stage::Split;
-                record.inline_abandoned =
-                    record.settings.mode == Mode::Inline && self.is_inline_abandoned(Some(&record));
-                record.inlined =
+                    && twin_state.settings.mode == Mode::Inline
+                    && twin_state.position.stage == Stage::Split;
+                twin_state.inline_abandoned = twin_state.settings.mode == Mode::Inline
+                    && self.is_inline_abandoned(Some(&twin_state));
+                twin_state.inlined =
                     self.restored.was.clone().filter(|_| self.restored.original != *self.live);
-                twin = Some(self.twin_for(&record, &covered, is_any_shipped));
-                if let Some(address) = &record.settings.address
+                twin = Some(self.twin_for(&twin_state, &covered, is_any_shipped));
+                if let Some(address) = &twin_state.settings.address
                     && is_inline
-                    && !record.inline_abandoned
+                    && !twin_state.inline_abandoned
                 {
-                    inline::insert(&mut original, &record.token, address, self.ca_bundle());
+                    inline::insert(&mut original, &twin_state.token, address, self.ca_bundle());
                 }
             }
         }
@@ -104,10 +104,10 @@ impl LivePair<'_> {
         &self,
         original: &mut Configuration,
         conditions: Conditions,
-        adding: Option<&Record>,
+        adding: Option<&TwinState>,
     ) -> (Vec<Vec<String>>, bool) {
         let (mut covered, mut is_any_shipped) = (Vec::new(), false);
-        let scope = adding.map(Record::in_force);
+        let scope = adding.map(TwinState::in_force);
         for entry in &mut original.entries {
             let rendered = entry.condition(RENDERED);
             // One that asks about another installation may have lapsed, so ours goes beside it.
@@ -137,7 +137,7 @@ impl LivePair<'_> {
 
     fn twin_for(
         &self,
-        record: &Record,
+        twin_state: &TwinState,
         covered: &[Vec<String>],
         is_shipped: bool,
     ) -> Configuration {
@@ -145,25 +145,25 @@ impl LivePair<'_> {
         let mut next = self.twin.cloned().unwrap_or_else(fresh);
         let entries = self.restored.original.entries.iter().zip(covered);
         let copy = |(entry, covered): (_, &Vec<_>)| {
-            twin::entries(entry, covered, record, self.ca_bundle())
+            twin::entries(entry, covered, twin_state, self.ca_bundle())
         };
         next.entries = entries.flat_map(copy).collect();
         next.undecodable = None;
         // Garbage collection may take a twin only where its condition goes with the original.
-        next.owner = (!is_shipped && record.made_by != Maker::Render)
+        next.owner = (!is_shipped && twin_state.made_by != Maker::Render)
             .then(|| (self.live.key.name.clone(), self.live.uid.clone()));
-        // Git owns a rendered twin's record, but for which installation it is about.
-        let is_due = |stored: &Record| match stored.made_by {
+        // Git owns a rendered twin's state, but for which installation it is about.
+        let is_due = |stored: &TwinState| match stored.made_by {
             Maker::Render => {
-                stored.settings.scope.installation != record.settings.scope.installation
+                stored.settings.scope.installation != twin_state.settings.scope.installation
             }
-            Maker::Guard | Maker::Rescue => stored != record,
+            Maker::Guard | Maker::Rescue => stored != twin_state,
         };
         if self.stored.as_ref().is_none_or(is_due) {
-            annotations::write(&mut next, RECORD, record);
+            annotations::write(&mut next, TWIN_STATE, twin_state);
         }
         // An injector sets every entry's bundle, so it must keep away from one that calls the guard.
-        let is_direct = |entry: &Entry| record.path(original_name(&entry.name)) == Path::Direct;
+        let is_direct = |entry: &Entry| twin_state.path(original_name(&entry.name)) == Path::Direct;
         let is_all_direct = next.entries.iter().all(is_direct);
         for name in CA_INJECTION {
             match self.live.annotations.get(name) {
@@ -178,9 +178,9 @@ impl LivePair<'_> {
 
     fn ca_bundle(&self) -> Option<&str> {
         let stored = || {
-            let record = self.stored.as_ref()?;
+            let twin_state = self.stored.as_ref()?;
             let calls_guard =
-                |entry: &&Entry| record.path(original_name(&entry.name)) == Path::Guard;
+                |entry: &&Entry| twin_state.path(original_name(&entry.name)) == Path::Guard;
             self.twin?.entries.iter().find(calls_guard)?.client_config.ca_bundle.as_deref()
         };
         self.desired.ca_bundle.as_deref().or_else(stored)
@@ -188,10 +188,10 @@ impl LivePair<'_> {
 }
 
 /// Widens the twin to the rules that are on their way out.
-fn cover_retiring(covered: &mut [Vec<String>], original: &Configuration, record: &Record) {
+fn cover_retiring(covered: &mut [Vec<String>], original: &Configuration, twin_state: &TwinState) {
     let entries = original.entries.iter().zip(covered);
     for (entry, expressions) in entries.filter(|(_, expressions)| !expressions.is_empty()) {
-        let retiring = record.retiring.iter().filter(|scope| scope.is_for(entry));
+        let retiring = twin_state.retiring.iter().filter(|scope| scope.is_for(entry));
         expressions.extend(retiring.map(|scope| scope.cel_for(entry)));
         expressions.sort();
         expressions.dedup();

@@ -13,8 +13,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::facts::{Access, Actor, EntryFacts, Facts, Health, Reach};
-use crate::model::record::{Mode, Record};
 use crate::model::stage::{Mark, Path, Position, Reason, Stage};
+use crate::model::twin_state::{Mode, TwinState};
 use crate::text::excerpt;
 
 /// A configuration's stored position, and since when one replica has seen each part of it.
@@ -170,16 +170,17 @@ fn next_mark(
 
 impl Current {
     /// As it is first seen. A configuration with no twin is resting.
-    pub fn new(record: Option<&Record>, now: Instant) -> Self {
-        let position = record.map(|record| record.position.clone()).unwrap_or_default();
+    pub fn new(twin_state: Option<&TwinState>, now: Instant) -> Self {
+        let position = twin_state.map(|twin_state| twin_state.position.clone()).unwrap_or_default();
         let marked_at = position.marks.keys().map(|name| (name.clone(), now)).collect();
-        let is_widened = record.is_some_and(|record| record.settings.scope.is_widened());
+        let is_widened =
+            twin_state.is_some_and(|twin_state| twin_state.settings.scope.is_widened());
         Self { position, is_widened, marked_at, calm_since: now, rescued_at: now }
     }
 
     /// Takes in what is stored now, and times what has changed since the last look.
-    pub fn observe(&mut self, record: Option<&Record>, facts: &Facts, now: Instant) {
-        let mut next = Self::new(record, now);
+    pub fn observe(&mut self, twin_state: Option<&TwinState>, facts: &Facts, now: Instant) {
+        let mut next = Self::new(twin_state, now);
         for (name, mark) in &next.position.marks {
             if self.position.marks.get(name) == Some(mark) {
                 next.marked_at.extend(self.marked_at.get(name).map(|at| (name.clone(), *at)));

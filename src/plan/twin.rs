@@ -5,10 +5,10 @@ use serde_json::{Value, json};
 
 use crate::model::annotations::{self, Address, PathKind};
 use crate::model::conditions::{RENDERED, has_condition, remove_conditions, set_condition};
-use crate::model::record::{Record, Scope};
 use crate::model::stage::{Path, Stage};
 use crate::model::timeouts::SET_APART;
 use crate::model::twin_entry::Part;
+use crate::model::twin_state::{Scope, TwinState};
 use crate::model::{ClientConfig, Entry};
 use crate::policy::waits::{MAX_TIMEOUT, Timeout};
 use crate::policy::{Pattern, Patterns};
@@ -20,7 +20,7 @@ const MAX_NAME: usize = 253;
 pub fn entries(
     original: &Entry,
     covered: &[String],
-    record: &Record,
+    twin_state: &TwinState,
     ca_bundle: Option<&str>,
 ) -> Vec<Entry> {
     let covered = match covered {
@@ -34,24 +34,24 @@ pub fn entries(
     } else {
         covered
     };
-    let (client_config, timeout) = destination(original, record, ca_bundle);
+    let (client_config, timeout) = destination(original, twin_state, ca_bundle);
     let template = Entry {
         client_config,
         failure_policy: Some("Ignore".into()),
         timeout_seconds: Some(timeout),
         ..original.clone()
     };
-    // Without the lifeline's rules, as in a record of format 1, all requests are treated as a split's.
-    let lifeline = &record.settings.lifeline;
-    if record.position.stage == Stage::Split || lifeline.rules.list.is_empty() {
+    // Without the lifeline's rules, as in a state of format 1, all requests are treated as a split's.
+    let lifeline = &twin_state.settings.lifeline;
+    if twin_state.position.stage == Stage::Split || lifeline.rules.list.is_empty() {
         return by_resource(&template, Part::Main, &covered);
     }
-    let scope = record.in_force();
+    let scope = twin_state.in_force();
     let is_lifeline_alone = scope.is_lifeline() && covered == scope.cel_for(original);
     let in_lifeline = Scope { rules: lifeline.rules.clone(), per_entry: true, ..Scope::default() }
         .cel_for(original);
     let is_budgeted =
-        lifeline.entries.contains(&original.name) || record.is_budgeted(&original.name);
+        lifeline.entries.contains(&original.name) || twin_state.is_budgeted(&original.name);
     if !is_budgeted || in_lifeline == "false" {
         return vec![part(&template, Part::Main, covered)];
     }
@@ -65,13 +65,17 @@ pub fn entries(
 }
 
 /// Whom the twin calls for this entry, and its timeout before the time budget.
-fn destination(original: &Entry, record: &Record, ca_bundle: Option<&str>) -> (ClientConfig, u32) {
-    let path = annotations::path(PathKind::Twin, &record.token, &original.name);
-    match (record.path(&original.name), &record.settings.address) {
+fn destination(
+    original: &Entry,
+    twin_state: &TwinState,
+    ca_bundle: Option<&str>,
+) -> (ClientConfig, u32) {
+    let path = annotations::path(PathKind::Twin, &twin_state.token, &original.name);
+    match (twin_state.path(&original.name), &twin_state.settings.address) {
         (Path::Direct, _) => (original.client_config.clone(), original.timeout()),
         (Path::Guard, Some(address)) => {
             let own = Timeout::of_seconds(original.timeout()).whole();
-            let wait = own.min(record.settings.max_wait().unwrap_or(MAX_TIMEOUT));
+            let wait = own.min(twin_state.settings.max_wait().unwrap_or(MAX_TIMEOUT));
             (address.client_config(&path, ca_bundle), Timeout::seconds_for(wait))
         }
         (Path::Guard | Path::Nowhere, _) => (Address::nowhere().client_config(&path, None), 1),

@@ -1,7 +1,7 @@
 //! Witnesses: entries that make the apiserver try a webhook, for a dry run of the guard's own.
 //!
-//! Selectors keep them off every other request, so they cost no CEL. Each exists only while its webhook is in
-//! doubt, since platforms refuse upgrades to a cluster with an entry like this.
+//! Selectors keep them off every other request, so they cost no CEL. Each exists only while its webhook may be
+//! failing, since platforms refuse upgrades to a cluster with an entry like this.
 
 use std::collections::BTreeMap;
 
@@ -124,7 +124,7 @@ fn entry(
         "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"], "operations": ["CREATE", "UPDATE"], "scope": "Namespaced"}],
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
         "objectSelector": object_selector,
-        // The error is the testimony.
+        // The error is the result.
         "failurePolicy": "Fail",
         "timeoutSeconds": timeout,
         "sideEffects": "None",

@@ -8,7 +8,7 @@ use super::Desired;
 use super::pair::DesiredPair;
 use crate::model::annotations;
 use crate::model::conditions;
-use crate::model::record::Record;
+use crate::model::twin_state::TwinState;
 use crate::model::{Configuration, Configurations, Key};
 
 /// One configuration's reported state, and its next write.
@@ -151,7 +151,7 @@ impl Write {
 const NARROW: &str = "narrow the twin to the lifeline";
 
 fn narrows(live: &Configuration, next: &Configuration) -> bool {
-    let (Ok(live), Ok(next)) = (Record::read(live), Record::read(next)) else { return false };
+    let (Ok(live), Ok(next)) = (TwinState::read(live), TwinState::read(next)) else { return false };
     live.position == next.position
         && !live.retiring.is_empty()
         && next.retiring.is_empty()

@@ -8,8 +8,8 @@ use super::intake::{Job, Pending};
 use super::refusal::Refusal;
 use crate::admission::reply::{BYPASSED, OVERRIDDEN};
 use crate::admission::{Envelope, Verdict, reply};
-use crate::audit::{AuditedRequest, BypassEvent, Grounds, Ticket};
-use crate::backend::{Answer, Asked, Failure, Lane, LaneFull, Unfinished};
+use crate::audit::{AuditedRequest, BypassEvent, BypassId, BypassReason};
+use crate::backend::{Answer, CallResponse, Failure, Lane, LaneFull, Unfinished};
 use crate::clock;
 use crate::policy::decision::{self, CallResult, Case, Cause, decide};
 use crate::telemetry::Outcome;
@@ -28,10 +28,10 @@ impl Pending {
         let backend = &self.matched.backend;
         let lane = Lane::of(self.criticality);
         let asked = backend.ask(&self.payload, lane, self.started).await;
-        if matches!(asked, Err(LaneFull) | Ok(Asked { result: Err(Failure::Starved), .. })) {
+        if matches!(asked, Err(LaneFull) | Ok(CallResponse { result: Err(Failure::Starved), .. })) {
             backend.record_shed(lane);
         }
-        let Asked { result, unfinished } = asked.map_err(|LaneFull| Refusal::Overloaded)?;
+        let CallResponse { result, unfinished } = asked.map_err(|LaneFull| Refusal::Overloaded)?;
         let overrides = self.proxy.overrides.load();
         let case = Case {
             route: &self.matched.route.name,
@@ -58,25 +58,26 @@ impl Pending {
             Decision::Fail(Cause::NotCritical(_)) => (Outcome::Failed, None),
             Decision::Fail(_) => (Outcome::Failed, self.criticality),
         };
-        if let (Some(ticket), Some(call)) = (self.audit(&decision), unfinished) {
-            self.await_late_verdict(call, ticket);
+        if let (Some(bypass_id), Some(call)) = (self.audit(&decision), unfinished) {
+            self.await_late_verdict(call, bypass_id);
         }
         self.respond(decision)
     }
 
     /// Emits a bypass event for whatever the guard admits, and tracks denial loops.
-    fn audit(&self, decision: &Decision<'_>) -> Option<Ticket> {
+    fn audit(&self, decision: &Decision<'_>) -> Option<BypassId> {
         let loops = &self.proxy.loops;
-        let (request, grounds) = match decision {
+        let (request, reason) = match decision {
             Decision::Bypass { request, .. } if self.proxy.bypasses.is_own_write(request) => {
                 return None;
             }
-            Decision::Bypass { request, criticality, failure } => {
-                (request, Grounds::Failure { rule: self.matched.rules.name(*criticality), failure })
-            }
+            Decision::Bypass { request, criticality, failure } => (
+                request,
+                BypassReason::Failure { rule: self.matched.rules.name(*criticality), failure },
+            ),
             Decision::Override { request, denial, by } => {
                 loops.allowed(self.audited(request));
-                (request, Grounds::Override { name: &by.name, denial })
+                (request, BypassReason::Override { name: &by.name, denial })
             }
             Decision::Relay(_, verdict) => {
                 loops.observe(self.audited(self.payload.envelope.as_ref()?), verdict);
@@ -84,16 +85,16 @@ impl Pending {
             }
             Decision::Fail(_) => return None,
         };
-        Some(self.proxy.bypasses.emit(&BypassEvent { request: self.audited(request), grounds }))
+        Some(self.proxy.bypasses.emit(&BypassEvent { request: self.audited(request), reason }))
     }
 
     /// Notes in the ledger what the webhook says in the end about a request that bypassed it.
-    fn await_late_verdict(&self, call: Unfinished, ticket: Ticket) {
+    fn await_late_verdict(&self, call: Unfinished, bypass_id: BypassId) {
         let proxy = self.proxy.clone();
         let backend = self.matched.backend.clone();
         let payload = self.payload.clone();
         self.matched.backend.finish(call, move |verdict| {
-            proxy.bypasses.conclude(&ticket, &verdict, &payload.call.body, &backend);
+            proxy.bypasses.conclude(&bypass_id, &verdict, &payload.call.body, &backend);
         });
     }
 

@@ -121,7 +121,7 @@ async fn read_body(
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        // Heartbeats to the record would otherwise keep the alert on bypasses firing.
+        // The guard's own writes to the record would otherwise keep the alert on bypasses firing.
         if self.payload.envelope.as_ref().is_some_and(|it| self.proxy.bypasses.is_own_write(it)) {
             return;
         }

@@ -18,7 +18,7 @@ use std::sync::atomic::AtomicBool;
 use arc_swap::ArcSwap;
 pub use listener::{bind, serve};
 pub use router::{Origin, Router};
-pub use serving::{LiveBundles, Offer, Serving, ServingStatus};
+pub use serving::{LiveBundles, Serving, ServingConfig, ServingStatus};
 
 use self::limiter::ConnectionLimiter;
 use crate::audit::{Bypasses, Loops};

@@ -88,7 +88,7 @@ impl Router {
     }
 
     /// Notified when what a backend sees may have changed.
-    pub fn sights_changed(&self) -> Arc<Notify> {
+    pub fn reachability_changed(&self) -> Arc<Notify> {
         self.probers.changed.clone()
     }
 

@@ -25,7 +25,7 @@ pub struct Serving {
 
 /// What the config asks the guard to serve.
 #[derive(Clone, Default)]
-pub struct Offer {
+pub struct ServingConfig {
     pub identity: Option<Identity>,
     pub clients: Option<ClientAuth>,
     pub expectations: Vec<Expectation>,
@@ -68,7 +68,7 @@ pub struct HeldBack {
 
 #[derive(Default)]
 struct Certificates {
-    offer: Offer,
+    offer: ServingConfig,
     /// From the guard's own CA, for where the config has none.
     minted: Option<Identity>,
     live: std::collections::BTreeMap<&'static str, LiveBundles>,
@@ -80,7 +80,7 @@ struct Certificates {
 const WATCH_LAG: Duration = Duration::from_millis(100);
 
 impl Serving {
-    pub fn offer(&self, offer: Offer) {
+    pub fn offer(&self, offer: ServingConfig) {
         self.update(|state| state.offer = offer);
     }
 
@@ -157,10 +157,10 @@ fn hold_back(
     now: Timestamp,
 ) -> Option<HeldBack> {
     expectations.iter().filter(|_| current != wanted).find_map(|expectation| {
-        let problem = Explanation::from(&expectation.judge(wanted, now).problem?);
+        let problem = Explanation::from(&expectation.assess(wanted, now).problem?);
         let certificate = wanted.leaf().summary();
         let source = expectation.source.clone();
-        let is_trusted_now = expectation.judge(current, now).problem.is_none();
+        let is_trusted_now = expectation.assess(current, now).problem.is_none();
         is_trusted_now.then_some(HeldBack { certificate, source, problem })
     })
 }
@@ -175,7 +175,7 @@ fn report(served: &Identity, state: &Certificates, now: Timestamp) -> ServingSta
     let mut chain = as_served.chain;
     let mut checks = Vec::new();
     for (expectation, is_known) in from_file.chain(from_cluster) {
-        let found = TrustStatus::from(&expectation.judge(served, now));
+        let found = TrustStatus::from(&expectation.assess(served, now));
         let Expectation { source, route, name, .. } = expectation.clone();
         let (trusted, problem) =
             if is_known { (found.trusted, found.problem) } else { (None, None) };

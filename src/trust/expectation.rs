@@ -16,7 +16,7 @@ pub struct Expectation {
 }
 
 impl Expectation {
-    pub fn judge(&self, identity: &Identity, now: Timestamp) -> Assessment {
+    pub fn assess(&self, identity: &Identity, now: Timestamp) -> Assessment {
         let purpose =
             self.name.as_deref().map_or(Purpose::AnyServer, |name| Purpose::Server { name });
         match &self.bundle {

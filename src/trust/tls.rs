@@ -28,7 +28,7 @@ pub fn provider() -> Arc<CryptoProvider> {
 
 /// Judges one handshake's server, and remembers what it saw.
 #[derive(Debug, Default)]
-pub struct ServerJudge {
+pub struct ServerVerifier {
     bundle: Bundle,
     pub name: String,
     seen: Mutex<Option<Assessment>>,
@@ -39,11 +39,11 @@ pub struct ServerJudge {
     only_looks: bool,
 }
 
-/// Presents the identity, if there is one, and tells the judge that it was asked for.
+/// Presents the identity, if there is one, and tells the verifier that it was asked for.
 #[derive(Debug)]
-struct ClientCertificate(Arc<ServerJudge>, Option<Arc<CertifiedKey>>);
+struct ClientCertificate(Arc<ServerVerifier>, Option<Arc<CertifiedKey>>);
 
-impl ServerJudge {
+impl ServerVerifier {
     pub fn new(bundle: Bundle, name: &str) -> Arc<Self> {
         Arc::new(Self { bundle, name: name.into(), ..Self::default() })
     }
@@ -149,7 +149,7 @@ macro_rules! handshake_signatures {
     };
 }
 
-impl ServerCertVerifier for ServerJudge {
+impl ServerCertVerifier for ServerVerifier {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,

@@ -20,7 +20,7 @@ pub enum Read {
 
 /// How much of the apiserver's reading the guard has to see.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Sight {
+pub enum Strictness {
     Sure,
     /// Sure where it knows whether the webhook mutates or validates.
     GivenPhase,
@@ -56,7 +56,7 @@ pub struct Row {
     /// A template for [`fill`].
     pub body: Vec<u8>,
     pub reads: Reads,
-    pub sight: Sight,
+    pub strictness: Strictness,
 }
 
 pub const DENIAL: &str = r#"{$HEAD,"response":{"uid":"$UID","allowed":false}}"#;
@@ -88,11 +88,16 @@ pub fn rows() -> Vec<Row> {
 
 impl Row {
     fn new(reads: Reads, body: impl Into<Vec<u8>>) -> Self {
-        Self { content_type: "application/json", body: body.into(), reads, sight: Sight::Sure }
+        Self {
+            content_type: "application/json",
+            body: body.into(),
+            reads,
+            strictness: Strictness::Sure,
+        }
     }
 
-    fn seen(self, sight: Sight) -> Self {
-        Self { sight, ..self }
+    fn with_strictness(self, strictness: Strictness) -> Self {
+        Self { strictness, ..self }
     }
 
     pub fn label(&self) -> String {
@@ -187,7 +192,9 @@ fn patches() -> Vec<Row> {
             r#""allowed":false,"patchType":"Other","patch":"W1\n1=""#.into(),
         ),
     ]
-    .map(|(reads, fields)| Row::new(reads, response(&fields)).seen(Sight::GivenPhase))
+    .map(|(reads, fields)| {
+        Row::new(reads, response(&fields)).with_strictness(Strictness::GivenPhase)
+    })
     .into()
 }
 
@@ -226,7 +233,7 @@ fn documents() -> Vec<Row> {
         (FAILED, headed("v2", "AdmissionReview", false)),
         ([Denied, Denied, CallError, CallError], headed("v1", "AdmissionReview", false)),
     ]
-    .map(|(reads, body)| Row::new(reads, body).seen(Sight::MayRelay));
+    .map(|(reads, body)| Row::new(reads, body).with_strictness(Strictness::MayRelay));
     sure.into_iter().chain(misnamed).collect()
 }
 
@@ -250,20 +257,24 @@ fn other_encodings() -> Vec<Row> {
         (DENIED_IN_BETA, utf16(u16::to_be_bytes)),
         (DENIED_IN_BETA, protobuf.into()),
     ];
-    bodies.map(|(reads, body)| Row::new(reads, body).seen(Sight::MayRelay)).into()
+    bodies.map(|(reads, body)| Row::new(reads, body).with_strictness(Strictness::MayRelay)).into()
 }
 
 fn content_types() -> Vec<Row> {
     [
-        (DENIED, "text/html", Sight::Sure),
-        (DENIED, "json", Sight::Sure),
-        (DENIED, "", Sight::Sure),
-        (DENIED, "APPLICATION/JSON ;charset=x", Sight::Sure),
-        (FAILED, "a b", Sight::Sure),
-        (FAILED, "a/", Sight::Sure),
-        (FAILED, "a/b/c", Sight::Sure),
-        (FAILED, "a/b; c", Sight::MayRelay),
+        (DENIED, "text/html", Strictness::Sure),
+        (DENIED, "json", Strictness::Sure),
+        (DENIED, "", Strictness::Sure),
+        (DENIED, "APPLICATION/JSON ;charset=x", Strictness::Sure),
+        (FAILED, "a b", Strictness::Sure),
+        (FAILED, "a/", Strictness::Sure),
+        (FAILED, "a/b/c", Strictness::Sure),
+        (FAILED, "a/b; c", Strictness::MayRelay),
     ]
-    .map(|(reads, content_type, sight)| Row { content_type, sight, ..Row::new(reads, DENIAL) })
+    .map(|(reads, content_type, strictness)| Row {
+        content_type,
+        strictness,
+        ..Row::new(reads, DENIAL)
+    })
     .into()
 }

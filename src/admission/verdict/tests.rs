@@ -1,7 +1,7 @@
 use http::{HeaderName, HeaderValue};
 
 use super::odd_answers::{
-    DENIAL, Read, Row, Sight, UNICODE_CONTENT_TYPE, VARIANTS, Variant, fill, rows,
+    DENIAL, Read, Row, Strictness, UNICODE_CONTENT_TYPE, VARIANTS, Variant, fill, rows,
 };
 use super::*;
 use crate::admission::Operation;
@@ -38,8 +38,8 @@ fn each_odd_answer_is_read_as_the_apiserver_reads_it() {
             let ours = read_row(&row, variant, Some(phase));
             // The guard does not try patches.
             let theirs = if theirs == Read::Internal { Read::Mutated } else { theirs };
-            let is_excused =
-                row.sight == Sight::MayRelay && (ours.is_none() || theirs == Read::CallError);
+            let is_excused = row.strictness == Strictness::MayRelay
+                && (ours.is_none() || theirs == Read::CallError);
             assert!(
                 ours == Some(theirs) || is_excused,
                 "{variant:?}: {ours:?}, not {theirs:?}: {}",
@@ -51,7 +51,7 @@ fn each_odd_answer_is_read_as_the_apiserver_reads_it() {
 
 #[test]
 fn without_the_phase_a_call_error_is_only_what_is_one_in_both_phases() {
-    for row in rows().iter().filter(|row| row.sight == Sight::GivenPhase) {
+    for row in rows().iter().filter(|row| row.strictness == Strictness::GivenPhase) {
         for (variants, theirs) in VARIANTS.chunks(2).zip(row.reads.chunks(2)) {
             let ours = read_row(row, variants[0], None);
             assert_eq!(

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::board::{Board, State, stuck};
+use super::graph::{DependencyGraph, State, stuck};
 use super::guard::Guard;
 use super::units::Role;
 use crate::analysis::hook::Hook;
@@ -35,35 +35,40 @@ pub struct Change {
 }
 
 /// `state` is as far as the cluster gets by itself.
-pub fn smallest(context: &Context<'_>, board: &Board<'_>, guard: &Guard, state: &State) -> Change {
+pub fn smallest(
+    context: &Context<'_>,
+    graph: &DependencyGraph<'_>,
+    guard: &Guard,
+    state: &State,
+) -> Change {
     let mut exempt = Vec::new();
-    let (mut freed, mut state) = (to_free(board, state), state.clone());
+    let (mut freed, mut state) = (to_free(graph, state), state.clone());
     // Each is freed only once nothing else moves, when the fewest gates are still dead.
     loop {
-        let frontier = Vec::from_iter(board.frontier(&state));
+        let frontier = Vec::from_iter(graph.frontier(&state));
         let Some(at) = freed.iter().position(|it| frontier.contains(it)) else { break };
         let unit = freed.remove(at);
-        for block in board.blocks(unit, &board.dead(&state)) {
-            exempt.extend(block.gates.iter().map(|at| (board.gates[*at].hook, unit, block.write)));
+        for block in graph.blocks(unit, &graph.dead(&state)) {
+            exempt.extend(block.gates.iter().map(|at| (graph.gates[*at].hook, unit, block.write)));
         }
-        board.play(&mut state, &[unit]);
+        graph.bring_up(&mut state, &[unit]);
     }
-    describe(context, board, guard, &exempt)
+    describe(context, graph, guard, &exempt)
 }
 
 /// Units past whose gates the cluster recovers. One, if one is enough; otherwise none can be left out.
-fn to_free(board: &Board<'_>, from: &State) -> Vec<usize> {
+fn to_free(graph: &DependencyGraph<'_>, from: &State) -> Vec<usize> {
     let recovers = |freed: &[usize]| {
         let mut state = from.clone();
-        board.play(&mut state, freed);
+        graph.bring_up(&mut state, freed);
         stuck(&state).next().is_none()
     };
     let blockers = |unit: usize, dead: &[bool]| {
-        let gates = board.blocks(unit, dead).into_iter().flat_map(|block| block.gates);
-        BTreeSet::from_iter(gates.map(|at| &board.gates[at].hook.object.name))
+        let gates = graph.blocks(unit, dead).into_iter().flat_map(|block| block.gates);
+        BTreeSet::from_iter(gates.map(|at| &graph.gates[at].hook.object.name))
     };
-    let dead = board.dead(from);
-    let enough = board.frontier(from).filter(|unit| recovers(&[*unit]));
+    let dead = graph.dead(from);
+    let enough = graph.frontier(from).filter(|unit| recovers(&[*unit]));
     if let Some(unit) = enough.min_by_key(|unit| blockers(*unit, &dead).len()) {
         return vec![unit];
     }
@@ -71,17 +76,17 @@ fn to_free(board: &Board<'_>, from: &State) -> Vec<usize> {
     let mut freed = Vec::new();
     let mut changed = BTreeSet::new();
     loop {
-        let dead = board.dead(&state);
+        let dead = graph.dead(&state);
         let cost = |unit: &usize| {
             (
-                board.units[*unit].role == Role::Other,
+                graph.units[*unit].role == Role::Other,
                 blockers(*unit, &dead).difference(&changed).count(),
             )
         };
-        let Some(unit) = board.frontier(&state).min_by_key(cost) else { break };
+        let Some(unit) = graph.frontier(&state).min_by_key(cost) else { break };
         changed.extend(blockers(unit, &dead));
         freed.push(unit);
-        board.play(&mut state, &[unit]);
+        graph.bring_up(&mut state, &[unit]);
     }
     for unit in freed.clone() {
         let without = Vec::from_iter(freed.iter().copied().filter(|it| *it != unit));
@@ -94,7 +99,7 @@ fn to_free(board: &Board<'_>, from: &State) -> Vec<usize> {
 
 fn describe(
     context: &Context<'_>,
-    board: &Board<'_>,
+    graph: &DependencyGraph<'_>,
     guard: &Guard,
     exempt: &[(&Hook, usize, &Write)],
 ) -> Change {
@@ -102,7 +107,7 @@ fn describe(
     for (hook, _, write) in exempt {
         change.exempt.entry(hook.original().name).or_default().insert(write.request.shown());
     }
-    let mut addition = addition(context, board, guard, exempt);
+    let mut addition = addition(context, graph, guard, exempt);
     let after = Guard::new(context.snapshot, Some(&addition.applied_to(&guard.coverage)));
     for same in
         exempt.iter().into_group_map_by(|(hook, ..)| (&hook.object, &hook.entry.name)).into_values()
@@ -156,7 +161,7 @@ fn describe(
 /// All that the guard's settings lack, but for critical namespaces.
 fn addition(
     context: &Context<'_>,
-    board: &Board<'_>,
+    graph: &DependencyGraph<'_>,
     guard: &Guard,
     exempt: &[(&Hook, usize, &Write)],
 ) -> Addition {
@@ -170,7 +175,7 @@ fn addition(
         }
         addition.names.insert(name);
         // Naming a webhook makes its namespace critical for the others.
-        let unit = &board.units[*unit];
+        let unit = &graph.units[*unit];
         let served = context
             .hooks
             .iter()

@@ -8,8 +8,8 @@ use crate::analysis::hook::Hook;
 use crate::model::annotations::{Canary, INLINED};
 use crate::model::coverage::{self, Coverage};
 use crate::model::ownership::Ownership;
-use crate::model::record::{Maker, Mode, Record, Scope, Settings};
 use crate::model::standby::{FallbackReason, Shared, is_released};
+use crate::model::twin_state::{Maker, Mode, Scope, Settings, TwinState};
 use crate::model::{Configuration, Key, Snapshot};
 use crate::plan::{self, Access, Current, EntryFacts, Facts, Health, TwinSpec};
 use crate::policy::Rules;
@@ -52,7 +52,8 @@ impl Guard {
         let installed = &snapshot.installed;
         let coverage = given.cloned().or(stored).unwrap_or_default();
         let originals = Vec::from_iter(snapshot.originals());
-        let homes = coverage.homes(&originals, |original| coverage::is_rescued(cluster, original));
+        let webhook_namespaces = coverage
+            .webhook_namespaces(&originals, |original| coverage::is_rescued(cluster, original));
         let fallbacks = Vec::from_iter(Shared::all(cluster).flat_map(|shared| shared.fallbacks));
 
         let refused = BTreeMap::from_iter(Shared::all(cluster).flat_map(|shared| shared.refused));
@@ -66,7 +67,7 @@ impl Guard {
             };
             let Some(mode) = coverage.mode(&key.name).filter(is_chosen) else { continue };
             let has = |reason| fallbacks.iter().any(|it| it.is_for(key) && it.reason == reason);
-            let mut peers = homes.gated_by(original);
+            let mut peers = webhook_namespaces.gated_by(original);
             peers.retain(|namespace| snapshot.may_have_namespace(namespace));
             let starting = survey.rings.starting(original, &coverage, bound, |_| true);
             let scope = Scope { starting, ..coverage.scope(&key.name, installed, &peers) };
@@ -78,7 +79,7 @@ impl Guard {
                 guard: canary
                     .as_ref()
                     .map(|it| it.guard.clone())
-                    .or_else(|| Record::of(cluster, key)?.guard),
+                    .or_else(|| TwinState::of(cluster, key)?.guard),
                 stamp: i64::MAX,
                 settings: Settings { mode, max_wait_ms: u64::MAX, address: None, scope, lifeline },
                 position: Default::default(),
@@ -93,7 +94,7 @@ impl Guard {
             // With no guard running, nothing lets a webhook's own pods past it.
             at_rest.settings.scope.starting.clear();
             let in_an_outage = stepped(&spec, &facts, original, Health::Failing(String::new()));
-            let scope_of = |spec: &TwinSpec| spec.record(String::new()).in_force();
+            let scope_of = |spec: &TwinSpec| spec.twin_state(String::new()).in_force();
             let scopes = Protected {
                 at_rest: scope_of(&at_rest),
                 in_an_outage: scope_of(&in_an_outage),

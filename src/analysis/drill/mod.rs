@@ -3,9 +3,9 @@
 //! Every node, every system pod and the guard start anew, against dead webhooks that hang, until nothing more
 //! comes up.
 
-pub(super) mod board;
 mod change;
 pub(super) mod deadlocks;
+pub(super) mod graph;
 pub(super) mod guard;
 pub(super) mod units;
 
@@ -14,9 +14,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 use serde::Serialize;
 
-use self::board::{Board, State, stuck};
 pub use self::change::Change;
 use self::deadlocks::deadlocks;
+use self::graph::{DependencyGraph, State, stuck};
 use self::guard::Guard;
 pub use self::units::Subject;
 use self::units::{Role, Unit};
@@ -89,11 +89,12 @@ pub fn drill(
     guard.is_down |= is_guard_down;
     if guard.protects_any() && !guard.is_down {
         let namespace = guard.coverage.policy.guard_namespace.as_deref();
-        let home = Canary::all(&snapshot.configurations).map(|(canary, _)| canary.namespace).next();
+        let canary_namespace =
+            Canary::all(&snapshot.configurations).map(|(canary, _)| canary.namespace).next();
         units::add_guard(
             &mut units,
             snapshot,
-            namespace.or(home.as_deref()).unwrap_or("kube-system"),
+            namespace.or(canary_namespace.as_deref()).unwrap_or("kube-system"),
         );
     }
     let mut policies = Policies::new(&context);
@@ -116,7 +117,7 @@ pub fn drill(
     };
     let mut conditions = Conditions::default();
     let mut undecided = BTreeSet::new();
-    let mut board_where = |doubt_matches: bool| {
+    let mut graph_where = |undecided_matches: bool| {
         let is_called = |hook: &Hook, _: &Unit, write: &Write| {
             let results = Vec::from_iter(
                 hook.foreign_conditions().map(|it| (it, conditions.holds(&it.expression, write))),
@@ -124,30 +125,30 @@ pub fn drill(
             let is_exempt = results.iter().any(|(_, holds)| *holds == Some(false));
             let open =
                 Vec::from_iter(results.iter().filter(|(_, holds)| holds.is_none() && !is_exempt));
-            undecided.extend(open.iter().map(|(condition, _)| hook.doubt(condition)));
-            !is_exempt && (doubt_matches || open.is_empty())
+            undecided.extend(open.iter().map(|(condition, _)| hook.undecided_note(condition)));
+            !is_exempt && (undecided_matches || open.is_empty())
         };
-        let board = Board::new(&context, &units, &guard, starts_dead, is_called);
-        let mut state = board.start();
-        board.play(&mut state, &[]);
-        (board, state, !undecided.is_empty())
+        let graph = DependencyGraph::new(&context, &units, &guard, starts_dead, is_called);
+        let mut state = graph.initial_state();
+        graph.bring_up(&mut state, &[]);
+        (graph, state, !undecided.is_empty())
     };
-    let (mut board, state, has_doubts) = board_where(true);
+    let (mut graph, state, has_undecided) = graph_where(true);
     let is_blocked = stuck(&state).next().is_some();
-    let change = is_blocked.then(|| change::smallest(&context, &board, &guard, &state));
-    let is_moot = is_blocked && has_doubts && stuck(&board_where(false).1).next().is_none();
+    let change = is_blocked.then(|| change::smallest(&context, &graph, &guard, &state));
+    let is_moot = is_blocked && has_undecided && stuck(&graph_where(false).1).next().is_none();
 
-    // No change to a webhook or a guard gets anything past a policy, so policies join the play only now.
-    board.held = held_by_policies(snapshot, &mut policies, &units);
-    let mut state = board.start();
-    let rounds = board.play(&mut state, &[]);
+    // No change to a webhook or a guard gets anything past a policy, so policies join the simulation only now.
+    graph.held = held_by_policies(snapshot, &mut policies, &units);
+    let mut state = graph.initial_state();
+    let rounds = graph.bring_up(&mut state, &[]);
     let is_stuck = stuck(&state).next().is_some();
-    let hinges_on_undecided = is_moot && board.held.is_empty();
+    let hinges_on_undecided = is_moot && graph.held.is_empty();
     let mut findings = policies.findings();
     let mut warnings = maintenance::blocked_in_an_outage(&context);
     warnings.retain(|finding| names.is_empty() || names.contains(&finding.object.name));
     findings.extend(warnings);
-    let mut assumed = assumptions(snapshot, &board, &guard, &state);
+    let mut assumed = assumptions(snapshot, &graph, &guard, &state);
     let admits = |(policy, write)| {
         format!("{policy} admits {write}, though its expressions read more than is known")
     };
@@ -156,19 +157,19 @@ pub fn drill(
     let subjects =
         |round: Vec<usize>| round.into_iter().map(|at| units[at].subject.clone()).collect();
     let unchecked = Vec::from_iter(snapshot.unchecked.iter().cloned().sorted().dedup());
-    let dead = board.gates.iter().filter(|it| it.starts_dead && !it.hook.is_twin);
-    let (start, dead_at_last) = (board.start(), board.dead(&state));
-    let dead_at_first = board.dead(&start);
+    let dead = graph.gates.iter().filter(|it| it.starts_dead && !it.hook.is_twin);
+    let (start, dead_at_last) = (graph.initial_state(), graph.dead(&state));
+    let dead_at_first = graph.dead(&start);
     Drill {
         recovers: !is_stuck && unchecked.iter().all(|gap| gap.reason == Gap::NeedsCluster),
         dead: dead.map(|it| it.hook.object.name.clone()).collect(),
         order: rounds.into_iter().map(subjects).collect(),
-        stuck: stuck(&state).map(|at| explain(&board, &state, &dead_at_last, at)).collect(),
-        cycles: cycles(&board, &state),
+        stuck: stuck(&state).map(|at| explain(&graph, &state, &dead_at_last, at)).collect(),
+        cycles: cycles(&graph, &state),
         change,
         findings,
         assumed,
-        links: stuck(&start).flat_map(|at| links(&board, &start, &dead_at_first, at)).collect(),
+        links: stuck(&start).flat_map(|at| links(&graph, &start, &dead_at_first, at)).collect(),
         undecided,
         hinges_on_undecided,
         unchecked,
@@ -188,40 +189,40 @@ fn held_by_policies(
     units.iter().enumerate().filter_map(refusal).collect()
 }
 
-fn explain(board: &Board<'_>, state: &State, dead: &[bool], unit: usize) -> Stuck {
+fn explain(graph: &DependencyGraph<'_>, state: &State, dead: &[bool], unit: usize) -> Stuck {
     let names = |gates: &[usize]| {
-        BTreeSet::from_iter(gates.iter().map(|at| board.gates[*at].hook.original().name))
+        BTreeSet::from_iter(gates.iter().map(|at| graph.gates[*at].hook.original().name))
     };
-    let reason = |block: &board::Block<'_>| {
+    let reason = |block: &graph::Block<'_>| {
         let request = block.write.request.shown();
         let names = first_few(names(&block.gates), 4);
-        if block.gates.iter().all(|at| !board.gates[*at].hook.fails_closed()) {
+        if block.gates.iter().all(|at| !graph.gates[*at].hook.fails_closed()) {
             format!("{request} times out, although these fail open: {names}")
         } else {
             format!("{request} is refused by {names}")
         }
     };
-    let mut reasons = Vec::from_iter(board.blocks(unit, dead).iter().map(reason).unique());
-    reasons.extend(board.held.get(&unit).cloned());
+    let mut reasons = Vec::from_iter(graph.blocks(unit, dead).iter().map(reason).unique());
+    reasons.extend(graph.held.get(&unit).cloned());
     let missing =
-        Vec::from_iter(board.missing(state, unit).map(|at| board.units[at].subject.to_string()));
+        Vec::from_iter(graph.missing(state, unit).map(|at| graph.units[at].subject.to_string()));
     reasons.extend((!missing.is_empty()).then(|| format!("it needs {}", first_few(missing, 4))));
     // What it needs may need the CNI, even where it does not.
-    let below = board.missing(state, unit).flat_map(|at| board.missing(state, at).chain([at]));
-    let blocks = below.chain([unit]).unique().flat_map(|at| board.blocks(at, dead));
+    let below = graph.missing(state, unit).flat_map(|at| graph.missing(state, at).chain([at]));
+    let blocks = below.chain([unit]).unique().flat_map(|at| graph.blocks(at, dead));
     let blocked_by = names(&Vec::from_iter(blocks.flat_map(|block| block.gates).unique()));
-    Stuck { subject: board.units[unit].subject.clone(), blocked_by, reasons }
+    Stuck { subject: graph.units[unit].subject.clone(), blocked_by, reasons }
 }
 
-fn links(board: &Board<'_>, state: &State, dead: &[bool], unit: usize) -> Vec<Link> {
-    let subject = |at: usize| board.units[at].subject.clone();
+fn links(graph: &DependencyGraph<'_>, state: &State, dead: &[bool], unit: usize) -> Vec<Link> {
+    let subject = |at: usize| graph.units[at].subject.clone();
     let need =
         |at| Link { from: subject(unit), to: subject(at), configuration: None, request: None };
-    let mut links = Vec::from_iter(board.missing(state, unit).map(need));
-    let blocks = board.blocks(unit, dead);
+    let mut links = Vec::from_iter(graph.missing(state, unit).map(need));
+    let blocks = graph.blocks(unit, dead);
     let calls = blocks
         .iter()
-        .flat_map(|block| block.gates.iter().map(|at| (&board.gates[*at], block.write)));
+        .flat_map(|block| block.gates.iter().map(|at| (&graph.gates[*at], block.write)));
     for (gate, write) in calls.unique_by(|(gate, _)| (&gate.hook.object.name, &gate.servers)) {
         let original = gate.hook.original();
         let outside =
@@ -236,26 +237,30 @@ fn links(board: &Board<'_>, state: &State, dead: &[bool], unit: usize) -> Vec<Li
     links
 }
 
-fn cycles(board: &Board<'_>, state: &State) -> Vec<Vec<Link>> {
-    deadlocks(&board.waits(state))
+fn cycles(graph: &DependencyGraph<'_>, state: &State) -> Vec<Vec<Link>> {
+    deadlocks(&graph.waits(state))
         .iter()
-        .map(|deadlock| cycle_links(board, state, &deadlock.cycle))
+        .map(|deadlock| cycle_links(graph, state, &deadlock.cycle))
         .collect()
 }
 
-pub(super) fn cycle_links(board: &Board<'_>, state: &State, cycle: &[usize]) -> Vec<Link> {
-    let dead = board.dead(state);
+pub(super) fn cycle_links(
+    graph: &DependencyGraph<'_>,
+    state: &State,
+    cycle: &[usize],
+) -> Vec<Link> {
+    let dead = graph.dead(state);
     let link = |(from, to): (&usize, &usize)| {
-        links(board, state, &dead, *from)
+        links(graph, state, &dead, *from)
             .into_iter()
-            .find(|link| link.to == board.units[*to].subject)
+            .find(|link| link.to == graph.units[*to].subject)
     };
     cycle.iter().zip(cycle.iter().cycle().skip(1)).filter_map(link).collect()
 }
 
 fn assumptions(
     snapshot: &Snapshot,
-    board: &Board<'_>,
+    graph: &DependencyGraph<'_>,
     guard: &Guard,
     state: &State,
 ) -> Vec<String> {
@@ -266,26 +271,26 @@ fn assumptions(
         );
     };
     let gone =
-        board.gates.iter().filter(|it| it.starts_dead && it.servers.is_empty() && !it.hook.is_twin);
+        graph.gates.iter().filter(|it| it.starts_dead && it.servers.is_empty() && !it.hook.is_twin);
     say(
         "these stay down, since no pod here brings them back",
         gone.map(|it| it.hook.object.name.clone()).collect(),
     );
-    let platforms = board.gates.iter().filter(|it| it.hook.is_platforms_own && !it.starts_dead);
+    let platforms = graph.gates.iter().filter(|it| it.hook.is_platforms_own && !it.starts_dead);
     say(
         "these stay up, since the platform runs them",
         platforms.map(|it| it.hook.object.name.clone()).collect(),
     );
     let refused = guard.refused.iter().map(|(key, why)| format!("{key} ({why})"));
     say("the guard cannot engage on these", refused.collect());
-    let unknown = board.units.iter().filter(|it| it.role == Role::Webhook && it.workload.is_none());
+    let unknown = graph.units.iter().filter(|it| it.role == Role::Webhook && it.workload.is_none());
     say(
         "something starts these, though no workload was found",
         unknown.map(|it| it.subject.to_string()).collect(),
     );
-    let dead = board.dead(state);
-    let is_held = |at: &usize| board.blocks(*at, &dead).iter().any(|it| it.write.is_guess);
-    let unseen = stuck(state).filter(is_held).flat_map(|at| board.units[at].unseen.clone());
+    let dead = graph.dead(state);
+    let is_held = |at: &usize| graph.blocks(*at, &dead).iter().any(|it| it.write.is_guess);
+    let unseen = stuck(state).filter(is_held).flat_map(|at| graph.units[at].unseen.clone());
     say("these have to be made first, since nothing shows that they exist", unseen.collect());
     let guards =
         Vec::from_iter(Coverage::all_stored(&snapshot.configurations).map(|it| it.1.guard));

@@ -29,7 +29,7 @@ struct MatchResources {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Judgement {
+pub enum PolicyDecision {
     Admits,
     /// Its expressions read what is not known.
     Undecided,
@@ -86,24 +86,24 @@ impl<'a> BoundPolicy<'a> {
     }
 
     /// In the apiserver's order: the kind, the parameter, the conditions, the validations.
-    pub fn judge(
+    pub fn evaluate(
         &self,
         conditions: &mut Conditions,
         write: &Write,
         pod_spec: Option<&Value>,
-    ) -> Judgement {
+    ) -> PolicyDecision {
         let defect = self.defect();
         if defect == Some(Cause::NoSuchKind) && self.constraints_match(write) {
-            return Judgement::Refuses(Cause::NoSuchKind);
+            return PolicyDecision::Refuses(Cause::NoSuchKind);
         }
         if !self.matches(write) {
-            return Judgement::Admits;
+            return PolicyDecision::Admits;
         }
         if defect.is_some() || self.lacks_parameter_for(write) {
-            return Judgement::Refuses(Cause::NoParameter);
+            return PolicyDecision::Refuses(Cause::NoParameter);
         }
         if !self.binding.spec.validation_actions.iter().any(|action| action == "Deny") {
-            return Judgement::Admits;
+            return PolicyDecision::Admits;
         }
         let spec = &self.policy.spec;
         let mut extras = Extras::default();
@@ -120,12 +120,12 @@ impl<'a> BoundPolicy<'a> {
         let may_be_skipped =
             self.binding.spec.param_ref.as_ref().is_some_and(|it| !it.is_required());
         match results.iter().find(|(holds, _)| *holds == Some(false)) {
-            _ if applies.contains(&Some(false)) => Judgement::Admits,
+            _ if applies.contains(&Some(false)) => PolicyDecision::Admits,
             Some((_, expression)) if !applies.contains(&None) && !may_be_skipped => {
-                Judgement::Refuses(Cause::Validation((*expression).clone()))
+                PolicyDecision::Refuses(Cause::Validation((*expression).clone()))
             }
-            None if results.iter().all(|(holds, _)| holds.is_some()) => Judgement::Admits,
-            _ => Judgement::Undecided,
+            None if results.iter().all(|(holds, _)| holds.is_some()) => PolicyDecision::Admits,
+            _ => PolicyDecision::Undecided,
         }
     }
 

@@ -6,7 +6,7 @@ mod patch;
 
 use itertools::Itertools;
 
-use self::bound::{BoundPolicy, Cause, Judgement};
+use self::bound::{BoundPolicy, Cause, PolicyDecision};
 pub use self::copies::copies;
 use super::conditions::Conditions;
 use super::start::{self, Write};
@@ -41,7 +41,7 @@ impl<'a> Policies<'a> {
     pub fn refusal(&mut self, write: &Write, workload: Option<&Workload>) -> Option<String> {
         let count = self.all.len();
         let refuses =
-            |at: &usize| matches!(self.judge(*at, write, workload), Judgement::Refuses(_));
+            |at: &usize| matches!(self.evaluate(*at, write, workload), PolicyDecision::Refuses(_));
         let at = (0..count).find(refuses)?;
         let object = self.all[at].object();
         Some(format!("{} is refused by {} {}", write.request.shown(), object.kind, object.name))
@@ -53,7 +53,7 @@ impl<'a> Policies<'a> {
         for at in 0..self.all.len() {
             let mut refused = Vec::new();
             for sample @ (write, workload) in &samples {
-                if let Judgement::Refuses(cause) = self.judge(at, write, *workload) {
+                if let PolicyDecision::Refuses(cause) = self.evaluate(at, write, *workload) {
                     refused.push((sample, cause));
                 }
             }
@@ -77,9 +77,9 @@ impl<'a> Policies<'a> {
         samples.extend(others.map(|write| (write, None)));
         let mut undecided = Vec::new();
         for at in 0..self.all.len() {
-            let open = samples
-                .iter()
-                .find(|(write, workload)| self.judge(at, write, *workload) == Judgement::Undecided);
+            let open = samples.iter().find(|(write, workload)| {
+                self.evaluate(at, write, *workload) == PolicyDecision::Undecided
+            });
             let object = self.all[at].object();
             undecided.extend(
                 open.map(|sample| (format!("{} {}", object.kind, object.name), shown(sample))),
@@ -116,19 +116,24 @@ impl<'a> Policies<'a> {
         unchecked
     }
 
-    fn judge(&mut self, at: usize, write: &Write, workload: Option<&Workload>) -> Judgement {
+    fn evaluate(
+        &mut self,
+        at: usize,
+        write: &Write,
+        workload: Option<&Workload>,
+    ) -> PolicyDecision {
         let (snapshot, bound) = (self.context.snapshot, &self.all[at]);
         let pod_spec = workload.and_then(|workload| snapshot.pod_specs.get(&workload.shown()));
-        let judgement = bound.judge(&mut self.conditions, write, pod_spec);
+        let decision = bound.evaluate(&mut self.conditions, write, pod_spec);
         let stuck = workload.filter(|workload| snapshot.is_live && workload.lacks_pods());
         match stuck.and_then(|workload| workloads::complaint(snapshot, workload)) {
             Some(said)
-                if judgement == Judgement::Undecided
+                if decision == PolicyDecision::Undecided
                     && message::denying_policy(said) == Some(&bound.policy.metadata.name) =>
             {
-                Judgement::Refuses(Cause::Reported(said.into()))
+                PolicyDecision::Refuses(Cause::Reported(said.into()))
             }
-            _ => judgement,
+            _ => decision,
         }
     }
 

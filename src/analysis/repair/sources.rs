@@ -24,7 +24,7 @@ pub struct Secrets {
 
 /// A certificate for the server's name, with the Secret that holds it.
 #[derive(Clone, Copy)]
-pub struct Held<'a> {
+pub struct StoredChain<'a> {
     pub secret: &'a SecretName,
     pub chain: &'a [Certificate],
 }
@@ -56,12 +56,16 @@ pub fn mounted_at(
 
 impl Secrets {
     /// Each distinct certificate for `server_name` in these.
-    pub fn held<'a>(&'a self, names: &BTreeSet<SecretName>, server_name: &str) -> Vec<Held<'a>> {
-        let mut all = Vec::<Held<'_>>::new();
+    pub fn held<'a>(
+        &'a self,
+        names: &BTreeSet<SecretName>,
+        server_name: &str,
+    ) -> Vec<StoredChain<'a>> {
+        let mut all = Vec::<StoredChain<'_>>::new();
         for (secret, chain) in self.chains(names) {
             let is_new = all.iter().all(|known| known.chain.first() != chain.first());
             if is_new && chain.first().is_some_and(|leaf| leaf.covers(server_name)) {
-                all.push(Held { secret, chain });
+                all.push(StoredChain { secret, chain });
             }
         }
         all

@@ -8,8 +8,8 @@ use serde_json::json;
 use super::*;
 use crate::model::annotations::Address;
 use crate::model::conditions;
-use crate::model::record::{Maker, Mode, Scope, Settings};
 use crate::model::stage::Stage;
+use crate::model::twin_state::{Maker, Mode, Scope, Settings};
 use crate::model::{ClientConfig, Configuration, DialResult};
 use crate::plan::{self, Desired, Intent, TwinSpec};
 use crate::trust::mint::Authority;
@@ -109,7 +109,7 @@ impl Fixture {
         }));
         let cluster = &mut self.snapshot.configurations;
         let intents = cluster.keys().map(|key| (key.clone(), intent.clone())).collect();
-        *cluster = plan::rehearse(cluster, &Desired { intents, ..Desired::default() }).1;
+        *cluster = plan::simulate(cluster, &Desired { intents, ..Desired::default() }).1;
         self.serve(&self.ca.clone(), 365)
     }
 

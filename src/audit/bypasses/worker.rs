@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::{Bypasses, Partition, Ticket};
+use super::{BypassId, Bypasses, Partition};
 use crate::audit::ledger::{Key, Recheck};
-use crate::audit::recheck::{self, Kept};
+use crate::audit::recheck::{self, SavedRequest};
 use crate::backend::{Backend, Failure};
 use crate::telemetry::RecheckResult;
 use crate::text::excerpt;
@@ -24,20 +24,24 @@ impl Bypasses {
             self.abandon_rechecks(Instant::now(), |route| backend_of(route).is_some());
             let is_ready =
                 |route: &str| backend_of(route).is_some_and(|it| it.has_been_up_for(recheck::CALM));
-            let Some((ticket, kept)) = self.next_recheck(Instant::now(), is_ready) else {
+            let Some((bypass_id, kept)) = self.next_recheck(Instant::now(), is_ready) else {
                 continue;
             };
-            let Some(backend) = backend_of(&ticket.key.0.route) else { continue };
+            let Some(backend) = backend_of(&bypass_id.key.0.route) else { continue };
             if !backend.route().side_effects.allow_dry_runs() {
                 let why = "its sideEffects allow no dry run".into();
-                self.partitions.lock()[ticket.partition].give_up(&ticket.key, why, &self.changes);
+                self.partitions.lock()[bypass_id.partition].give_up(
+                    &bypass_id.key,
+                    why,
+                    &self.changes,
+                );
                 backend.metrics().count_recheck(RecheckResult::Unknown);
                 continue;
             }
             let replayed = crate::task::contained(kept.replay(&backend)).await;
             match replayed.unwrap_or(Err(Failure::Reset("the guard panicked".into()))) {
-                Ok(verdict) => self.conclude(&ticket, &verdict, kept.body(), &backend),
-                Err(failure) if self.postpone(&ticket, &failure, Instant::now()) => {
+                Ok(verdict) => self.conclude(&bypass_id, &verdict, kept.body(), &backend),
+                Err(failure) if self.postpone(&bypass_id, &failure, Instant::now()) => {
                     backend.metrics().count_recheck(RecheckResult::Unknown);
                 }
                 Err(_) => {}
@@ -50,22 +54,22 @@ impl Bypasses {
         &self,
         now: Instant,
         is_ready: impl Fn(&str) -> bool,
-    ) -> Option<(Ticket, Arc<Kept>)> {
+    ) -> Option<(BypassId, Arc<SavedRequest>)> {
         self.partitions.lock().iter().enumerate().find_map(
             |(partition, Partition { rechecks, ledger, .. })| {
                 let (key, kept) = rechecks.next(now, &is_ready)?;
                 let count = ledger.entries.peek(&key)?.count;
-                Some((Ticket { partition, key, count }, kept))
+                Some((BypassId { partition, key, count }, kept))
             },
         )
     }
 
     /// Puts a recheck that got no verdict back for later. Says whether it was given up instead.
-    pub(super) fn postpone(&self, ticket: &Ticket, failure: &Failure, now: Instant) -> bool {
-        let partition = &mut self.partitions.lock()[ticket.partition];
-        let is_hopeless = partition.rechecks.postpone(&ticket.key, now);
+    pub(super) fn postpone(&self, bypass_id: &BypassId, failure: &Failure, now: Instant) -> bool {
+        let partition = &mut self.partitions.lock()[bypass_id.partition];
+        let is_hopeless = partition.rechecks.postpone(&bypass_id.key, now);
         if is_hopeless {
-            partition.give_up(&ticket.key, excerpt(&failure.to_string(), 1024), &self.changes);
+            partition.give_up(&bypass_id.key, excerpt(&failure.to_string(), 1024), &self.changes);
         }
         is_hopeless
     }

@@ -1,6 +1,6 @@
 use super::*;
 use crate::audit::Class;
-use crate::audit::record::Heartbeat;
+use crate::audit::record::Liveness;
 use crate::audit::record::tests::{at, entry, run, verdict};
 
 fn outage(from: i64, to: Option<i64>) -> Outage {
@@ -97,7 +97,7 @@ fn a_release_ends_the_time_without_a_guard() {
 fn a_replica_that_lives_but_cannot_write_is_a_gap_from_its_last_write() {
     let mut record = Record { runs: vec![run("known", (0, 10), Vec::new())], ..Record::new(at(0)) };
     let beat = |id: &str, seen, unsaved| {
-        (id.into(), Heartbeat { pod: id.into(), seen: at(seen), unsaved: Some(at(unsaved)) })
+        (id.into(), Liveness { pod: id.into(), seen: at(seen), unsaved: Some(at(unsaved)) })
     };
     record.note_seen(&[beat("known", 200, 20), beat("never-saved", 495, 150)].into());
     let expected = [(GapKind::Unsaved, at(20), Some(at(215))), (GapKind::Unsaved, at(150), None)];

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use self::caller::{Caller, Pod};
 use self::webhook::Webhook;
-use super::Outcome;
+use super::CommandResult;
 use super::output::{labelled, say, table};
 use crate::admin::Guard;
 use crate::app::App;
@@ -35,7 +35,7 @@ const PODS: [Pod; 2] = [
 ];
 const HOUR: Duration = Duration::from_secs(3600);
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let folder = tempfile::Builder::new().prefix("webhook-guard-demo").tempdir()?;
     let webhook_ca = authority("gmsa-webhook-ca", 24 * HOUR)?;
     let guard_ca = authority("guard-ca", HOUR)?;

@@ -10,7 +10,7 @@ use strum::VariantNames;
 
 use super::fleet::{Checked, Fleet};
 use super::output::{Format, read_config, say, say_json, show_progress};
-use super::{Outcome, files};
+use super::{CommandResult, files};
 use crate::analysis::{Code, Criteria, Report, Severity, exemptions};
 use crate::config::Span;
 use crate::k8s::Access;
@@ -81,7 +81,7 @@ Examples:
   webhook-guard doctor -o patch > exemptions.yaml
   helm template ./chart | webhook-guard doctor -f -";
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let config = read_config(args.config.as_deref())?;
     let settings = config.as_ref().and_then(|file| file.doctor).unwrap_or_default();
     let expiry_window = args.expiry_window.unwrap_or(settings.expiry_window.0);
@@ -103,7 +103,7 @@ pub async fn run(args: Args) -> Outcome {
     } else if args.fleet.is_several() {
         return args
             .fleet
-            .run(format, async |access| Ok(args.judge(check(access, &|_| {}).await?)));
+            .run(format, async |access| Ok(args.to_checked(check(access, &|_| {}).await?)));
     } else {
         let checked = check(access, &show_progress).await;
         show_progress("");
@@ -122,7 +122,7 @@ pub async fn run(args: Args) -> Outcome {
 
 impl Args {
     /// A patch from a partial look would claim too much, so then there is none.
-    async fn print_patches(&self, criteria: &Criteria) -> Outcome {
+    async fn print_patches(&self, criteria: &Criteria) -> CommandResult {
         let snapshot = if !self.filename.is_empty() {
             Snapshot::from_files(files::read(&self.filename), Timestamp::now())
         } else if self.fleet.is_several() {
@@ -155,7 +155,7 @@ impl Args {
         }
     }
 
-    fn judge(&self, report: Report) -> Checked {
+    fn to_checked(&self, report: Report) -> Checked {
         let report = self.accepting(report);
         let (verdict, text) = (text::verdict(&report), text::report(&report));
         Checked { passes: self.passes(&report), verdict, text, json: serde_json::json!(report) }

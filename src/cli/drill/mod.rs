@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use super::fleet::{Checked, Fleet};
 use super::output::{self, read_config, say, say_json, show_progress};
-use super::{Outcome, files};
+use super::{CommandResult, files};
 use crate::analysis::drill::{Drill, drill};
 use crate::config::File;
 use crate::controller::session::Error;
@@ -61,7 +61,7 @@ Examples:
   helm template ./chart | webhook-guard drill -f - --config guard.yaml
   webhook-guard drill -o dot | dot -Tsvg > drill.svg";
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let config = read_config(args.config.as_deref())?;
     let play = async |access: &Access, progress: Progress<'_>| {
         args.play(config.as_ref(), access, progress).await

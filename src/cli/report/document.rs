@@ -3,8 +3,8 @@
 use itertools::Itertools;
 use jiff::Timestamp;
 
-use crate::audit::record::Asked;
-use crate::audit::report::{Gap, Incident, Made, Report, Totals, UNSAVED};
+use crate::audit::record::RescueInvocation;
+use crate::audit::report::{Gap, GapObject, Incident, Report, Totals, UNSAVED};
 use crate::audit::{Class, Entry};
 use crate::cli::bypasses::{recheck, verdict, webhook};
 use crate::cli::output::{columns, labelled};
@@ -100,7 +100,7 @@ fn admitted(entries: &[Entry]) -> Vec<Block> {
 }
 
 fn gap(gap: &Gap) -> Vec<Block> {
-    let row = |it: &Made| {
+    let row = |it: &GapObject| {
         let verdict = it.recheck.as_ref().map_or("not rechecked".into(), recheck);
         vec![it.resource.clone(), it.namespace.clone(), it.name.clone(), time(it.created), verdict]
     };
@@ -108,7 +108,7 @@ fn gap(gap: &Gap) -> Vec<Block> {
         Block::Heading(format!("No record {}", span(gap.from, gap.to))),
         Block::Paragraph(format!("Cause: {}.", gap.why)),
     ];
-    let asked = |Asked { by, flags }: &Asked| {
+    let asked = |RescueInvocation { by, flags }: &RescueInvocation| {
         format!("Asked for by {by}: rescue {flags}").trim_end().to_owned()
     };
     blocks.extend(gap.asked.iter().map(asked).map(Block::Paragraph));

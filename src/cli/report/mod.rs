@@ -7,8 +7,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::Outcome;
-use super::home::Which;
+use super::CommandResult;
+use super::guard_args::GuardArgs;
 use super::output::{complain, say, say_json, show_progress};
 use crate::audit::record::{Record, earlier};
 use crate::audit::report::Report;
@@ -16,7 +16,7 @@ use crate::audit::store;
 use crate::clock;
 use crate::config::Span;
 use crate::k8s::{Access, list_configurations};
-use crate::operations::home::{self, Found};
+use crate::operations::guards::{self, StoredState};
 use crate::operations::report::{Rechecker, gaps};
 
 /// List each outage, what got in during it, by whom, and what the webhook makes of it now
@@ -38,7 +38,7 @@ pub struct Args {
     #[command(flatten)]
     access: Access,
     #[command(flatten)]
-    which: Which,
+    which: GuardArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -62,10 +62,10 @@ Examples:
   webhook-guard report --recheck
   webhook-guard report --since 7d -o markdown > bypasses.md";
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let client = args.access.connect().await?;
     let home = args.which.resolve(&client).await?;
-    let Found { record, replicas } = home::read(&client, &home).await?;
+    let StoredState { record, replicas } = guards::read(&client, &home).await?;
     let shown = home.shown(&home.record_name());
     let record = record.map_err(|error| format!("{shown}: {error}"))?;
     let cluster = list_configurations(&client).await?;

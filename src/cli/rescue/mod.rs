@@ -7,13 +7,13 @@ use std::path::PathBuf;
 use super::doctor::text::block;
 use super::output::{labelled, read_config, say, say_notice, show_progress};
 use super::serve::stop_signal;
-use super::{Outcome, release};
+use super::{CommandResult, release};
 use crate::analysis::{Code, Report, Severity};
 use crate::controller::session::Session;
 use crate::k8s::Access;
 use crate::operations::Notice;
 use crate::operations::release::Release;
-use crate::operations::rescue::{Flags, Rescue, Verdict};
+use crate::operations::rescue::{Flags, Rescue, Verification};
 use crate::policy::allowance::Allowance;
 use crate::shell::program;
 
@@ -69,11 +69,11 @@ Examples:
   webhook-guard rescue --broken --until-healthy
   webhook-guard rescue windows-gmsa-webhook --undo";
 
-pub async fn run(args: Args) -> Outcome {
-    let tell = |notice: Notice<'_>| say_notice(notice, args.dry_run);
+pub async fn run(args: Args) -> CommandResult {
+    let notify = |notice: Notice<'_>| say_notice(notice, args.dry_run);
     if args.undo {
         let session = Session::open(args.access.connect().await?, args.dry_run).await?;
-        let mut release = Release::new(session, &tell);
+        let mut release = Release::new(session, &notify);
         release.undo_rescue(&args.names).await?;
         return Ok(release::finish(&release));
     }
@@ -90,7 +90,7 @@ pub async fn run(args: Args) -> Outcome {
         dry_run: args.dry_run,
     };
     let file = read_config(args.config.as_deref())?;
-    let mut rescue = Rescue::open(&args.access, (flags, file), &tell, &show_progress).await?;
+    let mut rescue = Rescue::open(&args.access, (flags, file), &notify, &show_progress).await?;
     if args.broken {
         let (report, tried) = rescue.pick_broken().await?;
         if rescue.names.is_empty() {
@@ -99,27 +99,27 @@ pub async fn run(args: Args) -> Outcome {
     } else {
         rescue.pick(&args.names).await?;
     }
-    let verdict = rescue.run().await?;
+    let verification = rescue.run().await?;
 
     let keys = rescue.keys()?;
     say(&format!("\n{}", labelled("", &text::effect(&rescue.effect(&keys), &rescue.flags))));
     let objects = Vec::from_iter(keys.iter().map(Into::into));
     say(&format!("To undo: {}", rescue.criteria.commands.guard("rescue --undo", &objects)));
     if !args.dry_run {
-        say(&text::verdict(&verdict, &rescue));
+        say(&text::verification(&verification, &rescue));
     }
     if args.until_healthy {
         let stop = stop_signal()?;
         say("\nWaiting for recovery. Ctrl-C stops that, and leaves the rescue in place.");
         return Ok(rescue.until_healthy(stop).await?);
     }
-    Ok(verdict.is_free_of(&rescue.names))
+    Ok(verification.is_free_of(&rescue.names))
 }
 
 /// Returns whether nothing else is seen to block the cluster either.
-fn say_none_fails(rescue: &Rescue<'_>, report: &Report, tried: &Verdict) -> bool {
+fn say_none_fails(rescue: &Rescue<'_>, report: &Report, tried: &Verification) -> bool {
     say("Found no webhook that is failing requests. Nothing was changed.");
-    say(&text::verdict(tried, rescue));
+    say(&text::verification(tried, rescue));
     let blocks = |code| {
         matches!(code, Code::WebhookUnregistered | Code::DeniesEvictions | Code::WorkloadBlocked)
     };

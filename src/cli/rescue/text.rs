@@ -3,11 +3,11 @@
 use itertools::Itertools;
 use serde_json::json;
 
+use crate::analysis::dry_runs::{BlockReason, DryRunOutcome, DryRunRequest};
 use crate::analysis::ordinary::Ordinary;
-use crate::analysis::trials::{Outcome, Trial, Why};
 use crate::cli::doctor::text::block;
 use crate::cli::output::labelled;
-use crate::operations::rescue::{Effect, Flags, Next, Rescue, Verdict};
+use crate::operations::rescue::{Effect, Flags, NextStep, Rescue, Verification};
 use crate::policy::allowance::as_argument;
 use crate::shell::program;
 use crate::text::first_few;
@@ -50,68 +50,71 @@ pub fn effect(effect: &Effect, flags: &Flags) -> String {
     sentences.join(" ")
 }
 
-pub fn verdict(verdict: &Verdict, rescue: &Rescue<'_>) -> String {
+pub fn verification(verification: &Verification, rescue: &Rescue<'_>) -> String {
     let mut lines = vec![String::new()];
     let mut line = |label: &str, text: String| lines.push(labelled(&format!("{label:11}"), &text));
-    let label = |(_, outcome): &&(Trial, Outcome)| describe(outcome);
-    let groups = verdict.tried.iter().into_group_map_by(label).into_iter();
+    let label = |(_, outcome): &&(DryRunRequest, DryRunOutcome)| describe(outcome);
+    let groups = verification.tried.iter().into_group_map_by(label).into_iter();
     for ((label, why), same) in groups.sorted_by(|a, b| a.0.cmp(&b.0)) {
-        line(label, format!("{}{why}", first_few(same.iter().map(|(trial, _)| &trial.what), 8)));
+        line(
+            label,
+            format!("{}{why}", first_few(same.iter().map(|(dry_run, _)| &dry_run.what), 8)),
+        );
     }
-    if verdict.tried.is_empty() {
+    if verification.tried.is_empty() {
         let why = "no webhook matches the creation of a pod, a node or a lease that the cluster needs, and no other write can be tried";
         line("Not tried:", why.into());
     }
-    if !verdict.unread.is_empty() {
-        line("Not read:", first_few(verdict.unread.iter().unique(), 2));
+    if !verification.unread.is_empty() {
+        line("Not read:", first_few(verification.unread.iter().unique(), 2));
     }
     let late = "not all pods are made yet; a controller that lost its election takes a minute";
     for (has_pods, text) in [(true, "each has its pods"), (false, late)] {
         let names =
-            Vec::from_iter(verdict.woken.iter().filter(|it| it.1 == has_pods).map(|it| &it.0));
+            Vec::from_iter(verification.woken.iter().filter(|it| it.1 == has_pods).map(|it| &it.0));
         if !names.is_empty() {
             line("Woken:", format!("{}: {text}", first_few(names, 8)));
         }
     }
-    for step in verdict.next(&rescue.names, &rescue.flags) {
+    for step in verification.next(&rescue.names, &rescue.flags) {
         line("Next:", next(&step, rescue));
     }
-    for finding in verdict.blocking_policies() {
+    for finding in verification.blocking_policies() {
         lines.push(format!("\n{}", block(std::slice::from_ref(finding))));
     }
     lines.join("\n")
 }
 
-fn next(step: &Next, rescue: &Rescue<'_>) -> String {
+fn next(step: &NextStep, rescue: &Rescue<'_>) -> String {
     let commands = &rescue.criteria.commands;
     match step {
-        Next::RescueAgain { names, also } => {
+        NextStep::RescueAgain { names, also } => {
             format!(
                 "To free the rest:\n  {}",
                 commands.rescue(names.iter().map(String::as_str), also)
             )
         }
-        Next::CheckNamespace(namespace) => {
+        NextStep::CheckNamespace(namespace) => {
             let rule = json!({"namespaces": [namespace]});
             format!(
                 "Add --also {namespace} only if no tenant writes there. For a guard, the rule is {rule}."
             )
         }
-        Next::FindHung => format!(
+        NextStep::FindHung => format!(
             "Other webhooks hang. This finds them:\n  {} rescue --broken{}",
             program(),
             commands.flags
         ),
-        Next::PauseOwner(name) => {
+        NextStep::PauseOwner(name) => {
             format!(
                 "The condition on {name} is not in force. If its owner removed it, pause the owner. Then run this again."
             )
         }
-        Next::SkipDespiteDenials(name) => format!(
+        NextStep::SkipDespiteDenials(name) => format!(
             "{name} answers, and its denials stand. Mend what it denies, or skip it even when it answers:\n  {}",
             commands.rescue_despite_denials(name, &rescue.flags.also)
         ),
-        Next::Allow(rule) => format!(
+        NextStep::Allow(rule) => format!(
             "No rule makes that critical. Add --allow {}, which frees tenants' such requests too. Where an `except` holds it back, add --everyone.",
             as_argument(rule)
         ),
@@ -119,26 +122,26 @@ fn next(step: &Next, rescue: &Rescue<'_>) -> String {
 }
 
 /// A label, and what follows the requests' names.
-fn describe(outcome: &Outcome) -> (&'static str, String) {
+fn describe(outcome: &DryRunOutcome) -> (&'static str, String) {
     match outcome {
-        Outcome::Free => ("Free:", String::new()),
-        Outcome::SampleDenied(by) => {
+        DryRunOutcome::Free => ("Free:", String::new()),
+        DryRunOutcome::SampleDenied(by) => {
             ("Not tried:", format!("; {by} answers, and denies the sample"))
         }
-        Outcome::Policy(name) => (
+        DryRunOutcome::Policy(name) => (
             "Blocked:",
             format!(
                 "; by the admission policy {name}, which no rescue can pass. `doctor` prints the patch that frees them"
             ),
         ),
-        Outcome::Untried(why) => ("Not tried:", format!("; {why}")),
-        Outcome::TimedOut => ("Blocked:", "; the dry run timed out".into()),
-        Outcome::Blocked { by, why } => {
+        DryRunOutcome::Untried(why) => ("Not tried:", format!("; {why}")),
+        DryRunOutcome::TimedOut => ("Blocked:", "; the dry run timed out".into()),
+        DryRunOutcome::Blocked { by, why } => {
             let why = match why {
-                Why::Fails | Why::Lags => "which fails",
-                Why::Denies | Why::Relayed => "which denies them",
-                Why::NotCritical => "since no rule makes them critical",
-                Why::StillCovers => {
+                BlockReason::Fails | BlockReason::Lags => "which fails",
+                BlockReason::Denies | BlockReason::Relayed => "which denies them",
+                BlockReason::NotCritical => "since no rule makes them critical",
+                BlockReason::StillCovers => {
                     "whose rules cover a step of their start that no rule makes critical"
                 }
             };

@@ -10,8 +10,8 @@ use bytes::Bytes;
 use serde_json::Value;
 use tokio::net::TcpStream;
 
-use super::Outcome;
-use super::home::Which;
+use super::CommandResult;
+use super::guard_args::GuardArgs;
 use super::http::exchange;
 use super::output::{Format, say, say_json};
 use crate::k8s::Access;
@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(long, value_name = "URL", env = "WEBHOOK_GUARD_ADMIN")]
     admin: Option<String>,
     /// For a kubelet: only ask whether the guard is ready or live. Exit 1 if it says no, 2 if none answers
-    #[arg(long, value_name = "CHECK", conflicts_with_all = ["output", "Access", "Which"])]
+    #[arg(long, value_name = "CHECK", conflicts_with_all = ["output", "Access", "GuardArgs"])]
     probe: Option<Probe>,
     /// Read every replica's status through the apiserver, even while the guard is dead.
     /// --kubeconfig, --context, --guard and --namespace imply this
@@ -35,7 +35,7 @@ pub struct Args {
     #[command(flatten)]
     access: Access,
     #[command(flatten)]
-    which: Which,
+    which: GuardArgs,
     /// The form of the output
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
@@ -60,7 +60,7 @@ Examples:
   webhook-guard status --context prod -o json
   kubectl -n kube-system exec deploy/webhook-guard -- webhook-guard status";
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let Args { access, which, .. } = &args;
     if args.cluster
         || !access.flags().is_empty()

@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 use super::text::{self, ago};
 use crate::admin::Status;
 use crate::admin::replicas::{Replica, disagreements};
-use crate::audit::record::{Heartbeat, Record, is_silent};
+use crate::audit::record::{Liveness, Record, is_silent};
 use crate::audit::{Listing, report};
-use crate::cli::Outcome;
-use crate::cli::home::Which;
+use crate::cli::CommandResult;
+use crate::cli::guard_args::GuardArgs;
 use crate::cli::output::{Format, labelled, say, say_json, titled};
 use crate::clock;
 use crate::k8s::Access;
-use crate::operations::home::{self, Found};
+use crate::operations::guards::{self, StoredState};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -38,10 +38,10 @@ enum State {
     Stopped,
 }
 
-pub async fn run(access: &Access, which: &Which, format: Format) -> Outcome {
+pub async fn run(access: &Access, which: &GuardArgs, format: Format) -> CommandResult {
     let client = access.connect().await?;
     let home = which.resolve(&client).await?;
-    let Found { record, replicas } = home::read(&client, &home).await?;
+    let StoredState { record, replicas } = guards::read(&client, &home).await?;
     let now = clock::now();
     let stored = record.as_ref().ok().and_then(Option::as_ref);
     let mut replicas =
@@ -102,7 +102,7 @@ pub async fn run(access: &Access, which: &Which, format: Format) -> Outcome {
 impl Shown {
     fn of(
         id: &str,
-        Replica { heartbeat: Heartbeat { pod, seen, .. }, status, abridged, .. }: Replica,
+        Replica { heartbeat: Liveness { pod, seen, .. }, status, abridged, .. }: Replica,
         record: Option<&Record>,
         now: Timestamp,
     ) -> Self {

@@ -2,7 +2,7 @@
 
 use super::shared::Stored;
 use super::signer::{self, Signer};
-use super::{Inputs, Records, Signing};
+use super::{Inputs, Signing, TwinStates};
 use crate::model::annotations::{Address, Canary};
 use crate::model::{ClientConfig, Configuration};
 use crate::plan::{self, State, Status};
@@ -31,7 +31,7 @@ const NAME_TAKEN: &str = "the canary's name is taken by someone else, or by a ne
 pub fn plan(
     inputs: &Inputs<'_>,
     (stored, claim): (&Stored<'_>, Option<&Canary>),
-    records: &Records,
+    twin_states: &TwinStates,
     is_released: bool,
     signer: &mut Signer,
 ) -> CanaryPlan {
@@ -40,7 +40,7 @@ pub fn plan(
     let Some((claim, address)) = claim.zip(config.cluster.address()) else {
         return CanaryPlan { has_certificate: true, ..CanaryPlan::default() };
     };
-    let callers = signer::callers(stored.live, &inputs.configurations, records);
+    let callers = signer::callers(stored.live, &inputs.configurations, twin_states);
     let (signing, bundle) = signer.plan(inputs, &address, &callers, stored.live);
     let writable = bundle.as_ref().filter(|_| !stored.is_taken && !is_released);
     let object = writable.and_then(|bundle| {

@@ -4,21 +4,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::evidence::Evidence;
-use super::findings::{self, Doubt};
+use super::findings::{self, FallbackRemoval};
 use super::readiness;
 use super::reverts::Reverts;
 use super::selection::{Choice, Choices};
-use super::{Inputs, Records};
+use super::{Inputs, TwinStates};
 use crate::admission::Operation;
-use crate::controller::surveyor::Surveyed;
+use crate::controller::surveyor::SurveyResult;
 use crate::k8s::installation::OwnInstallation;
 use crate::model::annotations;
 use crate::model::conditions::CONDITION;
 use crate::model::installation::Installation;
 use crate::model::ownership::Ownership;
-use crate::model::record::{Maker, Mode, Record, Scope};
 use crate::model::stage::Stage;
 use crate::model::standby::{Fallback, FallbackReason, Shared};
+use crate::model::twin_state::{Maker, Mode, Scope, TwinState};
 use crate::model::{Configuration, Entry, Key};
 use crate::plan::Health;
 use crate::plan::{
@@ -32,13 +32,13 @@ use crate::text::digest;
 pub struct DesiredMemory {
     pub reverts: BTreeMap<Key, Reverts>,
     current: BTreeMap<Key, Current>,
-    doubts: BTreeMap<Key, BTreeMap<String, Doubt>>,
+    removals: BTreeMap<Key, BTreeMap<String, FallbackRemoval>>,
 }
 
 pub struct Sources<'a> {
     pub choices: &'a Choices,
-    pub records: &'a Records,
-    pub surveyed: &'a Surveyed,
+    pub twin_states: &'a TwinStates,
+    pub surveyed: &'a SurveyResult,
     pub evidence: &'a BTreeMap<Key, BTreeMap<String, Evidence>>,
     pub shared: &'a Shared,
     /// `None` while another replica's config is in force.
@@ -50,7 +50,7 @@ pub struct Sources<'a> {
 }
 
 #[derive(Default)]
-pub struct Decided {
+pub struct Decisions {
     pub desired: Desired,
     /// What the replicas should remember.
     pub to_store: Vec<Fallback>,
@@ -66,16 +66,19 @@ pub fn decide(
     sources: &Sources<'_>,
     specs: BTreeMap<Key, TwinSpec>,
     memory: &mut DesiredMemory,
-) -> Decided {
-    let mut decided = Decided::default();
-    let intents = &mut decided.desired.intents;
+) -> Decisions {
+    let mut decisions = Decisions::default();
+    let intents = &mut decisions.desired.intents;
     intents.extend(
-        sources.records.iter().map(|(key, record)| (key.clone(), unlisted(record, sources.stamp))),
+        sources
+            .twin_states
+            .iter()
+            .map(|(key, twin_state)| (key.clone(), unlisted(twin_state, sources.stamp))),
     );
     let strays = strays(inputs).filter(|key| sources.stamp.is_some() && !specs.contains_key(key));
     intents.extend(strays.map(|key| (key, Intent::Release(Skip::Leave))));
     memory.current.retain(|key, _| specs.contains_key(key));
-    memory.doubts.retain(|key, _| specs.contains_key(key));
+    memory.removals.retain(|key, _| specs.contains_key(key));
 
     for (key, spec) in specs {
         let known = (
@@ -85,25 +88,25 @@ pub fn decide(
         );
         let intent = match known {
             (Some(live), Some(&choice), Some(evidence)) => {
-                let record = sources.records.get(&key);
-                Case { inputs, sources, live, choice, evidence, record }.decide(
+                let twin_state = sources.twin_states.get(&key);
+                Case { inputs, sources, live, choice, evidence, twin_state }.decide(
                     spec,
                     memory,
-                    &mut decided,
+                    &mut decisions,
                 )
             }
             // The plan says that it is missing, and removes any twin.
             _ => Intent::Protect(Arc::new(spec)),
         };
         if let Some(OwnInstallation::Revoked(_)) = inputs.published.installation {
-            decided.desired.holds.insert(key.clone(), State::Refused.because(REVOKED));
+            decisions.desired.holds.insert(key.clone(), State::Refused.because(REVOKED));
         }
         if sources.shared.released.contains(&key.to_string()) {
-            decided.desired.skipped.insert(key.clone());
+            decisions.desired.skipped.insert(key.clone());
         }
-        decided.desired.intents.insert(key, intent);
+        decisions.desired.intents.insert(key, intent);
     }
-    decided
+    decisions
 }
 
 /// One configuration that exists, and that the guard protects.
@@ -113,7 +116,7 @@ struct Case<'a> {
     live: &'a Configuration,
     choice: Choice,
     evidence: &'a BTreeMap<String, Evidence>,
-    record: Option<&'a Record>,
+    twin_state: Option<&'a TwinState>,
 }
 
 impl Case<'_> {
@@ -121,17 +124,17 @@ impl Case<'_> {
         &self,
         mut spec: TwinSpec,
         memory: &mut DesiredMemory,
-        decided: &mut Decided,
+        decisions: &mut Decisions,
     ) -> Intent {
         let (key, now) = (&self.live.key, self.inputs.now);
         let is_shipped = Ownership::of(&self.inputs.configurations, self.live).ships_the_split();
-        let fallbacks = self.fallbacks(is_shipped, memory, &mut decided.to_store);
+        let fallbacks = self.fallbacks(is_shipped, memory, &mut decisions.to_store);
         let facts = self.facts(&spec.settings.scope, is_shipped, &fallbacks);
-        decided.in_force.insert(key.clone(), fallbacks);
+        decisions.in_force.insert(key.clone(), fallbacks);
 
         let current =
-            memory.current.entry(key.clone()).or_insert_with(|| Current::new(self.record, now));
-        current.observe(self.record, &facts, now);
+            memory.current.entry(key.clone()).or_insert_with(|| Current::new(self.twin_state, now));
+        current.observe(self.twin_state, &facts, now);
         let next = plan::step(current, &facts, now);
         let stage = next.position.stage;
         spec.position = next.position;
@@ -142,23 +145,23 @@ impl Case<'_> {
 
         let hold = self.hold(&facts, stage);
         let stored = self
-            .record
-            .filter(|record| record.made_by == Maker::Guard)
-            .map(|record| record.position.stage);
+            .twin_state
+            .filter(|twin_state| twin_state.made_by == Maker::Guard)
+            .map(|twin_state| twin_state.position.stage);
         let stage = if hold.is_some() { stored.unwrap_or_default() } else { stage };
         let is_fighting =
             !is_shipped && memory.reverts.get(key).is_some_and(|reverts| reverts.is_fighting(now));
-        decided
+        decisions
             .desired
             .shortfalls
             .extend(self.shortfall(&facts, stage, is_fighting).map(|it| (key.clone(), it)));
-        decided.stages.insert(key.clone(), stage);
+        decisions.stages.insert(key.clone(), stage);
         let Some(hold) = hold else { return Intent::Protect(Arc::new(spec)) };
         // A split is still repaired, and so is still protection. Standby is, unless it could not engage for good.
         let is_covered = stored.is_some_and(|stage| {
             stage == Stage::Split || !facts.is_permanent() && hold.state == State::Pending
         });
-        decided.desired.holds.extend((!is_covered).then(|| (key.clone(), hold)));
+        decisions.desired.holds.extend((!is_covered).then(|| (key.clone(), hold)));
         Intent::Cover(Arc::new(spec))
     }
 
@@ -175,13 +178,13 @@ impl Case<'_> {
         let mut in_force = Vec::from_iter(stored.iter().copied().cloned());
         if sources.stamp.is_some() {
             let is_contested =
-                self.record.is_some_and(|record| record.position.stage == Stage::Split)
+                self.twin_state.is_some_and(|twin_state| twin_state.position.stage == Stage::Split)
                     && memory.reverts.get(&live.key).is_some_and(|it| it.is_contested(inputs.now));
             let fingerprint = sources.fingerprint;
             let case =
                 findings::Case { live, stored, evidence, is_shipped, is_contested, fingerprint };
             let next =
-                findings::next(inputs, &case, memory.doubts.entry(live.key.clone()).or_default());
+                findings::next(inputs, &case, memory.removals.entry(live.key.clone()).or_default());
             in_force.retain(|old| {
                 next.iter().all(|new| (new.reason, &new.entry) != (old.reason, &old.entry))
             });
@@ -232,7 +235,9 @@ impl Case<'_> {
     /// Whether the twin leads to a guard at another address than the config has now.
     fn has_moved(&self) -> bool {
         let address = self.inputs.config.cluster.address();
-        self.record.is_some_and(|record| record.calls_guard() && record.settings.address != address)
+        self.twin_state.is_some_and(|twin_state| {
+            twin_state.calls_guard() && twin_state.settings.address != address
+        })
     }
 
     /// Why the step may not be taken yet.
@@ -261,7 +266,7 @@ impl Case<'_> {
 
     /// What is reported instead of `protected`.
     fn shortfall(&self, facts: &Facts, stage: Stage, is_fighting: bool) -> Option<Status> {
-        let Surveyed { survey, cycles, .. } = self.sources.surveyed;
+        let SurveyResult { survey, cycles, .. } = self.sources.surveyed;
         let (key, config) = (&self.live.key, self.inputs.config);
         let need = survey.lifelines.get(key).filter(|_| stage != Stage::Split);
         let has_lifeline = config
@@ -292,8 +297,8 @@ impl Case<'_> {
 }
 
 /// For a twin whose original the config does not protect.
-fn unlisted(record: &Record, stamp: Option<i64>) -> Intent {
-    stamp.filter(|stamp| *stamp >= record.stamp).map_or(Intent::Keep, Intent::Withdraw)
+fn unlisted(twin_state: &TwinState, stamp: Option<i64>) -> Intent {
+    stamp.filter(|stamp| *stamp >= twin_state.stamp).map_or(Intent::Keep, Intent::Withdraw)
 }
 
 /// Originals with a condition of this guard's and no twin that can be read, as a restore leaves them.
@@ -301,7 +306,7 @@ fn strays(inputs: &Inputs<'_>) -> impl Iterator<Item = Key> {
     let cluster = &inputs.configurations;
     annotations::originals(cluster)
         .filter(|live| Installation::is_asked_about(live, CONDITION, &inputs.config.cluster.name))
-        .filter(|live| Record::of(cluster, &live.key).is_none())
+        .filter(|live| TwinState::of(cluster, &live.key).is_none())
         .map(|live| live.key.clone())
 }
 

@@ -2,15 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use crate::backend::{Sight, TurnedAway};
-use crate::controller::witness::{Heard, Outcome};
+use crate::backend::{AuthRejection, Reachability};
+use crate::controller::witness::{WitnessOutcome, WitnessResult};
 use crate::plan::{Access, Health};
 use crate::telemetry::Reason;
 
 pub struct Sources<'a> {
-    pub sight: &'a Sight,
+    pub reachability: &'a Reachability,
     /// `None` where the guard can have no witness.
-    pub witness: Option<WitnessState<'a>>,
+    pub witness: Option<WitnessInput<'a>>,
     /// When a counter or an Event last told of a failed call.
     pub suspected_at: Option<Instant>,
     /// How long a suspicion lasts where no verdict ends it.
@@ -21,13 +21,13 @@ pub struct Sources<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub struct WitnessState<'a> {
+pub struct WitnessInput<'a> {
     /// The label on the stored witness, once that has been written.
     pub label: Option<&'a str>,
     pub can_refresh: bool,
-    pub heard: Option<&'a Heard>,
+    pub last_result: Option<&'a WitnessResult>,
     /// Why the last try told nothing.
-    pub obscured: Option<&'a str>,
+    pub inconclusive: Option<&'a str>,
     /// The last try ended at one of the configuration's own entries.
     pub has_own_failure: bool,
 }
@@ -37,7 +37,7 @@ pub struct Evidence {
     pub health: Health,
     /// Never `OnlyApiserver`, which all replicas have to agree on.
     pub access: Access,
-    pub lockout: Option<Lockout>,
+    pub guard_only_failure: Option<GuardOnlyFailure>,
     /// The witness has succeeded, and nothing since casts doubt on that.
     pub is_witnessed: bool,
     /// When the first of the guard's probes that still fail began.
@@ -48,14 +48,14 @@ pub struct Evidence {
 
 /// The apiserver can call the webhook, and this replica cannot.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Lockout {
+pub struct GuardOnlyFailure {
     pub why: String,
     /// Only real requests show it.
     pub is_hidden_from_probes: bool,
 }
 
 /// A run of the guard's own failures.
-pub struct Failing {
+pub struct FailureStreak {
     since: Instant,
     first_probe: Instant,
     reason: Reason,
@@ -72,41 +72,42 @@ const MIN_SUSPICION: Duration = Duration::from_secs(2);
 /// However often tenants cause a suspicion, it costs one write in this time.
 const SUSPICION_GAP: Duration = Duration::from_secs(10);
 
-pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
-    let &Sources { sight, witness, suspected_at, now, .. } = sources;
-    failing.take_if(|run| match sight {
-        Sight::Fails { reason, .. } => {
+pub fn combine(sources: &Sources<'_>, failing: &mut Option<FailureStreak>) -> Evidence {
+    let &Sources { reachability, witness, suspected_at, now, .. } = sources;
+    failing.take_if(|run| match reachability {
+        Reachability::Fails { reason, .. } => {
             run.reason != *reason || suspected_at.is_some_and(|at| at > run.since + SUSPICION_GAP)
         }
-        Sight::Unprobed => false,
+        Reachability::Unprobed => false,
         _ => true,
     });
-    let (failure, success) = testimony(sources);
+    let (failure, success) = failure_or_success(sources);
     let mut evidence = Evidence {
         health: Health::Working,
         access: Access::Fails,
-        lockout: None,
+        guard_only_failure: None,
         is_witnessed: success.is_some(),
         probes_fail_since: None,
         wants_refresh: false,
     };
-    match (sight, witness) {
-        (Sight::Unprobed, _) => {
+    match (reachability, witness) {
+        (Reachability::Unprobed, _) => {
             evidence.health = Health::Unknown("the guard has not probed it yet".into());
             (evidence.access, evidence.is_witnessed) = (Access::Untried, false);
         }
-        (Sight::TurnedAway(refusal), Some(_))
+        (Reachability::Rejected(refusal), Some(_))
             if success.is_some_and(|it| fares_better(&it.outcome, *refusal)) =>
         {
             let why = format!("it gets HTTP {}", refusal.status);
-            evidence.lockout = Some(Lockout { why, is_hidden_from_probes: refusal.is_real });
+            evidence.guard_only_failure =
+                Some(GuardOnlyFailure { why, is_hidden_from_probes: refusal.is_real });
         }
-        (Sight::TurnedAway(refusal), Some(witness)) if witness.heard.is_none() => {
+        (Reachability::Rejected(refusal), Some(witness)) if witness.last_result.is_none() => {
             evidence.health = undecided(witness, &format!("it gets HTTP {}", refusal.status));
         }
         // The apiserver fares no better at the unused path, so that says nothing.
-        (Sight::TurnedAway(_), _) => evidence.access = Access::Connects,
-        (Sight::Reaches { trouble, is_down, verdict_at, has_failed_calls }, _) => {
+        (Reachability::Rejected(_), _) => evidence.access = Access::Connects,
+        (Reachability::Reaches { trouble, is_down, verdict_at, has_failed_calls }, _) => {
             let without_verdict =
                 if *has_failed_calls { Access::GetsErrors } else { Access::Connects };
             evidence.access = verdict_at.map_or(without_verdict, Access::GetsVerdicts);
@@ -116,7 +117,7 @@ pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
                 None => Health::Working,
             };
         }
-        (Sight::Fails { why, since, has_ever_reached, .. }, None) => {
+        (Reachability::Fails { why, since, has_ever_reached, .. }, None) => {
             evidence.probes_fail_since = Some(*since);
             evidence.health = if *has_ever_reached || sources.is_split {
                 Health::Failing(why.clone())
@@ -125,10 +126,10 @@ pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
             };
         }
         (
-            Sight::Fails { why, reason, since, has_ever_reached, wants_certificate },
+            Reachability::Fails { why, reason, since, has_ever_reached, wants_certificate },
             Some(witness),
         ) => {
-            let run = failing.get_or_insert(Failing {
+            let run = failing.get_or_insert(FailureStreak {
                 since: now,
                 first_probe: *since,
                 reason: *reason,
@@ -136,7 +137,7 @@ pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
                 witnessed: None,
             });
             let started =
-                success.filter(|heard| run.is_fresh(heard, witness)).map(|heard| heard.started);
+                success.filter(|result| run.is_fresh(result, witness)).map(|result| result.started);
             run.witnessed = started.map(|started| run.witnessed.unwrap_or(started));
             evidence.is_witnessed = started.is_some();
             evidence.probes_fail_since = Some(run.first_probe);
@@ -147,8 +148,8 @@ pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
                 // The guard failed before and after, so the webhook has not just come back. Nor has one
                 // that demands a certificate, whose next probe may be an hour away.
                 Some(witnessed) if *since > witnessed || *wants_certificate => {
-                    evidence.lockout =
-                        Some(Lockout { why: why.clone(), is_hidden_from_probes: false })
+                    evidence.guard_only_failure =
+                        Some(GuardOnlyFailure { why: why.clone(), is_hidden_from_probes: false })
                 }
                 None if *has_ever_reached && now >= run.since + PATIENCE => {
                     evidence.health = Health::Suspected(why.clone(), now)
@@ -168,21 +169,21 @@ pub fn weigh(sources: &Sources<'_>, failing: &mut Option<Failing>) -> Evidence {
 }
 
 /// Why the guard's own call through the apiserver failed, or else its success.
-fn testimony<'a>(
-    &Sources { sight, witness, .. }: &Sources<'a>,
-) -> (Option<String>, Option<&'a Heard>) {
-    match witness.and_then(|witness| witness.heard) {
+fn failure_or_success<'a>(
+    &Sources { reachability, witness, .. }: &Sources<'a>,
+) -> (Option<String>, Option<&'a WitnessResult>) {
+    match witness.and_then(|witness| witness.last_result) {
         _ if witness.is_some_and(|witness| witness.has_own_failure) => {
             (Some("it failed the guard's own dry run".into()), None)
         }
         // A healthy server may hang up on a path that it does not serve.
-        Some(Heard { outcome: Outcome::Failed(why), .. })
-            if matches!(sight, Sight::Reaches { trouble: None, .. })
+        Some(WitnessResult { outcome: WitnessOutcome::Failed(why), .. })
+            if matches!(reachability, Reachability::Reaches { trouble: None, .. })
                 && (why.ends_with("EOF") || why.starts_with("stream error")) =>
         {
             (None, None)
         }
-        Some(Heard { outcome: Outcome::Failed(why), .. }) => {
+        Some(WitnessResult { outcome: WitnessOutcome::Failed(why), .. }) => {
             (Some(format!("the apiserver cannot call it: {why}")), None)
         }
         success => (None, success),
@@ -200,27 +201,27 @@ fn suspicion(
     (now < at + calm.max(MIN_SUSPICION) && !is_refuted).then_some(at)
 }
 
-fn undecided(witness: WitnessState<'_>, why: &str) -> Health {
-    let cause = witness.obscured.unwrap_or("the witness has not answered yet");
+fn undecided(witness: WitnessInput<'_>, why: &str) -> Health {
+    let cause = witness.inconclusive.unwrap_or("the witness has not answered yet");
     Health::Unknown(format!(
         "the guard cannot call it ({why}), and does not know whether the apiserver can: {cause}"
     ))
 }
 
-impl Failing {
+impl FailureStreak {
     /// Whether this success came over a connection that is newer than the fault.
-    fn is_fresh(&self, heard: &Heard, witness: WitnessState<'_>) -> bool {
+    fn is_fresh(&self, result: &WitnessResult, witness: WitnessInput<'_>) -> bool {
         let is_new_client = if witness.can_refresh {
-            self.stale_label.as_ref() != Some(&heard.label)
+            self.stale_label.as_ref() != Some(&result.label)
         } else {
             self.reason != Reason::Certificate
         };
-        is_new_client && heard.started >= self.since
+        is_new_client && result.started >= self.since
     }
 }
 
 /// The apiserver's error does not tell a 403 from an answer with some other text.
-fn fares_better(witness: &Outcome, guard: TurnedAway) -> bool {
-    *witness == Outcome::Routed
-        || *witness == Outcome::Answered && (guard.is_real || guard.status == 401)
+fn fares_better(witness: &WitnessOutcome, guard: AuthRejection) -> bool {
+    *witness == WitnessOutcome::Routed
+        || *witness == WitnessOutcome::Answered && (guard.is_real || guard.status == 401)
 }

@@ -12,10 +12,10 @@ use crate::plan::Access;
 
 /// This replica's part in dropping a `cannot-call`, which another replica may have found.
 #[derive(Default)]
-pub struct Doubt {
-    /// Whether the stored one is doubted, and since when that has been so.
+pub struct FallbackRemoval {
+    /// Whether some replica has proposed to drop the stored one (its `doubted` key), and since when that has been so.
     seen: Option<(bool, Instant)>,
-    was_overruled: bool,
+    was_vetoed: bool,
 }
 
 pub struct Case<'a> {
@@ -29,15 +29,15 @@ pub struct Case<'a> {
     pub fingerprint: &'a str,
 }
 
-/// For a replica that still cannot call the webhook to object.
-const OBJECTION_TIME: Duration = Duration::from_secs(5);
-const DOUBT_AGAIN: Duration = Duration::from_secs(60);
+/// For a replica that still cannot call the webhook to veto the removal.
+const VETO_TIME: Duration = Duration::from_secs(5);
+const PROPOSE_AGAIN: Duration = Duration::from_secs(60);
 
 /// What should be stored. The first two hold until the config or the UID changes.
 pub fn next(
     inputs: &Inputs<'_>,
     case: &Case<'_>,
-    doubts: &mut BTreeMap<String, Doubt>,
+    removals: &mut BTreeMap<String, FallbackRemoval>,
 ) -> Vec<Fallback> {
     let Case { live, fingerprint, .. } = *case;
     let is_current = |it: &Fallback| it.uid == live.uid && it.fingerprint == fingerprint;
@@ -63,7 +63,7 @@ pub fn next(
         let (kind, policy) = policies.find(|(_, policy)| policy.follows(live))?;
         Some(new(Reason::ConditionCopied, format!("{kind} {}", policy.metadata.name)))
     });
-    let mut was_doubted = std::mem::take(doubts);
+    let mut earlier = std::mem::take(removals);
     let cannot_call = |(name, evidence): (&String, &Evidence)| {
         let is_about_it = |it: &&Fallback| {
             it.reason == Reason::CannotCall
@@ -72,15 +72,18 @@ pub fn next(
         };
         let found = match case.stored.iter().copied().find(is_about_it) {
             Some(stored) => {
-                let doubt = doubts
+                let removal = removals
                     .entry(name.clone())
-                    .or_insert(was_doubted.remove(name).unwrap_or_default());
-                doubt.weigh(stored, evidence, inputs.now)?
+                    .or_insert(earlier.remove(name).unwrap_or_default());
+                removal.advance(stored, evidence, inputs.now)?
             }
             None => {
-                let lockout = evidence.lockout.as_ref()?;
-                let hidden_from_probes = lockout.is_hidden_from_probes;
-                Fallback { hidden_from_probes, ..new(Reason::CannotCall, lockout.why.clone()) }
+                let guard_only_failure = evidence.guard_only_failure.as_ref()?;
+                let hidden_from_probes = guard_only_failure.is_hidden_from_probes;
+                Fallback {
+                    hidden_from_probes,
+                    ..new(Reason::CannotCall, guard_only_failure.why.clone())
+                }
             }
         };
         Some(Fallback { entry: Some(name.clone()), ..found })
@@ -93,10 +96,15 @@ pub fn next(
         .collect()
 }
 
-impl Doubt {
-    fn weigh(&mut self, stored: &Fallback, evidence: &Evidence, now: Instant) -> Option<Fallback> {
+impl FallbackRemoval {
+    fn advance(
+        &mut self,
+        stored: &Fallback,
+        evidence: &Evidence,
+        now: Instant,
+    ) -> Option<Fallback> {
         if let Some((was_doubted, _)) = self.seen.take_if(|(was, _)| *was != stored.doubted) {
-            self.was_overruled = was_doubted;
+            self.was_vetoed = was_doubted;
         }
         let since = self.seen.get_or_insert((stored.doubted, now)).1;
         let can_call = match evidence.access {
@@ -105,11 +113,11 @@ impl Doubt {
             Access::Untried | Access::Fails | Access::OnlyApiserver => false,
         };
         let doubted = match (can_call, stored.doubted) {
-            (true, true) if now >= since + OBJECTION_TIME => return None,
-            (true, false) => !self.was_overruled || now >= since + DOUBT_AGAIN,
-            _ => stored.doubted && evidence.lockout.is_none(),
+            (true, true) if now >= since + VETO_TIME => return None,
+            (true, false) => !self.was_vetoed || now >= since + PROPOSE_AGAIN,
+            _ => stored.doubted && evidence.guard_only_failure.is_none(),
         };
-        self.was_overruled &= can_call;
+        self.was_vetoed &= can_call;
         Some(Fallback { doubted, ..stored.clone() })
     }
 }

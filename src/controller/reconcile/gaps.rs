@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::evidence::Evidence;
-use super::{Inputs, Records};
+use super::{Inputs, TwinStates};
 use crate::audit::record::earlier;
 use crate::controller::status::OpenGaps;
 use crate::model::stage::Path;
@@ -24,13 +24,13 @@ impl Gaps {
     pub fn observe(
         &mut self,
         inputs: &Inputs<'_>,
-        records: &Records,
+        twin_states: &TwinStates,
         evidence: &BTreeMap<Key, BTreeMap<String, Evidence>>,
         routes: &[Route],
     ) -> OpenGaps {
         let Inputs { configurations: cluster, published, now, wall_clock, .. } = inputs;
         self.0.retain(|_, (_, seen)| *now < *seen + HELD);
-        for (key, record) in records {
+        for (key, twin_state) in twin_states {
             let mut open = |since: Instant| {
                 let since = earlier(*wall_clock, now.saturating_duration_since(since));
                 self.0.entry(key.name.clone()).or_insert((since, *now)).1 = *now;
@@ -48,9 +48,9 @@ impl Gaps {
                 let faulty = evidence
                     .get(key)
                     .and_then(|all| all.get(name))
-                    .filter(|it| it.health.is_faulty() && it.lockout.is_none());
+                    .filter(|it| it.health.is_faulty() && it.guard_only_failure.is_none());
                 if let Some(first_failure) = faulty.and_then(|it| it.probes_fail_since)
-                    && record.path(name) == Path::Direct
+                    && twin_state.path(name) == Path::Direct
                 {
                     let route = routes.iter().find(|route| route.name == key.route_name(name));
                     let last_good =

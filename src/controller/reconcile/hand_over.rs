@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Inputs, Records};
-use crate::model::record::{Maker, Record};
+use super::{Inputs, TwinStates};
 use crate::model::stage::Stage;
+use crate::model::twin_state::{Maker, TwinState};
 use crate::model::{Key, annotations};
 use crate::plan::{self, Actor, Current, Facts, Intent, TwinSpec};
 
@@ -24,14 +24,16 @@ impl HandOver {
     pub fn plan(
         &mut self,
         inputs: &Inputs<'_>,
-        records: &Records,
+        twin_states: &TwinStates,
         intents: &mut BTreeMap<Key, Intent>,
     ) -> bool {
         let Inputs { writes, now, .. } = inputs;
         for twin in &writes.written {
             let Some(key) = annotations::original_key(twin) else { continue };
             self.last_write = Some(*now);
-            if inputs.is_stopping && Record::read(twin).is_ok_and(|record| !record.calls_guard()) {
+            if inputs.is_stopping
+                && TwinState::read(twin).is_ok_and(|twin_state| !twin_state.calls_guard())
+            {
                 self.switched.insert(key);
             }
         }
@@ -41,18 +43,18 @@ impl HandOver {
         intents.values_mut().for_each(|intent| *intent = Intent::Keep);
         let mut is_done =
             writes.in_flight.is_empty() && self.last_write.is_none_or(|at| *now >= at + SETTLING);
-        for (key, record) in records {
+        for (key, twin_state) in twin_states {
             let may_switch =
-                record.made_by == Maker::Guard && record.position.stage != Stage::Split;
-            if may_switch && record.calls_guard() && !self.switched.contains(key) {
+                twin_state.made_by == Maker::Guard && twin_state.position.stage != Stage::Split;
+            if may_switch && twin_state.calls_guard() && !self.switched.contains(key) {
                 let facts = Facts {
                     actor: Actor::StoppingReplica,
-                    ..Facts::new(record.settings.mode, BTreeMap::new())
+                    ..Facts::new(twin_state.settings.mode, BTreeMap::new())
                 };
-                let next = plan::step(&Current::new(Some(record), *now), &facts, *now);
+                let next = plan::step(&Current::new(Some(twin_state), *now), &facts, *now);
                 intents.insert(
                     key.clone(),
-                    Intent::Protect(Arc::new(TwinSpec::moving(record.clone(), next.position))),
+                    Intent::Protect(Arc::new(TwinSpec::moving(twin_state.clone(), next.position))),
                 );
                 is_done = false;
             }

@@ -26,29 +26,29 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
-use self::desired::{Decided, DesiredMemory};
+use self::desired::{Decisions, DesiredMemory};
 use self::evidence::Evidence;
 use self::gaps::Gaps;
 use self::hand_over::HandOver;
 use self::readiness::ReadinessMemory;
 use self::revision::Revision;
-use self::routes::Lingering;
+use self::routes::LingeringRoutes;
 use self::shared::Findings;
 use self::shared::{SharedMemory, Stored};
 use self::signer::Signer;
 pub use self::signer::Signing;
 use self::witnesses::WitnessMemory;
 use super::holder::Hold;
-use super::tasks::Alertness;
+use super::tasks::CanaryUrgency;
 use super::tasks::{Published, Requests};
 use super::waker::Wake;
 use super::writer::WriteResults;
 use super::{ClusterStatus, ControllerConfig};
-use crate::backend::Sight;
+use crate::backend::Reachability;
 use crate::k8s::{ApiError, ServiceName, Services, Wanted, Watched};
 use crate::model::annotations::Canary;
-use crate::model::record::Record;
 use crate::model::stage::Stage;
+use crate::model::twin_state::TwinState;
 use crate::model::{Configurations, Key, Route, conditions};
 use crate::plan::{self, Action, Desired, Health, Planned, State, Write};
 use crate::trust::Expectation;
@@ -64,7 +64,7 @@ pub struct Inputs<'a> {
     pub services: Services,
     pub watched: Watched,
     /// The guard's own view of each route's webhook.
-    pub sights: BTreeMap<String, Sight>,
+    pub reachabilities: BTreeMap<String, Reachability>,
     pub published: Published,
     pub writes: WriteResults,
     /// This replica is about to exit.
@@ -81,7 +81,7 @@ pub struct Memory {
     revision: Revision,
     shared: SharedMemory,
     signer: Signer,
-    lingering: Lingering,
+    lingering: LingeringRoutes,
     witnesses: WitnessMemory,
     desired: DesiredMemory,
     gaps: Gaps,
@@ -111,7 +111,7 @@ pub struct Outputs {
 }
 
 /// The twins that this guard answers for, by their originals' keys.
-type Records = BTreeMap<Key, Record>;
+type TwinStates = BTreeMap<Key, TwinState>;
 
 const SUPERSEDED: &str = "another replica has loaded a newer config, which is in force; restart this one if that is wrong";
 
@@ -139,9 +139,9 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let (wanted, next_survey) = survey::next(inputs, &originals, installed);
     let surveyed = &*inputs.published.surveyed;
     let choices = selection::choose(inputs, &originals, surveyed);
-    let records = selection::own_records(inputs, &choices);
+    let twin_states = selection::own_twin_states(inputs, &choices);
     let last_stamp = memory.revision.stamp;
-    memory.revision.advance(inputs, stored.claim.as_ref(), &records);
+    memory.revision.advance(inputs, stored.claim.as_ref(), &twin_states);
     if memory.revision.stamp != last_stamp {
         // A new config is a new try at a contested split.
         memory.desired.reverts.clear();
@@ -152,16 +152,16 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let canary = canary::plan(
         inputs,
         (&stored, agreement.claim.as_ref()),
-        &records,
+        &twin_states,
         is_released,
         &mut memory.signer,
     );
-    let specs = specs::of(inputs, &originals, (&choices, &records), installed, stamp);
+    let specs = specs::of(inputs, &originals, (&choices, &twin_states), installed, stamp);
     let seed = &stored.shared.seed;
     let sources = routes::Sources {
         originals: &originals,
         choices: &choices,
-        records: &records,
+        twin_states: &twin_states,
         specs: &specs,
         seed,
     };
@@ -169,8 +169,9 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
 
     // The facts, and each configuration's step.
     let chosen: Vec<_> = choices.keys().filter_map(|key| Some(&**originals.get(key)?)).collect();
-    let hearing = witnesses::hear(inputs, &chosen, &choices, &mut memory.witnesses);
-    let healths = || hearing.evidence.values().flat_map(BTreeMap::values).map(|it| &it.health);
+    let witness_round = witnesses::evaluate(inputs, &chosen, &choices, &mut memory.witnesses);
+    let healths =
+        || witness_round.evidence.values().flat_map(BTreeMap::values).map(|it| &it.health);
     memory.revision.is_needed = healths().any(Health::is_faulty);
     outputs.reverted = reverts::observe(&mut memory.desired.reverts, inputs, specs.keys());
     let write_error = inputs.writes.errors.get(&Canary::key(&config.cluster.name));
@@ -178,17 +179,17 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let refusal = write_error.filter(|_| is_unsettled).map(|why| State::Refused.because(why));
     let sources = desired::Sources {
         choices: &choices,
-        records: &records,
+        twin_states: &twin_states,
         surveyed,
-        evidence: &hearing.evidence,
+        evidence: &witness_round.evidence,
         shared: &stored.shared,
         stamp,
         fingerprint: &memory.revision.fingerprint,
         hold: refusal.as_ref().or(canary.refusal.as_ref()).or(agreement.hold.as_ref()),
         route_holds: &routing.holds,
     };
-    let mut decided = desired::decide(inputs, &sources, specs, &mut memory.desired);
-    let may_exit = memory.hand_over.plan(inputs, &records, &mut decided.desired.intents)
+    let mut decisions = desired::decide(inputs, &sources, specs, &mut memory.desired);
+    let may_exit = memory.hand_over.plan(inputs, &twin_states, &mut decisions.desired.intents)
         || is_released && inputs.is_stopping;
 
     // The writes.
@@ -197,38 +198,38 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         seed: seed.clone(),
         write_errors: inputs.writes.errors.clone(),
         is_released,
-        ..std::mem::take(&mut decided.desired)
+        ..std::mem::take(&mut decisions.desired)
     };
     let mut planned = plan::plan(cluster, &desired);
-    let gaps = memory.gaps.observe(inputs, &records, &hearing.evidence, &routing.routes);
-    let is_any_engaged = decided.stages.values().any(|stage| stage.is_engaged());
+    let gaps = memory.gaps.observe(inputs, &twin_states, &witness_round.evidence, &routing.routes);
+    let is_any_engaged = decisions.stages.values().any(|stage| stage.is_engaged());
     let is_under_way = is_any_engaged
         || inputs.is_stopping
         || planned.iter().any(|it| it.write.is_some())
         || routing.is_lingering
         || memory.revision.has_rival()
         || !gaps.failed_open.is_empty()
-        || decided.to_store.iter().any(|it| it.doubted)
+        || decisions.to_store.iter().any(|it| it.doubted)
         || healths().any(|health| matches!(health, Health::Unknown(_)));
     let reverts = (&memory.desired.reverts, &outputs.reverted[..]);
-    let (held, hold) = memory.readiness.hold(inputs, &stored.shared, &decided, reverts);
-    let refused = memory.readiness.refused(inputs, &stored.shared, &decided);
+    let (held, hold) = memory.readiness.hold(inputs, &stored.shared, &decisions, reverts);
+    let refused = memory.readiness.refused(inputs, &stored.shared, &decisions);
     let canary_write = canary.object.and_then(|mut object| {
-        let findings = Findings { fallbacks: decided.to_store.clone(), held, refused };
+        let findings = Findings { fallbacks: decisions.to_store.clone(), held, refused };
         stored.write_into(&mut object, inputs, &agreement, findings);
         plan::canary::write(object, stored.live)
     });
     let write_error = write_error.filter(|_| canary_write.is_some());
-    let witnesses = hearing.writes.into_iter().filter(|_| stamp.is_some() && !is_released);
+    let witnesses = witness_round.writes.into_iter().filter(|_| stamp.is_some() && !is_released);
     let mut writes = in_order(canary_write.into_iter().chain(witnesses), &mut planned, cluster);
-    writes.retain(|(key, write)| is_due(inputs, &decided, &memory.desired, key, write));
+    writes.retain(|(key, write)| is_due(inputs, &decisions, &memory.desired, key, write));
 
-    let wake = wake(inputs, &planned, &decided, &hearing.evidence, &records);
+    let wake = wake(inputs, &planned, &decisions, &witness_round.evidence, &twin_states);
     let status = &mut outputs.status;
     status.protection =
-        report::protection(inputs, planned, &originals, &choices, (&decided, &surveyed.survey));
-    status.unseen = report::unseen(inputs, hearing.unavailable);
-    status.apiserver = [hearing.views, routing.views].concat();
+        report::protection(inputs, planned, &originals, &choices, (&decisions, &surveyed.survey));
+    status.unseen = report::unseen(inputs, witness_round.unavailable);
+    status.apiserver = [witness_round.views, routing.views].concat();
     status.cycles = surveyed.cycles.clone();
     status.released = is_released;
     status.gaps = gaps;
@@ -255,7 +256,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         signing: canary.signing,
         requests: Requests {
             ca_validity: keeps_ca.then_some(config.cluster.ca_validity.0),
-            alertness: alertness(&decided, &hearing.evidence, &records),
+            canary_urgency: canary_urgency(&decisions, &witness_round.evidence, &twin_states),
             binding_count: inputs
                 .watched
                 .bindings
@@ -263,13 +264,17 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
                 .map_or(0, |it| it.evidence.signs.cluster_role_bindings.len()),
             is_denied: matches!(inputs.cache_error, Some(ApiError::Forbidden(_))),
             hold: if is_released { Hold { configurations: BTreeMap::new(), ..hold } } else { hold },
-            rehearsals: Arc::new(readiness::rehearsals(inputs, &decided, &desired)),
+            preflights: Arc::new(readiness::preflights(inputs, &decisions, &desired)),
             ca_bundle: desired.ca_bundle,
             canary_address: canary.address,
-            witness_ids: hearing.ids,
+            witness_ids: witness_round.ids,
             wants_platforms: agreement.wants_platforms,
             wants_installation: address.is_some(),
-            summons: if is_released { BTreeMap::new() } else { hearing.summons },
+            witness_requests: if is_released {
+                BTreeMap::new()
+            } else {
+                witness_round.witness_requests
+            },
             entry_names: chosen
                 .iter()
                 .flat_map(|it| &it.entries)
@@ -291,32 +296,32 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     (outputs, memory)
 }
 
-fn alertness(
-    decided: &Decided,
+fn canary_urgency(
+    decisions: &Decisions,
     evidence: &BTreeMap<Key, BTreeMap<String, Evidence>>,
-    records: &Records,
-) -> Alertness {
+    twin_states: &TwinStates,
+) -> CanaryUrgency {
     let mut entries =
-        decided.stages.keys().filter_map(|key| evidence.get(key)).flat_map(BTreeMap::values);
+        decisions.stages.keys().filter_map(|key| evidence.get(key)).flat_map(BTreeMap::values);
     if entries.any(|entry| entry.health.is_faulty()) {
-        Alertness::Outage
-    } else if decided.stages.values().any(|stage| *stage != Stage::Resting)
-        || records.values().any(Record::calls_guard)
+        CanaryUrgency::Outage
+    } else if decisions.stages.values().any(|stage| *stage != Stage::Resting)
+        || twin_states.values().any(TwinState::calls_guard)
     {
-        Alertness::InPath
+        CanaryUrgency::InPath
     } else {
-        Alertness::Idle
+        CanaryUrgency::Idle
     }
 }
 
 fn is_due(
     inputs: &Inputs<'_>,
-    decided: &Decided,
+    decisions: &Decisions,
     memory: &DesiredMemory,
     key: &Key,
     write: &Write,
 ) -> bool {
-    let is_too_soon = match (decided.stages.get(key), memory.reverts.get(key)) {
+    let is_too_soon = match (decisions.stages.get(key), memory.reverts.get(key)) {
         (Some(Stage::Split) | None, _) | (_, None) => false,
         (Some(stage), Some(reverts)) => {
             write.object.key == *key && reverts.is_too_soon(stage.is_engaged(), inputs.now)
@@ -332,15 +337,15 @@ fn is_due(
 fn wake(
     inputs: &Inputs<'_>,
     planned: &[Planned],
-    decided: &Decided,
+    decisions: &Decisions,
     evidence: &BTreeMap<Key, BTreeMap<String, Evidence>>,
-    records: &Records,
+    twin_states: &TwinStates,
 ) -> Option<Wake> {
     let is_outage = |Planned { key, status, .. }: &&Planned| {
         let mut entries = evidence.get(key).into_iter().flat_map(BTreeMap::values);
         matches!(status.state, State::Protected | State::Partial | State::Contested)
-            && records.contains_key(key)
-            && (decided.stages.get(key).is_some_and(|stage| stage.is_engaged())
+            && twin_states.contains_key(key)
+            && (decisions.stages.get(key).is_some_and(|stage| stage.is_engaged())
                 || entries.any(|it| it.health.is_faulty()))
     };
     let outages = planned.iter().filter(is_outage).map(|it| it.key.clone());

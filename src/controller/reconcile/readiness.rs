@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 use super::Inputs;
-use super::desired::Decided;
+use super::desired::Decisions;
 use super::reverts::Reverts;
 use crate::controller::holder::Hold;
-use crate::controller::rehearser::{Refusals, Rehearsal, Rehearsals};
+use crate::controller::preflight::{Preflight, Preflights, Refusals};
 use crate::model::stage::Stage;
 use crate::model::standby::{Shared, is_released};
 use crate::model::{Key, annotations};
@@ -28,7 +28,7 @@ pub fn is_policed(inputs: &Inputs<'_>) -> bool {
 }
 
 /// For each configuration that stands by.
-pub fn rehearsals(inputs: &Inputs<'_>, decided: &Decided, desired: &Desired) -> Rehearsals {
+pub fn preflights(inputs: &Inputs<'_>, decisions: &Decisions, desired: &Desired) -> Preflights {
     let cluster = &inputs.configurations;
     let judges =
         inputs.watched.policies.iter().filter(|(_, policy)| policy.judges_configurations());
@@ -36,9 +36,9 @@ pub fn rehearsals(inputs: &Inputs<'_>, decided: &Decided, desired: &Desired) -> 
         &judges.map(|(_, it)| format!("{} {}", it.metadata.uid, it.metadata.generation)).join(" "),
         12,
     );
-    let rehearsal = |(key, intent): (&Key, &Intent)| {
+    let preflight = |(key, intent): (&Key, &Intent)| {
         let (Intent::Protect(spec), Some(Stage::Resting | Stage::Overriding)) =
-            (intent, decided.stages.get(key))
+            (intent, decisions.stages.get(key))
         else {
             return None;
         };
@@ -49,13 +49,13 @@ pub fn rehearsals(inputs: &Inputs<'_>, decided: &Decided, desired: &Desired) -> 
             .collect();
         let versions = pair.values().map(|live| &live.resource_version).join(" ");
         let version = format!("{policies} {} {versions}", spec.stamp);
-        Some((key.clone(), Rehearsal { version, pair, spec: spec.clone() }))
+        Some((key.clone(), Preflight { version, pair, spec: spec.clone() }))
     };
-    let all = desired.intents.iter().filter_map(rehearsal);
+    let all = desired.intents.iter().filter_map(preflight);
     if desired.ca_bundle.is_none() || desired.is_released {
-        return Rehearsals::default();
+        return Preflights::default();
     }
-    Rehearsals {
+    Preflights {
         all: all.collect(),
         repeats: is_policed(inputs),
         ca_bundle: desired.ca_bundle.clone(),
@@ -69,9 +69,9 @@ impl ReadinessMemory {
         &mut self,
         inputs: &Inputs<'_>,
         stored: &Shared,
-        decided: &Decided,
+        decisions: &Decisions,
     ) -> BTreeMap<String, String> {
-        let covered = BTreeSet::from_iter(decided.stages.keys().map(Key::to_string));
+        let covered = BTreeSet::from_iter(decisions.stages.keys().map(Key::to_string));
         let mut refused = stored.refused.clone();
         for (key, result) in &inputs.published.refusals {
             let name = key.to_string();
@@ -83,7 +83,7 @@ impl ReadinessMemory {
             }
         }
         refused.retain(|name, _| covered.contains(name));
-        self.told.retain(|key, _| decided.stages.contains_key(key));
+        self.told.retain(|key, _| decisions.stages.contains_key(key));
         refused
     }
 
@@ -92,7 +92,7 @@ impl ReadinessMemory {
         &mut self,
         inputs: &Inputs<'_>,
         stored: &Shared,
-        decided: &Decided,
+        decisions: &Decisions,
         (reverts, reverted): (&BTreeMap<Key, Reverts>, &[Key]),
     ) -> (BTreeSet<String>, Hold) {
         let cluster = &inputs.configurations;
@@ -101,7 +101,7 @@ impl ReadinessMemory {
             (was_held(key) || reverts.get(key).is_some_and(|it| it.recur(inputs.now)))
                 && cluster.get(key).is_some_and(|live| !is_released(cluster, live))
         };
-        let held = Vec::from_iter(decided.stages.keys().filter(is_held));
+        let held = Vec::from_iter(decisions.stages.keys().filter(is_held));
         self.lapses += u64::from(reverted.iter().any(was_held));
         let mut hold = Hold {
             version: inputs.published.policy_version,

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::Inputs;
-use super::desired::Decided;
+use super::desired::Decisions;
 use super::selection::{self, Choices};
 use crate::analysis::Survey;
 use crate::controller::Protection;
@@ -11,9 +11,9 @@ use crate::k8s::installation::OwnInstallation;
 use crate::model::conditions;
 use crate::model::installation::{GROUP, RESOURCE};
 use crate::model::ownership::Ownership;
-use crate::model::record::{Mode, Record};
 use crate::model::stage::Stage;
 use crate::model::standby::{Fallback, FallbackReason};
+use crate::model::twin_state::{Mode, TwinState};
 use crate::model::{Configuration, Configurations};
 use crate::plan::{Planned, State};
 use crate::shell::shell_word;
@@ -23,7 +23,7 @@ pub fn protection(
     mut steps: Vec<Planned>,
     originals: &Configurations,
     choices: &Choices,
-    (decided, survey): (&Decided, &Survey),
+    (decisions, survey): (&Decisions, &Survey),
 ) -> Vec<Protection> {
     let cluster = &inputs.configurations;
     let observed = choices.keys().filter(|key| steps.iter().all(|step| step.key != **key));
@@ -31,36 +31,38 @@ pub fn protection(
     let reported = |step: Planned| {
         let (key, choice) = (step.key.clone(), choices.get(&step.key));
         let mut it = Protection::of(step, cluster)?;
-        let own = decided.in_force.get(&key).into_iter().flatten().unique_by(|it| it.reason as u8);
+        let own =
+            decisions.in_force.get(&key).into_iter().flatten().unique_by(|it| it.reason as u8);
         let is_shipped =
             cluster.get(&key).is_some_and(|live| Ownership::of(cluster, live).ships_the_split());
         let is_conditioned = cluster
             .get(&key)
             .is_some_and(|live| live.entries.iter().any(conditions::has_condition));
-        let record = Record::of(cluster, &key);
-        let rescued = record.iter().flat_map(|it| &it.settings.scope.rescued);
+        let twin_state = TwinState::of(cluster, &key);
+        let rescued = twin_state.iter().flat_map(|it| &it.settings.scope.rescued);
         let warning =
             |it| format!("`rescue` made the namespace {it} critical, until the webhook recovers");
         it.warnings.extend(rescued.map(warning));
-        let allowed = record.iter().flat_map(|it| &it.settings.scope.allowed);
+        let allowed = twin_state.iter().flat_map(|it| &it.settings.scope.allowed);
         let warning =
             |name| format!("`rescue` also lets through {name}, until the webhook recovers");
         it.warnings.extend(allowed.map(|rule| &rule.name).unique().map(warning));
-        if it.state == State::Refused && is_conditioned && record.is_none() {
+        if it.state == State::Refused && is_conditioned && twin_state.is_none() {
             it.warnings.push(format!(
                 "it has the condition and no twin, so critical requests can skip it even while it is healthy; list it under `protect`, or run `webhook-guard release {}`",
                 shell_word(&key.name)
             ));
         }
-        it.stage = record
+        it.stage = twin_state
             .as_ref()
-            .map(|record| record.position.stage)
-            .or(decided.stages.get(&key).copied());
-        it.lifeline =
-            cluster.get(&key).and_then(|live| has_lifeline(inputs, live, record.as_ref(), survey));
+            .map(|twin_state| twin_state.position.stage)
+            .or(decisions.stages.get(&key).copied());
+        it.lifeline = cluster
+            .get(&key)
+            .and_then(|live| has_lifeline(inputs, live, twin_state.as_ref(), survey));
         it.mode = choice.map(|choice| choice.mode);
-        it.engaged =
-            is_conditioned && record.is_some_and(|record| record.position.stage.is_engaged());
+        it.engaged = is_conditioned
+            && twin_state.is_some_and(|twin_state| twin_state.position.stage.is_engaged());
         it.fallbacks = own.clone().map(|fallback| fallback.reason).collect();
         if matches!(
             it.state,
@@ -98,19 +100,19 @@ pub fn protection(
 fn has_lifeline(
     inputs: &Inputs<'_>,
     live: &Configuration,
-    record: Option<&Record>,
+    twin_state: Option<&TwinState>,
     survey: &Survey,
 ) -> Option<bool> {
     let need = survey.lifelines.get(&live.key)?;
     let mut needed = live.entries.iter().filter(|entry| need.entries.contains(&entry.name));
-    let lacks_pods = |record: &Record| {
-        record.settings.lifeline.is_copied
-            && record.position.stage != Stage::Split
+    let lacks_pods = |twin_state: &TwinState| {
+        twin_state.settings.lifeline.is_copied
+            && twin_state.position.stage != Stage::Split
             && need.without_pods().is_some()
     };
     let is_revoked = matches!(inputs.published.installation, Some(OwnInstallation::Revoked(_)));
     Some(
-        record.is_some_and(|record| !lacks_pods(record))
+        twin_state.is_some_and(|twin_state| !lacks_pods(twin_state))
             && !is_revoked
             && needed.all(conditions::has_condition),
     )
@@ -119,8 +121,9 @@ fn has_lifeline(
 /// A line for each thing that the guard would look at, and cannot.
 pub fn unseen(inputs: &Inputs<'_>, no_witness: Option<String>) -> Vec<String> {
     let refused = inputs.watched.unseen.iter().chain(&inputs.published.suspicions.unseen);
-    let obscured = inputs.published.testimony.values().find_map(|it| it.obscured.as_ref());
-    let no_witness = no_witness.or(obscured.map(|(why, _)| why.clone()));
+    let inconclusive =
+        inputs.published.witness_statuses.values().find_map(|it| it.inconclusive.as_ref());
+    let no_witness = no_witness.or(inconclusive.map(|(why, _)| why.clone()));
     let no_witness =
         no_witness.map(|why| format!("whether the apiserver itself can call a webhook: {why}"));
     let ungranted = (inputs.published.installation == Some(OwnInstallation::NotGranted)).then(|| {

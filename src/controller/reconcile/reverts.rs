@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Inputs;
 use crate::model::annotations::{self, SKIP};
 use crate::model::conditions::{CONDITION, RENDERED};
-use crate::model::record::Record;
+use crate::model::twin_state::TwinState;
 use crate::model::{Configuration, Entry, Key};
 
 #[derive(Default)]
@@ -43,14 +43,14 @@ pub fn observe<'a>(
     });
     let mut is_reverted = |live: &Configuration| {
         let reverts = all.entry(live.key.clone()).or_default();
-        let record = Record::of(cluster, &live.key);
-        if let Some(scope) = record.as_ref().map(Record::in_force) {
+        let twin_state = TwinState::of(cluster, &live.key);
+        if let Some(scope) = twin_state.as_ref().map(TwinState::in_force) {
             // The twin says beforehand which conditions a guard is about to remove.
             reverts
                 .conditions
                 .retain(|name, _| scope.entries.iter().all(|kept| kept.contains(name)));
         }
-        if record.is_some_and(|it| it.withdrawn || it.is_stepping_back()) {
+        if twin_state.is_some_and(|it| it.withdrawn || it.is_stepping_back()) {
             (reverts.conditions, reverts.unseen_write) = Default::default();
             return false;
         }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Inputs, Records};
+use super::{Inputs, TwinStates};
 use crate::model::annotations::{Address, Canary, FORMAT};
 
 /// The config that this replica has loaded.
@@ -31,12 +31,19 @@ const ANSWER_TIME: Duration = Duration::from_secs(4);
 const CHALLENGE_GAP: Duration = Duration::from_secs(60);
 
 impl Revision {
-    pub fn advance(&mut self, inputs: &Inputs<'_>, canary: Option<&Canary>, records: &Records) {
+    pub fn advance(
+        &mut self,
+        inputs: &Inputs<'_>,
+        canary: Option<&Canary>,
+        twin_states: &TwinStates,
+    ) {
         let fingerprint = inputs.config.fingerprint();
         if self.fingerprint != fingerprint {
             // The time of loading, or more than any stamp in the cluster if clocks disagree.
-            let stamps =
-                records.values().map(|record| record.stamp).chain(canary.map(|it| it.stamp));
+            let stamps = twin_states
+                .values()
+                .map(|twin_state| twin_state.stamp)
+                .chain(canary.map(|it| it.stamp));
             let stamp = stamps
                 .map(|it| it.saturating_add(1))
                 .fold(inputs.wall_clock.as_millisecond(), i64::max);

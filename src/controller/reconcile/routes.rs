@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 
 use super::selection::Choices;
-use super::{Inputs, Records};
+use super::{Inputs, TwinStates};
 use crate::controller::status::{ApiserverView, View};
 use crate::k8s::ServiceName;
 use crate::model::annotations::{self, PathKind};
-use crate::model::record::{Mode, Record};
 use crate::model::timeouts;
+use crate::model::twin_state::{Mode, TwinState};
 use crate::model::{
     ClientConfig, Configuration, Configurations, Entry, Key, Mount, Probe, Route, ServiceRef,
     SideEffects, Target, Webhook,
@@ -23,12 +23,12 @@ use crate::policy::waits::Waits;
 
 /// The routes that twins lead to, and since when a twin has been gone. An apiserver that lags still calls them.
 #[derive(Default)]
-pub struct Lingering(BTreeMap<Key, (Vec<Route>, Option<Instant>)>);
+pub struct LingeringRoutes(BTreeMap<Key, (Vec<Route>, Option<Instant>)>);
 
 pub struct Sources<'a> {
     pub originals: &'a Configurations,
     pub choices: &'a Choices,
-    pub records: &'a Records,
+    pub twin_states: &'a TwinStates,
     pub specs: &'a BTreeMap<Key, TwinSpec>,
     pub seed: &'a str,
 }
@@ -51,24 +51,28 @@ pub struct Routing {
     pub is_lingering: bool,
 }
 
-pub fn build(inputs: &Inputs<'_>, sources: &Sources<'_>, lingering: &mut Lingering) -> Routing {
-    let Sources { originals, choices, records, specs, seed } = *sources;
+pub fn build(
+    inputs: &Inputs<'_>,
+    sources: &Sources<'_>,
+    lingering: &mut LingeringRoutes,
+) -> Routing {
+    let Sources { originals, choices, twin_states, specs, seed } = *sources;
     let mut routing = Routing::default();
     let entries = specs.keys().filter_map(|key| originals.get(key)).flat_map(|it| &it.entries);
     let servers = entries.filter_map(Entry::server).unique();
     let usual = Probe::default().interval * if servers.count() > MANY_SERVERS { 2 } else { 1 };
     lingering.0.retain(|key, (_, gone_at)| {
         originals.contains_key(key)
-            && (records.contains_key(key)
+            && (twin_states.contains_key(key)
                 || inputs.now < *gone_at.get_or_insert(inputs.now) + LINGER)
     });
-    let is_lingering = lingering.0.keys().any(|key| !records.contains_key(key));
+    let is_lingering = lingering.0.keys().any(|key| !twin_states.contains_key(key));
     routing.is_lingering = is_lingering;
     for live in originals
         .values()
-        .filter(|it| choices.contains_key(&it.key) || records.contains_key(&it.key))
+        .filter(|it| choices.contains_key(&it.key) || twin_states.contains_key(&it.key))
     {
-        let (key, record) = (&live.key, records.get(&live.key));
+        let (key, twin_state) = (&live.key, twin_states.get(&live.key));
         for service in live.entries.iter().flat_map(|entry| &entry.client_config.service) {
             routing.services.insert(service.key());
             let hold = match inputs.services.resolve(service) {
@@ -80,13 +84,14 @@ pub fn build(inputs: &Inputs<'_>, sources: &Sources<'_>, lingering: &mut Lingeri
             };
             routing.holds.insert(live.key.clone(), hold);
         }
-        if record.is_some() || !routing.holds.contains_key(key) {
+        if twin_state.is_some() || !routing.holds.contains_key(key) {
             // Served ahead of the twin, which another replica may make before this one sees it.
-            let expected = specs.get(key).map(|spec| spec.record(annotations::token(seed, key)));
+            let expected =
+                specs.get(key).map(|spec| spec.twin_state(annotations::token(seed, key)));
             let is_slow = choices.get(key).is_some_and(|it| it.mode == Mode::Observe);
             let interval = if is_slow { SLOW_PROBES } else { usual };
-            let own = routes(inputs, live, record.or(expected.as_ref()), interval);
-            lingering.0.extend(record.map(|_| (key.clone(), (own.clone(), None))));
+            let own = routes(inputs, live, twin_state.or(expected.as_ref()), interval);
+            lingering.0.extend(twin_state.map(|_| (key.clone(), (own.clone(), None))));
             routing.routes.extend(own);
         }
     }
@@ -153,17 +158,17 @@ impl Routing {
     }
 }
 
-/// Without a `record` the webhook is only probed.
+/// Without a `twin_state` the webhook is only probed.
 fn routes(
     inputs: &Inputs<'_>,
     original: &Configuration,
-    record: Option<&Record>,
+    twin_state: Option<&TwinState>,
     discovered_interval: Duration,
 ) -> Vec<Route> {
     let key = &original.key;
     let protect = inputs.config.cluster.listed(&original.key.name);
     let configured = protect.and_then(|protect| Some(protect.max_wait?.0));
-    let max_wait = record.map_or(configured, |record| record.settings.max_wait());
+    let max_wait = twin_state.map_or(configured, |twin_state| twin_state.settings.max_wait());
     let twin = inputs.configurations.get(&annotations::twin_key(key)).map(Arc::as_ref);
     let route = |entry: &Entry| {
         let mut route = probed(inputs, key.route_name(&entry.name), &entry.client_config);
@@ -174,15 +179,15 @@ fn routes(
             None => Probe { interval: discovered_interval, ..Probe::default() },
         };
         Route {
-            mounts: record.map(|record| mounts(entry, record)).unwrap_or_default(),
+            mounts: twin_state.map(|twin_state| mounts(entry, twin_state)).unwrap_or_default(),
             phase: Some(key.phase),
             waits: Waits {
                 max_wait,
                 entry_timeout: Some(Duration::from_secs(entry.timeout().into())),
-                twin: record.map(|record| timeouts::twin_waits(entry, twin, record)),
+                twin: twin_state.map(|twin_state| timeouts::twin_waits(entry, twin, twin_state)),
             },
             side_effects: entry.side_effects(),
-            probe: Probe { knocks: record.is_some(), ..probe },
+            probe: Probe { checks_auth: twin_state.is_some(), ..probe },
             ..route
         }
     };
@@ -219,11 +224,11 @@ fn probed(inputs: &Inputs<'_>, name: String, config: &ClientConfig) -> Route {
 }
 
 /// The inline path is served in every mode, since another replica may switch to `inline` first.
-fn mounts(entry: &Entry, record: &Record) -> Vec<Mount> {
-    let scopes = [&record.settings.scope].into_iter().chain(&record.retiring);
+fn mounts(entry: &Entry, twin_state: &TwinState) -> Vec<Mount> {
+    let scopes = [&twin_state.settings.scope].into_iter().chain(&twin_state.retiring);
     let critical = scopes.map(|it| it.rules_for(&entry.client_config)).reduce(Rules::widened);
     let mount = |kind, rules| Mount {
-        prefix: annotations::path(kind, &record.token, &entry.name),
+        prefix: annotations::path(kind, &twin_state.token, &entry.name),
         rules: Arc::new(rules),
     };
     vec![

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Inputs, Records};
+use super::{Inputs, TwinStates};
 use crate::config::Cluster;
-use crate::controller::surveyor::Surveyed;
+use crate::controller::surveyor::SurveyResult;
 use crate::model::annotations;
 use crate::model::conditions::RENDERED;
 use crate::model::coverage::names;
 use crate::model::installation::Installation;
-use crate::model::record::{Maker, Mode, Record};
+use crate::model::twin_state::{Maker, Mode, TwinState};
 use crate::model::{Configuration, Configurations, Key, inline};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,13 +32,13 @@ const RENDERED_FOR_US: &str =
 /// Other people's configurations, with whatever `inline` did undone.
 pub fn originals(cluster: &Configurations) -> Configurations {
     let restored = |live: &Configuration| {
-        let record = Record::of(cluster, &live.key);
-        (live.key.clone(), Arc::new(inline::restore(live, record.as_ref()).original))
+        let twin_state = TwinState::of(cluster, &live.key);
+        (live.key.clone(), Arc::new(inline::restore(live, twin_state.as_ref()).original))
     };
     annotations::originals(cluster).map(restored).collect()
 }
 
-pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, surveyed: &Surveyed) -> Choices {
+pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, surveyed: &SurveyResult) -> Choices {
     let cluster = &inputs.config.cluster;
     let plain = |mode| Choice { mode, note: None, is_undecided: false };
     let exact = cluster.protect.iter().filter(|protect| !protect.name.ends_with('*'));
@@ -72,16 +72,18 @@ pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, surveyed: &Survey
 }
 
 /// The twins that this guard answers for.
-pub fn own_records(inputs: &Inputs<'_>, choices: &Choices) -> Records {
+pub fn own_twin_states(inputs: &Inputs<'_>, choices: &Choices) -> TwinStates {
     let cluster = &inputs.configurations;
-    let is_own = |key: &Key, record: &Record| match record.made_by {
-        Maker::Guard => record.guard.as_ref() == Some(&inputs.config.cluster.name),
+    let is_own = |key: &Key, twin_state: &TwinState| match twin_state.made_by {
+        Maker::Guard => twin_state.guard.as_ref() == Some(&inputs.config.cluster.name),
         Maker::Rescue | Maker::Render => {
             choices.get(key).is_some_and(|it| it.mode != Mode::Observe && !it.is_undecided)
         }
     };
     let own = |key| {
-        Record::of(cluster, &key).filter(|record| is_own(&key, record)).map(|record| (key, record))
+        TwinState::of(cluster, &key)
+            .filter(|twin_state| is_own(&key, twin_state))
+            .map(|twin_state| (key, twin_state))
     };
     annotations::twinned(cluster).filter_map(own).collect()
 }
@@ -90,7 +92,7 @@ pub fn own_records(inputs: &Inputs<'_>, choices: &Choices) -> Records {
 fn relies_on_this_guard(inputs: &Inputs<'_>, live: &Configuration) -> bool {
     let cluster = &inputs.config.cluster;
     let twin =
-        Record::of(&inputs.configurations, &live.key).filter(|it| it.made_by == Maker::Render);
+        TwinState::of(&inputs.configurations, &live.key).filter(|it| it.made_by == Maker::Render);
     cluster.advertise.is_some()
         && (Installation::is_asked_about(live, RENDERED, &cluster.name)
             || twin.is_some_and(|it| it.settings.address == cluster.address()))

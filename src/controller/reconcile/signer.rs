@@ -5,10 +5,10 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use super::{Inputs, Records};
+use super::{Inputs, TwinStates};
 use crate::controller::authority::Authorities;
 use crate::model::annotations::{self, Address, PathKind};
-use crate::model::record::Maker;
+use crate::model::twin_state::Maker;
 use crate::model::{ClientConfig, Configuration, Configurations, Key};
 use crate::trust::mint::{Authority, MintError};
 use crate::trust::{Bundle, Certificate, Expectation, Identity};
@@ -109,15 +109,17 @@ impl Signing {
 pub fn callers(
     canary: Option<&Configuration>,
     cluster: &Configurations,
-    records: &Records,
+    twin_states: &TwinStates,
 ) -> Vec<Expectation> {
     fn configs(live: &Configuration) -> impl Iterator<Item = (&Key, &ClientConfig)> {
         live.entries.iter().map(|entry| (&live.key, &entry.client_config))
     }
     let mut all: Vec<_> = canary.into_iter().flat_map(configs).collect();
-    for (key, record) in records.iter().filter(|(_, record)| record.made_by != Maker::Rescue) {
+    for (key, twin_state) in
+        twin_states.iter().filter(|(_, twin_state)| twin_state.made_by != Maker::Rescue)
+    {
         let pair = [cluster.get(key), cluster.get(&annotations::twin_key(key))];
-        let tokens = [PathKind::Twin, PathKind::Inline].map(|kind| kind.token(&record.token));
+        let tokens = [PathKind::Twin, PathKind::Inline].map(|kind| kind.token(&twin_state.token));
         let calls_guard = |(_, config): &(&Key, &ClientConfig)| {
             let path = config.destination().unwrap_or_default().path;
             config.ca_bundle.is_some() && tokens.iter().any(|token| path.contains(token))

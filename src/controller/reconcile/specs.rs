@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::selection::{Choice, Choices};
-use super::{Inputs, Records, survey};
+use super::{Inputs, TwinStates, survey};
 use crate::k8s::installation::OwnInstallation;
 use crate::model::coverage::{self, PEERS};
 use crate::model::installation::Installation;
-use crate::model::record::{Maker, Mode, Record, Scope, Settings};
+use crate::model::twin_state::{Maker, Mode, Scope, Settings, TwinState};
 use crate::model::{Configuration, Configurations, Key};
 use crate::plan::TwinSpec;
 use crate::policy::Installed;
@@ -18,14 +18,15 @@ use crate::policy::Installed;
 pub fn of(
     inputs: &Inputs<'_>,
     originals: &Configurations,
-    (choices, records): (&Choices, &Records),
+    (choices, twin_states): (&Choices, &TwinStates),
     installed: &Installed,
     stamp: Option<i64>,
 ) -> BTreeMap<Key, TwinSpec> {
     let (survey, bound) = (&inputs.published.surveyed.survey, survey::bound(inputs));
     let coverage = inputs.config.coverage();
     let is_rescued = |it: &_| coverage::is_rescued(&inputs.configurations, it);
-    let homes = coverage.homes(originals.values().map(|it| &**it), is_rescued);
+    let webhook_namespaces =
+        coverage.webhook_namespaces(originals.values().map(|it| &**it), is_rescued);
     let exists = |namespace: &String| {
         if inputs.services.has_any_in(namespace) {
             return Some(true);
@@ -35,12 +36,12 @@ pub fn of(
     };
     let spec = |(key, choice): (&Key, &Choice)| {
         let original = originals.get(key);
-        let stored = records.get(key).map(|record| &record.settings.scope);
+        let stored = twin_states.get(key).map(|twin_state| &twin_state.settings.scope);
         let rule = stored.and_then(|it| it.rules.list.iter().find(|rule| rule.name == PEERS));
         // A replica that has just started must not take away what another has seen.
         let was_critical =
             |name: &str| rule.iter().flat_map(|it| &it.namespaces).any(|it| it.names(name));
-        let mut peers = original.map(|it| homes.gated_by(it)).unwrap_or_default();
+        let mut peers = original.map(|it| webhook_namespaces.gated_by(it)).unwrap_or_default();
         peers.retain(|namespace| exists(namespace).unwrap_or_else(|| was_critical(namespace)));
         let installation = match &inputs.published.installation {
             // Otherwise a twin that is made again meanwhile would take the check off its condition.
@@ -59,9 +60,9 @@ pub fn of(
         let mut scope =
             Scope { per_entry: true, installation, ..coverage.scope(&key.name, installed, &peers) };
         if let Some(original) = original {
-            scope.rescued = records
+            scope.rescued = twin_states
                 .get(key)
-                .map(|record| rescued(record, original, &scope))
+                .map(|twin_state| rescued(twin_state, original, &scope))
                 .unwrap_or_default();
             scope.allowed = stored.map(|stored| stored.allowed.clone()).unwrap_or_default();
             scope.starting = survey
@@ -87,11 +88,11 @@ pub fn of(
 }
 
 /// A guard that takes over from `rescue NAME` also keeps the webhook's own namespace, until it recovers.
-fn rescued(record: &Record, original: &Configuration, scope: &Scope) -> BTreeSet<String> {
-    let stored = &record.settings.scope;
+fn rescued(twin_state: &TwinState, original: &Configuration, scope: &Scope) -> BTreeSet<String> {
+    let stored = &twin_state.settings.scope;
     let mut rescued = stored.rescued.clone();
-    if record.made_by == Maker::Rescue && stored.own_namespace {
-        rescued.extend(scope.uncovered_homes(original));
+    if twin_state.made_by == Maker::Rescue && stored.own_namespace {
+        rescued.extend(scope.uncovered_namespaces(original));
     }
     rescued
 }

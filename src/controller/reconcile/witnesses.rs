@@ -1,4 +1,4 @@
-//! Gathers the evidence on each configuration, and keeps a witness for each webhook that is in doubt.
+//! Gathers the evidence on each configuration, and keeps a witness for each webhook that may be failing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 
 use super::Inputs;
-use super::evidence::{self, Evidence, Failing, Sources, WitnessState};
+use super::evidence::{self, Evidence, FailureStreak, Sources, WitnessInput};
 use super::selection::Choices;
 use crate::admission::{Phase, message};
-use crate::backend::Sight;
+use crate::backend::Reachability;
 use crate::controller::status::{ApiserverView, View};
-use crate::controller::witness::Summons;
+use crate::controller::witness::WitnessRequest;
 use crate::model::annotations::Unreadable;
-use crate::model::record::Mode;
 use crate::model::standby::Witnesses;
+use crate::model::twin_state::Mode;
 use crate::model::{Configuration, Entry, Key};
 use crate::plan::witness::{self, Witness};
 use crate::plan::{Access, Health, Write};
@@ -23,7 +23,7 @@ use crate::telemetry::Reason;
 #[derive(Default)]
 pub struct WitnessMemory {
     /// By route.
-    failing: BTreeMap<String, Failing>,
+    failing: BTreeMap<String, FailureStreak>,
     /// Why the last write was refused, and when to try again.
     refused: BTreeMap<Phase, (String, Instant)>,
     /// By witness: the epoch that was last found stale, and when.
@@ -31,13 +31,13 @@ pub struct WitnessMemory {
 }
 
 #[derive(Default)]
-pub struct Hearing {
+pub struct WitnessRound {
     /// By configuration and entry.
     pub evidence: BTreeMap<Key, BTreeMap<String, Evidence>>,
     pub views: Vec<ApiserverView>,
     pub writes: Vec<Write>,
     /// By witness.
-    pub summons: BTreeMap<String, Summons>,
+    pub witness_requests: BTreeMap<String, WitnessRequest>,
     /// Of every webhook, with or without a witness now.
     pub ids: BTreeSet<String>,
     pub unavailable: Option<String>,
@@ -58,7 +58,7 @@ struct Context<'a> {
 }
 
 /// One phase's witnesses, as they are stored and as they should be.
-struct Panel {
+struct PhaseWitnesses {
     stored_epochs: BTreeMap<String, u8>,
     stored_until: BTreeMap<String, i64>,
     /// By the apiserver's clock, in Unix time.
@@ -66,15 +66,15 @@ struct Panel {
     next: BTreeMap<String, Witness>,
 }
 
-pub fn hear(
+pub fn evaluate(
     inputs: &Inputs<'_>,
     chosen: &[&Configuration],
     choices: &Choices,
     memory: &mut WitnessMemory,
-) -> Hearing {
+) -> WitnessRound {
     let cluster = &inputs.config.cluster;
     let now = inputs.now;
-    let mut hearing = Hearing::default();
+    let mut round = WitnessRound::default();
     let context = Context { inputs, suspected: suspected_servers(inputs, chosen) };
     let mut was_failing = std::mem::take(&mut memory.failing);
     memory.refreshed.retain(|_, (_, at)| now < *at + REFRESH_GAP);
@@ -85,7 +85,7 @@ pub fn hear(
         let obstacle = obstacle(inputs, &key, stored.as_ref(), memory);
         let (stored_epochs, stored_until) =
             stored.and_then(Result::ok).map(|it| (it.epochs, it.wanted_until)).unwrap_or_default();
-        let mut panel = Panel {
+        let mut witnesses = PhaseWitnesses {
             stored_epochs,
             stored_until,
             now: inputs.wall_clock.as_second(),
@@ -97,101 +97,96 @@ pub fn hear(
             for entry in &original.entries {
                 let route = original.key.route_name(&entry.name);
                 let witness = Witness::of(phase, entry)
-                    .inspect(|it| panel.add(it))
+                    .inspect(|it| witnesses.add(it))
                     .filter(|_| obstacle.is_none());
-                let label = witness.as_ref().and_then(|it| panel.label(&it.id));
-                let state =
-                    witness.as_ref().map(|it| context.state(it, label.as_deref(), original));
+                let label = witness.as_ref().and_then(|it| witnesses.label(&it.id));
+                let input =
+                    witness.as_ref().map(|it| context.input(it, label.as_deref(), original));
                 let mut failing = was_failing.remove(&route);
-                let evidence = context.weigh(&route, entry, mode, state, &mut failing);
+                let evidence = context.evidence(&route, entry, mode, input, &mut failing);
                 memory.failing.extend(failing.map(|it| (route.clone(), it)));
                 let suspected_at = inputs.published.suspicions.at(phase, &entry.name);
                 let is_failing = suspected_at.is_some_and(|at| now < at + FAILING_SHOWN);
                 let has_answered =
                     inputs.published.suspicions.answered.contains(&(phase, entry.name.clone()));
-                hearing.views.push(view(
-                    route.clone(),
-                    &evidence,
-                    state,
-                    (is_failing, has_answered),
-                ));
-                hearing.ids.extend(witness.as_ref().map(|it| it.id.clone()));
+                round.views.push(view(route.clone(), &evidence, input, (is_failing, has_answered)));
+                round.ids.extend(witness.as_ref().map(|it| it.id.clone()));
 
-                if let Some(Witness { id, .. }) = witness.filter(|_| is_in_doubt(&evidence)) {
-                    panel.want(&id);
+                if let Some(Witness { id, .. }) = witness.filter(|_| needs_witness(&evidence)) {
+                    witnesses.want(&id);
                     if evidence.wants_refresh {
-                        panel.refresh(&id, memory, now);
+                        witnesses.refresh(&id, memory, now);
                     }
                     // Each try at a bad certificate is an error in the webhook's log, and probes will show its recovery.
                     let is_agreed = matches!(
-                        inputs.sights.get(&route),
-                        Some(Sight::Fails { reason: Reason::Certificate, .. })
+                        inputs.reachabilities.get(&route),
+                        Some(Reachability::Fails { reason: Reason::Certificate, .. })
                     ) && matches!(evidence.health, Health::Failing(_));
                     if let Some(label) = label {
-                        let summons = hearing
-                            .summons
+                        let request = round
+                            .witness_requests
                             .entry(id)
-                            .or_insert(Summons { label, is_urgent: false });
-                        summons.is_urgent |= mode != Mode::Observe && !is_agreed;
+                            .or_insert(WitnessRequest { label, is_urgent: false });
+                        request.is_urgent |= mode != Mode::Observe && !is_agreed;
                     }
                 }
                 all.insert(entry.name.clone(), evidence);
             }
-            hearing.evidence.insert(original.key.clone(), all);
+            round.evidence.insert(original.key.clone(), all);
         }
         let is_retry = memory.refused.get(&phase).is_some_and(|(_, retry)| now >= *retry);
         // Even an empty one shows whether the guard has the right.
-        let is_of_use = live.is_some() || !panel.next.is_empty();
-        panel.next.retain(|_, witness| witness.wanted_until > panel.now);
+        let is_of_use = live.is_some() || !witnesses.next.is_empty();
+        witnesses.next.retain(|_, witness| witness.wanted_until > witnesses.now);
         if is_of_use && (obstacle.is_none() || is_retry) {
             let write =
-                witness::write((&cluster.name, &cluster.namespace), phase, &panel.next, live);
+                witness::write((&cluster.name, &cluster.namespace), phase, &witnesses.next, live);
             memory.refused.retain(|it, _| *it != phase || write.is_some());
-            hearing.writes.extend(write);
+            round.writes.extend(write);
         }
-        hearing.unavailable = hearing.unavailable.or(obstacle.filter(|_| !chosen.is_empty()));
+        round.unavailable = round.unavailable.or(obstacle.filter(|_| !chosen.is_empty()));
     }
-    hearing
+    round
 }
 
 impl Context<'_> {
-    fn state<'a>(
+    fn input<'a>(
         &'a self,
         witness: &Witness,
         label: Option<&'a str>,
         original: &Configuration,
-    ) -> WitnessState<'a> {
-        let testimony = self.inputs.published.testimony.get(&witness.id);
-        let obscured = testimony.and_then(|it| it.obscured.as_ref());
-        WitnessState {
+    ) -> WitnessInput<'a> {
+        let status = self.inputs.published.witness_statuses.get(&witness.id);
+        let inconclusive = status.and_then(|it| it.inconclusive.as_ref());
+        WitnessInput {
             label,
             can_refresh: witness.can_refresh(),
-            heard: testimony.and_then(|it| it.heard.as_ref()),
-            obscured: obscured.map(|(why, _)| why.as_str()),
-            has_own_failure: obscured.is_some_and(|(why, _)| names_an_entry(why, original)),
+            last_result: status.and_then(|it| it.last_result.as_ref()),
+            inconclusive: inconclusive.map(|(why, _)| why.as_str()),
+            has_own_failure: inconclusive.is_some_and(|(why, _)| names_an_entry(why, original)),
         }
     }
 
-    fn weigh(
+    fn evidence(
         &self,
         route: &str,
         entry: &Entry,
         mode: Mode,
-        witness: Option<WitnessState<'_>>,
-        failing: &mut Option<Failing>,
+        witness: Option<WitnessInput<'_>>,
+        failing: &mut Option<FailureStreak>,
     ) -> Evidence {
-        let sight = self.inputs.sights.get(route).unwrap_or(&Sight::Unprobed);
+        let reachability = self.inputs.reachabilities.get(route).unwrap_or(&Reachability::Unprobed);
         let suspected_at = entry.server().and_then(|it| self.suspected.get(&it).copied());
         let calm = self.inputs.config.cluster.disengage_after.0;
         let is_split = mode != Mode::Standby;
-        evidence::weigh(
-            &Sources { sight, witness, suspected_at, calm, is_split, now: self.inputs.now },
+        evidence::combine(
+            &Sources { reachability, witness, suspected_at, calm, is_split, now: self.inputs.now },
             failing,
         )
     }
 }
 
-impl Panel {
+impl PhaseWitnesses {
     fn add(&mut self, new: &Witness) {
         // By the time, so that a new witness shares no connection with the last one.
         let fresh = (self.now / 2).rem_euclid(witness::EPOCHS.into()) as u8;
@@ -228,8 +223,8 @@ impl Panel {
     }
 }
 
-/// That only the apiserver can call it is no doubt, once a witness has shown that.
-fn is_in_doubt(evidence: &Evidence) -> bool {
+/// A webhook that only the apiserver can call needs none, once a witness has shown that.
+fn needs_witness(evidence: &Evidence) -> bool {
     let awaits_witness =
         matches!(evidence.health, Health::Unknown(_)) && evidence.access != Access::Untried;
     evidence.health.is_faulty() || awaits_witness
@@ -278,11 +273,12 @@ fn obstacle(
 fn view(
     route: String,
     evidence: &Evidence,
-    witness: Option<WitnessState<'_>>,
+    witness: Option<WitnessInput<'_>>,
     (is_failing, has_answered): (bool, bool),
 ) -> ApiserverView {
-    let (heard, obscured) = witness.map_or((None, None), |it| (it.heard, it.obscured));
-    let (state, cause) = match (heard, &evidence.lockout) {
+    let (result, inconclusive) =
+        witness.map_or((None, None), |it| (it.last_result, it.inconclusive));
+    let (state, cause) = match (result, &evidence.guard_only_failure) {
         _ if let Health::Failing(why) = &evidence.health
             && witness.is_some()
             && !evidence.is_witnessed =>
@@ -295,10 +291,10 @@ fn view(
                 "its counters or a controller's Event told of a failed call within the last minute",
             ),
         ),
-        (_, Some(lockout)) => (View::Alone, Some(lockout.why.as_str())),
-        (Some(_), _) if obscured.is_none() && evidence.is_witnessed => (View::Reaches, None),
+        (_, Some(guard_only_failure)) => (View::Alone, Some(guard_only_failure.why.as_str())),
+        (Some(_), _) if inconclusive.is_none() && evidence.is_witnessed => (View::Reaches, None),
         _ if has_answered && evidence.health == Health::Working => (View::Reaches, None),
-        _ => (View::Unknown, obscured),
+        _ => (View::Unknown, inconclusive),
     };
     ApiserverView { route, state, cause: cause.map(str::to_owned) }
 }

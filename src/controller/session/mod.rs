@@ -10,13 +10,13 @@ use std::time::Duration;
 use itertools::Itertools;
 use kube::Client;
 
-pub use self::request::{Request, Wish};
+pub use self::request::{Request, RequestKind};
 use super::random_seed;
 use crate::k8s::write::{Effect, apply};
 use crate::k8s::{ApiError, list_configurations};
-use crate::model::annotations::{self, CANARY, Canary, RECORD};
-use crate::model::record::Record;
+use crate::model::annotations::{self, CANARY, Canary, TWIN_STATE};
 use crate::model::twin_entry::original_name;
+use crate::model::twin_state::TwinState;
 use crate::model::{Configuration, Configurations, Key, conditions, inline};
 use crate::plan::{self, Desired, Intent, MAX_ROUNDS, Planned, State, Write};
 use crate::text::{nearest, printable};
@@ -78,19 +78,21 @@ impl Session {
     pub fn render(&self, desired: &Desired) -> Result<Vec<(Configuration, Configuration)>, Error> {
         let mut clean = self.cluster.clone();
         for key in desired.intents.keys() {
-            let (Some(live), record) = (self.cluster.get(key), self.record(key)) else { continue };
-            let mut original = inline::restore(live, record.as_ref()).original;
+            let (Some(live), twin_state) = (self.cluster.get(key), self.twin_state(key)) else {
+                continue;
+            };
+            let mut original = inline::restore(live, twin_state.as_ref()).original;
             original.entries.iter_mut().for_each(conditions::remove_conditions);
             original.foreign_conditions.clear();
             clean.insert(key.clone(), Arc::new(original));
-            if let (Some(record), Intent::Protect(spec)) = (record, &desired.intents[key]) {
+            if let (Some(twin_state), Intent::Protect(spec)) = (twin_state, &desired.intents[key]) {
                 // Only the token is kept, so that rendering again gives the same text.
                 let mut seed = Configuration::new(annotations::twin_key(key));
-                annotations::write(&mut seed, RECORD, &spec.record(record.token));
+                annotations::write(&mut seed, TWIN_STATE, &spec.twin_state(twin_state.token));
                 clean.insert(seed.key.clone(), Arc::new(seed));
             }
         }
-        let (_, after, steps) = plan::rehearse(&clean, desired);
+        let (_, after, steps) = plan::simulate(&clean, desired);
         check(&steps)?;
         let pair = |key: &Key| {
             Some(((**after.get(&annotations::twin_key(key))?).clone(), (**after.get(key)?).clone()))
@@ -104,7 +106,7 @@ impl Session {
         desired: &Desired,
         mut done: impl FnMut(&Write),
     ) -> Result<Vec<Planned>, Error> {
-        let (writes, after, steps) = plan::rehearse(&self.cluster, desired);
+        let (writes, after, steps) = plan::simulate(&self.cluster, desired);
         check(&steps)?;
         if self.is_dry_run {
             writes.iter().for_each(done);
@@ -144,7 +146,7 @@ impl Session {
 
     /// Has the apiserver dry-run the first write to each object, so that a refusal changes nothing.
     pub async fn preflight(&self, desired: &Desired) -> Result<(), Error> {
-        let (writes, _, steps) = plan::rehearse(&self.cluster, desired);
+        let (writes, _, steps) = plan::simulate(&self.cluster, desired);
         check(&steps)?;
         let mut tried = BTreeSet::new();
         for write in writes.iter().filter(|write| tried.insert(&write.object.key)) {
@@ -166,8 +168,8 @@ impl Session {
             .collect()
     }
 
-    pub fn record(&self, key: &Key) -> Option<Record> {
-        Record::of(&self.cluster, key)
+    pub fn twin_state(&self, key: &Key) -> Option<TwinState> {
+        TwinState::of(&self.cluster, key)
     }
 
     /// Makes the write that `change` gives for each configuration, and tries again after a conflict.

@@ -16,8 +16,8 @@ use crate::model::annotations::{
 use crate::model::conditions::has_condition;
 use crate::model::coverage::{Coverage, names};
 use crate::model::installation::Installation;
-use crate::model::record::Mode;
 use crate::model::standby::{Shared, Witnesses};
+use crate::model::twin_state::Mode;
 use crate::model::{Configuration, Key};
 use crate::plan::{self, Action, Desired, Intent, Skip, Write};
 
@@ -41,8 +41,8 @@ impl Session {
     }
 
     fn belongs_to(&self, guard: &str, key: &Key) -> bool {
-        let record = self.record(key);
-        if let Some(holder) = record.as_ref().and_then(|it| it.guard.as_ref()) {
+        let twin_state = self.twin_state(key);
+        if let Some(holder) = twin_state.as_ref().and_then(|it| it.guard.as_ref()) {
             return holder == guard;
         }
         let pair = [key, &annotations::twin_key(key)].map(|key| self.cluster.get(key));
@@ -55,7 +55,7 @@ impl Session {
         asked.any(|it| it.guard == guard)
             || listed.is_some_and(|it| it.protects.iter().any(|item| names(item, &key.name)))
             // A twin from `rescue` that discovery never adopted is not the guard's.
-            || record.is_none() && coverage.is_some_and(|it| is_covered(it.mode(&key.name)))
+            || twin_state.is_none() && coverage.is_some_and(|it| is_covered(it.mode(&key.name)))
     }
 
     /// Notes on each canary whether these are released, where no owner's sync can remove it.
@@ -123,7 +123,7 @@ impl Session {
     pub fn leftovers(&self, desired: &Desired, guard: Option<&str>) -> BTreeSet<Key> {
         let mut desired = desired.clone();
         desired.intents.extend(self.release(self.touched(guard), Skip::Clear).intents);
-        let writes = plan::rehearse(&self.cluster, &desired).0.into_iter().map(|it| it.object.key);
+        let writes = plan::simulate(&self.cluster, &desired).0.into_iter().map(|it| it.object.key);
         let is_own = |live: &Configuration| {
             matches!(annotations::role(live), Some(CANARY | WITNESS)) && is_of(guard, live)
         };

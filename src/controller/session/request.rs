@@ -13,9 +13,9 @@ use crate::k8s::detect;
 use crate::model::annotations::{self, Canary};
 use crate::model::conditions::{CONDITION, RENDERED};
 use crate::model::coverage::{Coverage, is_rescued};
-use crate::model::record::{Lifeline, Maker, Mode, Record, Scope, Settings, Starting};
 use crate::model::stage::{Position, Stage};
 use crate::model::standby::Shared;
+use crate::model::twin_state::{Lifeline, Maker, Mode, Scope, Settings, Starting, TwinState};
 use crate::model::{Configuration, Key, inline};
 use crate::plan::{self, Actor, Current, Desired, Facts, Intent, Skip, TwinSpec};
 use crate::policy::Installed;
@@ -26,10 +26,10 @@ pub struct Request<'a> {
     pub keys: &'a [Key],
     /// `None` where the user gave no config: a twin that exists then keeps its rules.
     pub file: Option<&'a File>,
-    pub wish: Wish<'a>,
+    pub kind: RequestKind<'a>,
 }
 
-pub enum Wish<'a> {
+pub enum RequestKind<'a> {
     Render,
     Rescue {
         /// More namespaces to make critical.
@@ -55,7 +55,7 @@ impl Session {
         &self,
         request: &Request<'_>,
     ) -> Result<(Desired, Option<ApiError>), Error> {
-        let Request { keys, file, wish } = request;
+        let Request { keys, file, kind } = request;
         let canary = Canary::all(&self.cluster).map(|(canary, _)| canary).next();
         let file = file.map(|file| file.placed_like(canary.as_ref()));
         // Of several guards, the one that covers these.
@@ -67,20 +67,23 @@ impl Session {
         let cluster = file.and_then(|file| file.cluster).unwrap_or_default();
         let basis = Basis { cluster, coverage, installed, canary };
 
-        let is_named = |original: &Configuration| match wish {
-            Wish::Render => false,
-            Wish::Rescue { starting, .. } => {
+        let is_named = |original: &Configuration| match kind {
+            RequestKind::Render => false,
+            RequestKind::Rescue { starting, .. } => {
                 starting.is_none() && keys.contains(&original.key)
                     || is_rescued(&self.cluster, original)
             }
         };
-        let restored =
-            |live: &Configuration| inline::restore(live, self.record(&live.key).as_ref()).original;
+        let restored = |live: &Configuration| {
+            inline::restore(live, self.twin_state(&live.key).as_ref()).original
+        };
         let originals = Vec::from_iter(annotations::originals(&self.cluster).map(restored));
-        let homes = basis.coverage.homes(&originals, is_named);
-        let existing =
-            detect::namespaces(&self.client, homes.namespaces().map(String::as_str).collect())
-                .await;
+        let webhook_namespaces = basis.coverage.webhook_namespaces(&originals, is_named);
+        let existing = detect::namespaces(
+            &self.client,
+            webhook_namespaces.namespaces().map(String::as_str).collect(),
+        )
+        .await;
         let existing = existing.map_err(|error| unread = Some(error)).unwrap_or_default();
 
         let mut intents = BTreeMap::new();
@@ -96,24 +99,25 @@ impl Session {
                 }
                 None => return Err(self.unknown(&key.name)),
             };
-            let peers = &homes.gated_by(&original) & &existing;
-            let stored = self.record(key);
-            let spec = match (wish, stored) {
-                (Wish::Render, stored) => {
+            let peers = &webhook_namespaces.gated_by(&original) & &existing;
+            let stored = self.twin_state(key);
+            let spec = match (kind, stored) {
+                (RequestKind::Render, stored) => {
                     self.rendered(&basis, key, stored.filter(|_| !has_file), &peers)
                 }
-                (Wish::Rescue { .. }, Some(stored)) if !keys.contains(key) => {
+                (RequestKind::Rescue { .. }, Some(stored)) if !keys.contains(key) => {
                     let mut spec = TwinSpec::moving(stored.clone(), stored.position);
                     if !widen(&mut spec.settings.scope, &peers) {
                         continue;
                     }
                     spec
                 }
-                (Wish::Rescue { also, allowances, despite_denials, starting }, stored) => {
+                (RequestKind::Rescue { also, allowances, despite_denials, starting }, stored) => {
                     let actor = Actor::Rescue { despite_denials: *despite_denials };
                     let position = step(stored.as_ref(), actor);
-                    let is_guards =
-                        stored.as_ref().is_some_and(|record| record.made_by == Maker::Guard);
+                    let is_guards = stored
+                        .as_ref()
+                        .is_some_and(|twin_state| twin_state.made_by == Maker::Guard);
                     let stored = stored.filter(|_| is_guards || !has_file);
                     let is_kept = stored.as_ref().is_some_and(|it| !it.settings.scope.is_detected);
                     let mut settings = basis.settings(key, stored, &BTreeSet::new());
@@ -130,7 +134,9 @@ impl Session {
                         }
                         None if !basis.coverage.trusts_namespace_of(&key.name) => {}
                         // A guard goes by its own `ownNamespace`, and keeps this only until the webhook recovers.
-                        None if is_guards => scope.rescued.extend(scope.uncovered_homes(&original)),
+                        None if is_guards => {
+                            scope.rescued.extend(scope.uncovered_namespaces(&original))
+                        }
                         None => scope.own_namespace = true,
                     }
                     widen(scope, &(&peers | also));
@@ -153,9 +159,10 @@ impl Session {
             intents.insert(key.clone(), Intent::Protect(Arc::new(spec)));
         }
         // All that are rescued share one time budget, so each new one changes the others' timeouts.
-        let is_rescues =
-            |key: &&Key| self.record(key).is_some_and(|record| record.made_by == Maker::Rescue);
-        if matches!(wish, Wish::Rescue { .. }) {
+        let is_rescues = |key: &&Key| {
+            self.twin_state(key).is_some_and(|twin_state| twin_state.made_by == Maker::Rescue)
+        };
+        if matches!(kind, RequestKind::Rescue { .. }) {
             for key in originals.iter().map(|original| &original.key).filter(is_rescues) {
                 intents.entry(key.clone()).or_insert(Intent::Keep);
             }
@@ -170,10 +177,10 @@ impl Session {
                 entry.condition(CONDITION).is_some() && entry.condition(RENDERED).is_some()
             })
         };
-        self.record(key).is_some_and(|record| match record.made_by {
+        self.twin_state(key).is_some_and(|twin_state| match twin_state.made_by {
             Maker::Render => has_own_condition(),
             Maker::Guard | Maker::Rescue => {
-                matches!(record.position.stage, Stage::Rescued | Stage::Skipped)
+                matches!(twin_state.position.stage, Stage::Rescued | Stage::Skipped)
             }
         })
     }
@@ -181,14 +188,14 @@ impl Session {
     /// Takes back what `rescue` did to these. It leaves no mark, so any guard goes on protecting them.
     pub fn undo_rescue(&self, keys: impl IntoIterator<Item = Key>) -> Desired {
         let undo = |key: Key| {
-            let record = self.record(&key)?;
-            if record.made_by == Maker::Render {
+            let twin_state = self.twin_state(&key)?;
+            if twin_state.made_by == Maker::Render {
                 // The twin is Git's, so all that `rescue` can have added is a condition.
                 return self.is_rescued(&key).then_some((key, Intent::Release(Skip::Leave)));
             }
-            let position = step(Some(&record), Actor::UndoRescue);
+            let position = step(Some(&twin_state), Actor::UndoRescue);
             let mut spec =
-                TwinSpec { made_by: Maker::Rescue, ..TwinSpec::moving(record, position) };
+                TwinSpec { made_by: Maker::Rescue, ..TwinSpec::moving(twin_state, position) };
             spec.settings.scope.end_rescue();
             Some((key, Intent::Protect(Arc::new(spec))))
         };
@@ -203,7 +210,7 @@ impl Session {
         &self,
         basis: &Basis,
         key: &Key,
-        stored: Option<Record>,
+        stored: Option<TwinState>,
         peers: &BTreeSet<String>,
     ) -> TwinSpec {
         let mut settings = basis.settings(key, stored, peers);
@@ -243,8 +250,8 @@ impl Session {
 }
 
 impl Basis {
-    fn settings(&self, key: &Key, stored: Option<Record>, peers: &BTreeSet<String>) -> Settings {
-        stored.map(|record| record.settings).unwrap_or_else(|| {
+    fn settings(&self, key: &Key, stored: Option<TwinState>, peers: &BTreeSet<String>) -> Settings {
+        stored.map(|twin_state| twin_state.settings).unwrap_or_else(|| {
             let scope =
                 Scope { per_entry: true, ..self.coverage.scope(&key.name, &self.installed, peers) };
             self.cluster.settings(&key.name, scope, Lifeline::default())
@@ -252,10 +259,10 @@ impl Basis {
     }
 }
 
-fn step(record: Option<&Record>, actor: Actor) -> Position {
+fn step(twin_state: Option<&TwinState>, actor: Actor) -> Position {
     let now = Instant::now();
     let facts = Facts { actor, ..Facts::new(Mode::Standby, BTreeMap::new()) };
-    plan::step(&Current::new(record, now), &facts, now).position
+    plan::step(&Current::new(twin_state, now), &facts, now).position
 }
 
 /// Says whether any of these was not critical yet.

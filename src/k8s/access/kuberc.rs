@@ -32,12 +32,12 @@ pub fn check(plugin: &Path) -> Result<(), String> {
     let verdict = match std::fs::read(&path) {
         Err(error) if error.kind() == NotFound && given.is_none() => Ok(()),
         Err(error) => Err(format!("cannot be read: {error}; mend it, or set KUBERC=off")),
-        Ok(bytes) => judge(&bytes, plugin),
+        Ok(bytes) => check_allowed(&bytes, plugin),
     };
     verdict.map_err(|why| format!("was not run, since {} {why}", path.display()))
 }
 
-fn judge(file: &[u8], plugin: &Path) -> Result<(), String> {
+fn check_allowed(file: &[u8], plugin: &Path) -> Result<(), String> {
     let text = decode_strictly(file).map_err(|why| format!("cannot be read: {why}"))?;
     let documents: Vec<Preference> = serde_saphyr::from_multiple(&text).map_err(|error| {
         format!("is not valid at line {}; mend it", error.location().map_or(1, |it| it.line()))

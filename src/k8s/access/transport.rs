@@ -23,7 +23,7 @@ use super::no_cluster;
 use crate::clock;
 use crate::k8s::deadline::REQUEST_TIMEOUT;
 use crate::k8s::{ApiError, raw};
-use crate::trust::tls::ServerJudge;
+use crate::trust::tls::ServerVerifier;
 use crate::trust::{Bundle, Certificate};
 
 #[derive(Clone)]
@@ -140,7 +140,7 @@ impl Server {
         {
             Some(roots) => {
                 let bundle = Bundle::new(roots.iter().flat_map(|der| Certificate::parse(der)));
-                ServerJudge::explaining(bundle, name)
+                ServerVerifier::explaining(bundle, name)
                     .client_config(identity, &[])
                     .map_err(|error| no_cluster(&error))?
             }

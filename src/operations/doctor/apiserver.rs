@@ -119,12 +119,12 @@ async fn proxy(client: &Client, path: &str, limit: Duration) -> Option<DialResul
             "its proxy could not be asked: {}",
             excerpt(&causes(&error), 300)
         ))),
-        Ok(Ok(message)) => judge(&message?),
+        Ok(Ok(message)) => interpret(&message?),
     }
 }
 
 /// From the message of a Status.
-fn judge(message: &str) -> Option<DialResult> {
+fn interpret(message: &str) -> Option<DialResult> {
     let has = |parts: &[&str]| parts.iter().any(|it| message.contains(it));
     match message.split_once("error trying to reach service: ") {
         // The proxy shows no client certificate, and a webhook may want one.

@@ -38,9 +38,9 @@ pub enum Via {
 
 /// Where doctor runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Vantage {
+enum DialOrigin {
     /// `--via direct`: the user says that this machine sees the network as the apiserver does.
-    Vouched,
+    LikeApiserver,
     ApiserverHost,
     Pod,
     Outside,
@@ -49,7 +49,7 @@ enum Vantage {
 pub struct Dialer {
     client: Client,
     via: Via,
-    vantage: Vantage,
+    origin: DialOrigin,
     may_forward: bool,
     timeout: Duration,
 }
@@ -79,14 +79,17 @@ impl Dialer {
     pub async fn new(client: &Client, options: &Options<'_>) -> Self {
         let Options { via, timeout, .. } = *options;
         let is_unattended = options.purpose == Purpose::Timer;
-        let vantage =
-            if via == Via::Direct { Vantage::Vouched } else { locate(client, is_unattended).await };
-        Self { client: client.clone(), via, vantage, may_forward: !is_unattended, timeout }
+        let origin = if via == Via::Direct {
+            DialOrigin::LikeApiserver
+        } else {
+            locate(client, is_unattended).await
+        };
+        Self { client: client.clone(), via, origin, may_forward: !is_unattended, timeout }
     }
 
     /// Whether a direct dial takes the apiserver's own path.
     pub fn shares_path(&self) -> bool {
-        matches!(self.vantage, Vantage::Vouched | Vantage::ApiserverHost)
+        matches!(self.origin, DialOrigin::LikeApiserver | DialOrigin::ApiserverHost)
             && self.via != Via::PortForward
     }
 
@@ -116,17 +119,17 @@ impl Dialer {
             }
             None => None,
         };
-        let direct = async || judge(dial, self.vantage, self.connect(dial).await);
-        match (self.via, self.vantage, &dial.place) {
+        let direct = async || interpret(dial, self.origin, self.connect(dial).await);
+        match (self.via, self.origin, &dial.place) {
             (Via::None, ..) => DialResult::Unknown("--via none dials nothing".into()),
             (Via::Direct, ..) => direct().await,
             (Via::PortForward, ..) => forwarded().await.unwrap_or_else(|| {
                 DialResult::Unknown("it is no pod, so it has no port-forward".into())
             }),
-            (Via::Auto, Vantage::Outside, Place::ClusterIp(_)) => {
+            (Via::Auto, DialOrigin::Outside, Place::ClusterIp(_)) => {
                 DialResult::Unknown("a ClusterIP is not routed outside its cluster".into())
             }
-            (Via::Auto, Vantage::Outside, _) => match forwarded().await {
+            (Via::Auto, DialOrigin::Outside, _) => match forwarded().await {
                 Some(DialResult::Unknown(why)) => or_both(direct().await, &why),
                 Some(outcome) => outcome,
                 None => direct().await,
@@ -234,42 +237,44 @@ impl Dialer {
     }
 }
 
-async fn locate(client: &Client, is_unattended: bool) -> Vantage {
+async fn locate(client: &Client, is_unattended: bool) -> DialOrigin {
     // The kubeconfig's address cannot tell: through a tunnel, or to a container, it is loopback.
     let versions = within(10, client.list_core_api_versions()).await.unwrap_or_default();
     let advertised = versions.server_address_by_client_cidrs.first();
     let advertised = advertised.and_then(|it| it.server_address.parse::<SocketAddr>().ok());
     if advertised.is_some_and(|address| UdpSocket::bind((address.ip(), 0)).is_ok()) {
-        return Vantage::ApiserverHost;
+        return DialOrigin::ApiserverHost;
     }
-    let Ok(home) = std::env::var("KUBERNETES_SERVICE_HOST") else { return Vantage::Outside };
+    let Ok(service_host) = std::env::var("KUBERNETES_SERVICE_HOST") else {
+        return DialOrigin::Outside;
+    };
     // A guard's pod looks at its own cluster, though the chart may give it another address for it.
     if is_unattended {
-        return Vantage::Pod;
+        return DialOrigin::Pod;
     }
     // Another pod, such as a CI job's, may be looking at another cluster than its own.
     let service = raw::get(client, &raw::object("services", "default", "kubernetes")).await;
-    if service.is_ok_and(|it| it["spec"]["clusterIP"] == home) {
-        Vantage::Pod
+    if service.is_ok_and(|it| it["spec"]["clusterIP"] == service_host) {
+        DialOrigin::Pod
     } else {
-        Vantage::Outside
+        DialOrigin::Outside
     }
 }
 
-/// What a direct dial from `vantage` proves.
-fn judge(dial: &Dial, vantage: Vantage, attempt: Attempt) -> DialResult {
+/// What a direct dial from `origin` proves.
+fn interpret(dial: &Dial, origin: DialOrigin, attempt: Attempt) -> DialResult {
     let is_loopback = dial.place.is_loopback();
     let is_url = matches!(dial.place, Place::Host(..));
     // Whether the address means the same machine here as it does to the apiserver.
-    let is_same_peer = match vantage {
-        Vantage::Vouched | Vantage::ApiserverHost => true,
-        Vantage::Pod => !is_loopback,
-        Vantage::Outside => is_url && !is_loopback,
+    let is_same_peer = match origin {
+        DialOrigin::LikeApiserver | DialOrigin::ApiserverHost => true,
+        DialOrigin::Pod => !is_loopback,
+        DialOrigin::Outside => is_url && !is_loopback,
     };
     // Whether nothing could be dropping our packets that lets the apiserver's through.
-    let is_same_path =
-        vantage == Vantage::Vouched || vantage == Vantage::ApiserverHost && (is_url || is_loopback);
-    let is_inside = is_same_peer && vantage != Vantage::Outside;
+    let is_same_path = origin == DialOrigin::LikeApiserver
+        || origin == DialOrigin::ApiserverHost && (is_url || is_loopback);
+    let is_inside = is_same_peer && origin != DialOrigin::Outside;
     let why = attempt.shown();
     let is_cluster_ip = matches!(dial.place, Place::ClusterIp(_));
     match attempt {
@@ -325,13 +330,16 @@ mod tests {
     /// One letter for each of: the apiserver's host, a pod, outside.
     fn verdicts(place: &Place, attempt: impl Fn() -> Attempt) -> String {
         let dial = Dial { place: place.clone(), server_name: "h.ns.svc".into(), ca_bundle: None };
-        let letter = |vantage| match judge(&dial, vantage, attempt()) {
+        let letter = |origin| match interpret(&dial, origin, attempt()) {
             DialResult::Served(_) => 'S',
             DialResult::Down(_) | DialResult::Hung(_) => 'D',
             DialResult::Refused(_) => 'R',
             DialResult::Unknown(_) => '?',
         };
-        [Vantage::ApiserverHost, Vantage::Pod, Vantage::Outside].map(letter).iter().collect()
+        [DialOrigin::ApiserverHost, DialOrigin::Pod, DialOrigin::Outside]
+            .map(letter)
+            .iter()
+            .collect()
     }
 
     #[test]

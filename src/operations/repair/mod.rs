@@ -9,7 +9,7 @@ use std::time::Duration;
 use kube::Client;
 
 use super::doctor::{self, Dialer, Options, Via};
-use super::{Tell, wake};
+use super::{Notifier, wake};
 use crate::analysis::Criteria;
 use crate::analysis::repair::{self, Addition, Plan, SecretName};
 use crate::config::Doctor;
@@ -18,7 +18,7 @@ use crate::controller::temporary::Temporary;
 use crate::k8s::snapshot::{self, Purpose};
 use crate::k8s::{Access, ApiError};
 use crate::model::objects::Meta;
-use crate::model::record::Maker;
+use crate::model::twin_state::Maker;
 use crate::model::{Key, Snapshot, annotations};
 use crate::plan::{Desired, Intent, Write};
 
@@ -94,14 +94,14 @@ impl Repair {
         Ok(plan)
     }
 
-    pub async fn apply(&self, plan: &Plan, mut tell: impl FnMut(Step<'_>)) -> Result<(), Error> {
-        self.add(&plan.additions, &mut tell).await?;
+    pub async fn apply(&self, plan: &Plan, mut notify: impl FnMut(Step<'_>)) -> Result<(), Error> {
+        self.add(&plan.additions, &mut notify).await?;
         for restart in &plan.restarts {
-            self.restart(restart, &mut tell).await?;
+            self.restart(restart, &mut notify).await?;
             if !plan.later.is_empty() {
                 let mut due = self.plan().await?.additions;
                 due.retain(|addition| is_announced(addition, plan));
-                self.add(&due, &mut tell).await?;
+                self.add(&due, &mut notify).await?;
             }
         }
         Ok(())
@@ -119,9 +119,9 @@ impl Repair {
         let mut witnesses = Temporary::new(&self.client).map_err(session::Error::from)?;
         match witnesses.install(&originals).await {
             Ok(()) => {
-                let heard = witnesses.failures().await.into_iter();
+                let failed_calls = witnesses.failures().await.into_iter();
                 failures.extend(
-                    heard.map(|(key, why)| format!("the apiserver's call to {key}: {why}")),
+                    failed_calls.map(|(key, why)| format!("the apiserver's call to {key}: {why}")),
                 );
             }
             Err(error) => {
@@ -135,7 +135,7 @@ impl Repair {
             failures.push("no endpoint showed a certificate".into());
         }
         let is_rescued =
-            |key: &Key| snapshot.record(key).is_some_and(|it| it.made_by == Maker::Rescue);
+            |key: &Key| snapshot.twin_state(key).is_some_and(|it| it.made_by == Maker::Rescue);
         let was_called = !originals.is_empty();
         Ok(Checked {
             failures,
@@ -145,10 +145,10 @@ impl Repair {
     }
 
     /// Call this once the webhook works again.
-    pub async fn wake_workloads(&self, tell: Tell<'_>) -> Result<(), Error> {
+    pub async fn wake_workloads(&self, notify: Notifier<'_>) -> Result<(), Error> {
         let callers = repair::callers(&self.look().await?, &self.name).into_iter().flatten();
         let names = callers.map(|caller| caller.object.name).collect();
-        wake::held_up(&self.client, &self.criteria, &names, tell).await;
+        wake::held_up(&self.client, &self.criteria, &names, notify).await;
         Ok(())
     }
 
@@ -171,7 +171,7 @@ impl Repair {
     async fn add(
         &self,
         additions: &[Addition],
-        tell: &mut impl FnMut(Step<'_>),
+        notify: &mut impl FnMut(Step<'_>),
     ) -> Result<(), Error> {
         if additions.is_empty() {
             return Ok(());
@@ -184,7 +184,7 @@ impl Repair {
                     error.quoted()
                 ))
             })?;
-            tell(Step::Added(addition));
+            notify(Step::Added(addition));
         }
         // A direct twin has a copy of each bundle. Without a guard, nothing else would renew that.
         let mut session = Session::open(self.client.clone(), false).await?;
@@ -192,7 +192,7 @@ impl Repair {
         let keys = annotations::twinned(&session.cluster).filter(is_mended);
         let intents = keys.map(|key| (key, Intent::Keep)).collect();
         let desired = Desired { intents, ..Desired::default() };
-        session.converge(&desired, |write| tell(Step::MendedTwin(write))).await?;
+        session.converge(&desired, |write| notify(Step::MendedTwin(write))).await?;
         Ok(())
     }
 }

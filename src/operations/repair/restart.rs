@@ -10,7 +10,7 @@ use crate::analysis::Commands;
 use crate::analysis::repair::{self, Restart, Served};
 use crate::k8s::{raw, snapshot};
 use crate::model::{Endpoint, Place, ServiceBackend, ServiceRef};
-use crate::operations::trials;
+use crate::operations::dry_runs;
 
 /// For a pod's replacement to be ready.
 const PATIENCE: Duration = Duration::from_secs(180);
@@ -22,8 +22,8 @@ impl Repair {
     /// Why the pod's replacement might not be admitted.
     pub(super) async fn refusal(&self, restart: &Restart) -> Option<String> {
         let trying = async {
-            let pod = trials::pod_of(&self.client, &restart.owner).await?;
-            trials::admit(&self.client, &restart.creation, &pod).await
+            let pod = dry_runs::pod_of(&self.client, &restart.owner).await?;
+            dry_runs::admit(&self.client, &restart.creation, &pod).await
         };
         let error = trying.await.err().map(|error| error.quoted());
         obstacle(restart, error.as_deref(), &self.name, &self.criteria.commands)
@@ -33,7 +33,7 @@ impl Repair {
     pub(super) async fn restart(
         &self,
         restart: &Restart,
-        tell: &mut impl FnMut(Step<'_>),
+        notify: &mut impl FnMut(Step<'_>),
     ) -> Result<(), Error> {
         let Restart { service, pod, .. } = restart;
         if let Some(why) = self.refusal(restart).await {
@@ -44,7 +44,7 @@ impl Repair {
             look().await.ok_or(Error::Failed("its Service could not be read again".into()))?;
         let path = raw::object("pods", &pod.namespace, &pod.name);
         raw::delete(&self.client, &path, Some(&pod.uid)).await?;
-        tell(Step::Deleted(pod));
+        notify(Step::Deleted(pod));
 
         let deadline = Instant::now() + PATIENCE;
         let new = loop {

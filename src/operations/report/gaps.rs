@@ -8,13 +8,13 @@ use kube::Client;
 use serde_json::Value;
 
 use crate::admission::{Envelope, Operation};
-use crate::audit::report::{Gap, GapKind, Made};
+use crate::audit::report::{Gap, GapKind, GapObject};
 use crate::k8s::{ApiError, raw};
 use crate::model::Configurations;
 use crate::model::annotations;
 use crate::model::coverage::Coverage;
 use crate::model::matching::Matcher;
-use crate::model::record::{Mode, Record};
+use crate::model::twin_state::{Mode, TwinState};
 use crate::policy::{Installed, Patterns, Rules};
 
 /// What can run code or grant rights. They are listed beside the kinds that an entry names.
@@ -72,7 +72,7 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
                 let created = metadata["creationTimestamp"].as_str()?.parse().ok()?;
                 let (resource, namespace) = (resource.clone(), namespace.clone());
                 let routes = routes.clone();
-                gap.holds(created).then_some(Made {
+                gap.holds(created).then_some(GapObject {
                     resource,
                     namespace,
                     name,
@@ -115,7 +115,7 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
     let mut entries = Vec::<(String, Option<Matcher>, Rules)>::new();
     for live in annotations::originals(cluster) {
         let name = &live.key.name;
-        let twin = Record::of(cluster, &live.key);
+        let twin = TwinState::of(cluster, &live.key);
         let is_covered = coverage
             .as_ref()
             .is_none_or(|it| it.mode(name).is_some_and(|mode| mode != Mode::Observe));

@@ -11,10 +11,10 @@ use serde::Deserialize;
 use crate::admin::Status;
 use crate::admin::replicas::Replica;
 use crate::admission::Operation;
-use crate::audit::live_recheck::{self, Answer, Question, STILL_FAILING};
+use crate::audit::live_recheck::{self, Answer, RecheckQuery, STILL_FAILING};
 use crate::audit::record::{Record, is_silent};
-use crate::audit::report::{Gap, Made};
-use crate::audit::store::{self, Home};
+use crate::audit::report::{Gap, GapObject};
+use crate::audit::store::{self, GuardId};
 use crate::audit::{Entry, Subject};
 use crate::clock;
 use crate::k8s::snapshot::Progress;
@@ -30,7 +30,7 @@ pub struct Rechecker<'a> {
     /// Of the replicas that run.
     guards: Vec<Status>,
     /// Why a policy may not judge a dry run.
-    copy_doubt: Option<&'static str>,
+    copy_caveat: Option<&'static str>,
     progress: Progress<'a>,
     /// The routes of the dry runs that a failing webhook cut short.
     failing: BTreeSet<String>,
@@ -58,7 +58,7 @@ impl<'a> Rechecker<'a> {
         let is_copied = model::standby::Shared::all(cluster).any(|shared| {
             shared.fallbacks.iter().any(|it| it.reason == FallbackReason::ConditionCopied)
         });
-        let copy_doubt = match policies::list(client).await {
+        let copy_caveat = match policies::list(client).await {
             Ok(all) if all.iter().any(|(_, policy)| policy.has_copy_for_people()) => Some(
                 "an admission policy has a copy of the guard's condition, so it did not judge the dry run",
             ),
@@ -68,13 +68,13 @@ impl<'a> Rechecker<'a> {
             _ => None,
         };
         let (failing, flagged, unraised) = Default::default();
-        Self { client, cluster, guards, copy_doubt, progress, failing, flagged, unraised }
+        Self { client, cluster, guards, copy_caveat, progress, failing, flagged, unraised }
     }
 
     /// Stores the verdicts on the record's bypasses. Only `record`, which is for showing, gets the denials' texts.
     pub async fn bypasses(
         &mut self,
-        home: &Home,
+        guard_id: &GuardId,
         record: &mut Record,
         since: Timestamp,
     ) -> Result<(), store::Error> {
@@ -82,10 +82,10 @@ impl<'a> Rechecker<'a> {
         let entries = record.runs.iter().flat_map(|run| &run.bypasses).filter(|it| is_due(it));
         let entries =
             Vec::from_iter(entries.sorted_by_key(|it| it.class).unique_by(|it| &it.subject));
-        let questions = entries.iter().map(|Entry { subject, first, last, .. }| {
-            self.question(subject.clone(), (*first, *last), std::slice::from_ref(&subject.route))
+        let queries = entries.iter().map(|Entry { subject, first, last, .. }| {
+            self.query(subject.clone(), (*first, *last), std::slice::from_ref(&subject.route))
         });
-        let answers = self.ask_all(questions.collect()).await;
+        let answers = self.ask_all(queries.collect()).await;
         let answers: HashMap<_, _> = (entries.iter().zip(answers))
             .filter_map(|(entry, answer)| Some((entry.subject.clone(), answer?)))
             .collect();
@@ -105,33 +105,33 @@ impl<'a> Rechecker<'a> {
                 entry.recheck = Some(answer.shown());
             }
         }
-        home.update_record(self.client, take).await.map(drop)
+        guard_id.update_record(self.client, take).await.map(drop)
     }
 
     /// The record has no place for these verdicts, so only their Events last.
     pub async fn made_in(&mut self, gaps: &mut [Gap]) {
         let mut routes = BTreeMap::<_, BTreeSet<_>>::new();
-        for made in gaps.iter().flat_map(|gap| &gap.objects) {
-            routes.entry(identity(made)).or_default().extend(made.routes.iter().cloned());
+        for object in gaps.iter().flat_map(|gap| &gap.objects) {
+            routes.entry(identity(object)).or_default().extend(object.routes.iter().cloned());
         }
-        let question =
-            |((created, resource, namespace, name), routes): (&Identity, &BTreeSet<_>)| {
-                let routes = Vec::from_iter(routes.iter().cloned());
-                let subject = Subject {
-                    route: routes.first().cloned().unwrap_or_default(),
-                    path: String::new(),
-                    user: "someone".into(),
-                    operation: Operation::Create,
-                    resource: resource.clone(),
-                    namespace: namespace.clone(),
-                    name: name.clone(),
-                };
-                self.question(subject, (*created, *created), &routes)
+        let query = |((created, resource, namespace, name), routes): (&Identity, &BTreeSet<_>)| {
+            let routes = Vec::from_iter(routes.iter().cloned());
+            let subject = Subject {
+                route: routes.first().cloned().unwrap_or_default(),
+                path: String::new(),
+                user: "someone".into(),
+                operation: Operation::Create,
+                resource: resource.clone(),
+                namespace: namespace.clone(),
+                name: name.clone(),
             };
-        let answers = self.ask_all(routes.iter().map(question).collect()).await;
+            self.query(subject, (*created, *created), &routes)
+        };
+        let answers = self.ask_all(routes.iter().map(query).collect()).await;
         let answers = BTreeMap::from_iter(routes.keys().zip(answers));
-        for made in gaps.iter_mut().flat_map(|gap| &mut gap.objects) {
-            made.recheck = answers.get(&identity(made)).and_then(Option::as_ref).map(Answer::shown);
+        for object in gaps.iter_mut().flat_map(|gap| &mut gap.objects) {
+            object.recheck =
+                answers.get(&identity(object)).and_then(Option::as_ref).map(Answer::shown);
         }
     }
 
@@ -145,37 +145,37 @@ impl<'a> Rechecker<'a> {
             .collect()
     }
 
-    fn question(
+    fn query(
         &self,
         subject: Subject,
         written: (Timestamp, Timestamp),
         routes: &[String],
-    ) -> Question<'a> {
+    ) -> RecheckQuery<'a> {
         let entry = |route: &String| {
             let entry = webhook(route, &subject, self.cluster, &self.guards);
-            (route.clone(), self.copy_doubt.map_or(entry, Err))
+            (route.clone(), self.copy_caveat.map_or(entry, Err))
         };
-        Question { webhooks: routes.iter().map(entry).collect(), subject, written }
+        RecheckQuery { webhooks: routes.iter().map(entry).collect(), subject, written }
     }
 
     /// `None` for each that a failing webhook kept from a verdict.
-    async fn ask_all(&mut self, questions: Vec<Question<'a>>) -> Vec<Option<Answer>> {
+    async fn ask_all(&mut self, queries: Vec<RecheckQuery<'a>>) -> Vec<Option<Answer>> {
         let mut answers = Vec::new();
-        for batch in questions.chunks(AT_ONCE) {
-            (self.progress)(&format!("rechecking {} of {}", answers.len() + 1, questions.len()));
-            let ask = async |question: &Question<'_>| {
+        for batch in queries.chunks(AT_ONCE) {
+            (self.progress)(&format!("rechecking {} of {}", answers.len() + 1, queries.len()));
+            let ask = async |query: &RecheckQuery<'_>| {
                 // Each further dry run would only be one more bypass.
-                if self.failing.contains(&question.subject.route) {
+                if self.failing.contains(&query.subject.route) {
                     return None;
                 }
-                Some(live_recheck::ask(self.client, question).await)
+                Some(live_recheck::ask(self.client, query).await)
             };
-            for (question, mut answer) in batch.iter().zip(join_all(batch.iter().map(ask)).await) {
+            for (query, mut answer) in batch.iter().zip(join_all(batch.iter().map(ask)).await) {
                 if answer
                     .take_if(|it| it.recheck.detail.as_deref() == Some(STILL_FAILING))
                     .is_some()
                 {
-                    self.failing.insert(question.subject.route.clone());
+                    self.failing.insert(query.subject.route.clone());
                 }
                 if let Some(flag) = answer.as_ref().and_then(|answer| answer.flag.as_ref())
                     && self.flagged.insert(flag.identity())
@@ -192,8 +192,8 @@ impl<'a> Rechecker<'a> {
 /// An object's creation time, resource, namespace and name. Gaps may overlap, and list it twice.
 type Identity = (Timestamp, String, String, String);
 
-fn identity(made: &Made) -> Identity {
-    (made.created, made.resource.clone(), made.namespace.clone(), made.name.clone())
+fn identity(object: &GapObject) -> Identity {
+    (object.created, object.resource.clone(), object.namespace.clone(), object.name.clone())
 }
 
 /// Its entry, or why the apiserver might admit a dry run without that entry's verdict.
@@ -213,7 +213,7 @@ fn webhook<'a>(
     };
     let sees_it_up = |guard: &Status| guard.routes.iter().any(|it| it.name == route && it.healthy);
     let is_reached = |guard: &Status| guard.cluster.iter().all(|it| it.reachable == Some(true));
-    let twin = model::record::Record::of(cluster, &key);
+    let twin = model::twin_state::TwinState::of(cluster, &key);
     // A person's dry run is never in the lifeline, so it goes to the original.
     let is_twinned =
         has_condition(entry) && twin.as_ref().is_none_or(|it| it.in_force().rules.within.is_none());

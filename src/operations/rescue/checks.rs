@@ -5,14 +5,14 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use super::{Rescue, Verdict};
-use crate::analysis::trials::{Outcome, Trial, Why, trials};
+use super::{Rescue, Verification};
+use crate::analysis::dry_runs::{BlockReason, DryRunOutcome, DryRunRequest, dry_runs};
 use crate::analysis::{self, Criteria};
 use crate::k8s::snapshot::{self, Purpose};
 use crate::k8s::{ApiError, workloads};
 use crate::model::Key;
 use crate::model::objects::Workload;
-use crate::operations::trials::refusals;
+use crate::operations::dry_runs::refusals;
 use crate::policy::Rule;
 
 /// For every apiserver to see the condition, and for a controller to act.
@@ -27,18 +27,18 @@ impl Rescue<'_> {
         criteria
     }
 
-    pub(super) async fn verify(&self, keys: &[Key], woken: &[Workload]) -> Verdict {
+    pub(super) async fn verify(&self, keys: &[Key], woken: &[Workload]) -> Verification {
         let (client, criteria) = (&self.session.client, self.criteria_with_also());
-        let (mut verdict, mut all) = (Verdict::default(), Vec::new());
+        let (mut verification, mut all) = (Verification::default(), Vec::new());
         match snapshot::load(client, &criteria.policy, Purpose::Drill, &|_| {}).await {
             Ok(snapshot) => {
-                all = trials(&snapshot, &criteria, keys, !self.flags.broken);
-                verdict.unread.extend(
+                all = dry_runs(&snapshot, &criteria, keys, !self.flags.broken);
+                verification.unread.extend(
                     snapshot.unchecked.iter().map(|gap| format!("{}: {}", gap.what, gap.why)),
                 );
-                verdict.policies = analysis::check_policies(&snapshot, &criteria);
+                verification.policies = analysis::check_policies(&snapshot, &criteria);
             }
-            Err(error) => verdict.unread.push(error.to_string()),
+            Err(error) => verification.unread.push(error.to_string()),
         }
         let deadline = Instant::now() + PATIENCE;
         let watch = async |workload: &Workload| loop {
@@ -50,20 +50,23 @@ impl Rescue<'_> {
         };
         let (outcomes, woken) =
             tokio::join!(self.outcomes(&all, deadline), join_all(woken.iter().map(watch)));
-        Verdict { tried: all.into_iter().zip(outcomes).collect(), woken, ..verdict }
+        Verification { tried: all.into_iter().zip(outcomes).collect(), woken, ..verification }
     }
 
-    async fn outcomes(&self, trials: &[Trial], deadline: Instant) -> Vec<Outcome> {
-        let mut outcomes = vec![None; trials.len()];
+    async fn outcomes(&self, dry_runs: &[DryRunRequest], deadline: Instant) -> Vec<DryRunOutcome> {
+        let mut outcomes = vec![None; dry_runs.len()];
         loop {
             let is_open = |at: &usize| {
-                matches!(outcomes[*at], None | Some(Outcome::Blocked { why: Why::Lags, .. }))
+                matches!(
+                    outcomes[*at],
+                    None | Some(DryRunOutcome::Blocked { why: BlockReason::Lags, .. })
+                )
             };
-            let open = Vec::from_iter((0..trials.len()).filter(is_open));
-            let sent = Vec::from_iter(open.iter().map(|at| &trials[*at]));
+            let open = Vec::from_iter((0..dry_runs.len()).filter(is_open));
+            let sent = Vec::from_iter(open.iter().map(|at| &dry_runs[*at]));
             for (at, refusal) in open.iter().zip(refusals(&self.session.client, &sent, None).await)
             {
-                outcomes[*at] = Some(trials[*at].complete(judge(&trials[*at], refusal)));
+                outcomes[*at] = Some(dry_runs[*at].complete(interpret(&dry_runs[*at], refusal)));
             }
             if open.is_empty() || Instant::now() > deadline {
                 return outcomes.into_iter().flatten().collect();
@@ -73,12 +76,14 @@ impl Rescue<'_> {
     }
 }
 
-fn judge(trial: &Trial, refusal: Option<ApiError>) -> Outcome {
+fn interpret(dry_run: &DryRunRequest, refusal: Option<ApiError>) -> DryRunOutcome {
     match refusal {
-        None => Outcome::Free,
-        Some(ApiError::Forbidden(why)) if why.contains("cannot impersonate") => Outcome::Untried(
-            "that takes the right to impersonate users, groups and service accounts".into(),
-        ),
-        Some(error) => trial.judge(&error.quoted()),
+        None => DryRunOutcome::Free,
+        Some(ApiError::Forbidden(why)) if why.contains("cannot impersonate") => {
+            DryRunOutcome::Untried(
+                "that takes the right to impersonate users, groups and service accounts".into(),
+            )
+        }
+        Some(error) => dry_run.interpret(&error.quoted()),
     }
 }

@@ -9,7 +9,7 @@ use crate::analysis::known_resources;
 use crate::k8s::{detect, within};
 use crate::model::annotations;
 use crate::model::matching::split_subresource;
-use crate::model::record::Maker;
+use crate::model::twin_state::Maker;
 use crate::operations::Notice;
 use crate::policy::Patterns;
 use crate::policy::allowance::Allowance;
@@ -31,13 +31,13 @@ impl Rescue<'_> {
                     let (chosen, why) =
                         choose(name, &holders, &failing.clone().unwrap_or_default())
                             .map_err(Error::Input)?;
-                    (self.tell)(Notice::Found(&why));
+                    (self.notify)(Notice::Found(&why));
                     self.names.extend(chosen);
                 }
             }
         }
         let is_rendered =
-            |key: &&_| self.session.record(key).is_some_and(|it| it.made_by == Maker::Render);
+            |key: &&_| self.session.twin_state(key).is_some_and(|it| it.made_by == Maker::Render);
         match self.keys()?.iter().find(is_rendered) {
             Some(key) if !self.flags.allowances.is_empty() => Err(Error::Input(format!(
                 "the twin of {key} comes from `render`, so its rules belong to Git; add the rule to a config, and render it again"

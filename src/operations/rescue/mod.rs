@@ -4,7 +4,7 @@ mod checks;
 mod input;
 mod progress;
 mod recovery;
-mod verdict;
+mod verification;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,21 +13,21 @@ use itertools::Itertools;
 use jiff::Timestamp;
 use serde_json::json;
 
-pub use self::verdict::{Next, Verdict};
+pub use self::verification::{NextStep, Verification};
 use super::doctor::{self, Options, Via};
-use super::home::note_rescues;
-use super::notice::tell_warnings;
-use super::{Notice, Tell, wake};
+use super::guards::note_rescues;
+use super::notice::notify_warnings;
+use super::{Notice, Notifier, wake};
 use crate::analysis::ordinary::Ordinary;
 use crate::analysis::{Criteria, Report, Survey};
-use crate::audit::record::Asked;
+use crate::audit::record::RescueInvocation;
 use crate::clock;
 use crate::config::{Doctor, File};
-use crate::controller::session::{self, Request, Session, Wish};
+use crate::controller::session::{self, Request, RequestKind, Session};
 use crate::k8s::snapshot::{self, Progress, Purpose};
 use crate::k8s::{Access, ApiError, policies, raw};
 use crate::model::coverage::Coverage;
-use crate::model::record::{Maker, Scope, Starting};
+use crate::model::twin_state::{Maker, Scope, Starting};
 use crate::model::{Configuration, Key};
 use crate::plan::{Intent, State};
 use crate::policy::allowance::{self, Allowance};
@@ -56,7 +56,7 @@ pub struct Rescue<'a> {
     access: &'a Access,
     session: Session,
     started: Timestamp,
-    tell: Tell<'a>,
+    notify: Notifier<'a>,
     progress: Progress<'a>,
 }
 
@@ -102,49 +102,49 @@ impl<'a> Rescue<'a> {
     pub async fn open(
         access: &'a Access,
         (flags, file): (Flags, Option<File>),
-        tell: Tell<'a>,
+        notify: Notifier<'a>,
         progress: Progress<'a>,
     ) -> Result<Self, Error> {
         let criteria = doctor::criteria(file.as_ref(), Duration::ZERO, access);
         let session = Session::open(access.connect().await?, flags.dry_run).await?;
         let (names, started) = (BTreeSet::new(), clock::now());
         let rescue =
-            Self { flags, criteria, names, file, access, session, started, tell, progress };
+            Self { flags, criteria, names, file, access, session, started, notify, progress };
         rescue.check_namespaces().await?;
         rescue.check_resources().await?;
         Ok(rescue)
     }
 
     /// Picks every webhook that is failing requests, by doctor's checks and by dry runs.
-    pub async fn pick_broken(&mut self) -> Result<(Report, Verdict), Error> {
+    pub async fn pick_broken(&mut self) -> Result<(Report, Verification), Error> {
         let (report, tried) = tokio::join!(self.diagnose(), self.verify(&[], &[]));
         let report = report?;
         self.names = &report.broken() | &tried.failing();
         for name in &self.names {
-            (self.tell)(Notice::Found(&format!("{name} is failing requests")));
+            (self.notify)(Notice::Found(&format!("{name} is failing requests")));
         }
         Ok((report, tried))
     }
 
     /// Rescues what was picked, and checks its work.
-    pub async fn run(&mut self) -> Result<Verdict, Error> {
+    pub async fn run(&mut self) -> Result<Verification, Error> {
         self.warn_of_copies().await;
-        let verdict = loop {
-            let verdict = self.apply().await?;
+        let verification = loop {
+            let verification = self.apply().await?;
             // The apiserver names only the first webhook that fails, so each rescue can show the next.
-            let more = &verdict.failing() - &self.names;
+            let more = &verification.failing() - &self.names;
             if !self.flags.broken || more.is_empty() {
-                break verdict;
+                break verification;
             }
-            more.iter().for_each(|name| (self.tell)(Notice::Found(&format!("{name} fails too"))));
+            more.iter().for_each(|name| (self.notify)(Notice::Found(&format!("{name} fails too"))));
             self.names.extend(more);
         };
         if !self.flags.dry_run {
-            let asked = Asked { by: self.whoami().await, flags: self.flags.widening() };
-            note_rescues(&self.session, self.started, Some((&asked, &self.keys()?)), self.tell)
+            let asked = RescueInvocation { by: self.whoami().await, flags: self.flags.widening() };
+            note_rescues(&self.session, self.started, Some((&asked, &self.keys()?)), self.notify)
                 .await;
         }
-        Ok(verdict)
+        Ok(verification)
     }
 
     pub fn keys(&self) -> Result<Vec<Key>, session::Error> {
@@ -152,9 +152,10 @@ impl<'a> Rescue<'a> {
     }
 
     pub fn effect(&self, keys: &[Key]) -> Effect {
-        let records = Vec::from_iter(keys.iter().filter_map(|key| self.session.record(key)));
-        let scopes = || records.iter().map(|record| &record.settings.scope);
-        let is_rendered = records.iter().any(|record| record.made_by == Maker::Render);
+        let twin_states =
+            Vec::from_iter(keys.iter().filter_map(|key| self.session.twin_state(key)));
+        let scopes = || twin_states.iter().map(|twin_state| &twin_state.settings.scope);
+        let is_rendered = twin_states.iter().any(|twin_state| twin_state.made_by == Maker::Render);
         let is_for_everyone =
             !is_rendered && scopes().all(|scope| allowance::is_everyone(&scope.allowed));
         let is_covered = |namespace: &&str| scopes().any(|scope: &Scope| scope.covers(namespace));
@@ -206,42 +207,43 @@ impl<'a> Rescue<'a> {
             .collect())
     }
 
-    async fn apply(&mut self) -> Result<Verdict, Error> {
-        let (keys, tell) = (self.keys()?, self.tell);
+    async fn apply(&mut self) -> Result<Verification, Error> {
+        let (keys, notify) = (self.keys()?, self.notify);
         let Flags { broken, also, allowances, despite_denials, dry_run } = &self.flags;
         let starting = if *broken { Some(self.starting(&keys).await?) } else { None };
-        let wish = Wish::Rescue {
+        let kind = RequestKind::Rescue {
             also,
             allowances,
             despite_denials: *despite_denials,
             starting: starting.as_ref(),
         };
-        let request = Request { keys: &keys, file: self.file.as_ref(), wish };
+        let request = Request { keys: &keys, file: self.file.as_ref(), kind };
         let (desired, unread) = self.session.protection(&request).await?;
         if let Some(error) = &unread {
-            tell(Notice::Warning(&format!(
+            notify(Notice::Warning(&format!(
                 "the rules may lack a CNI, a platform or another webhook's namespace: {error}"
             )));
         }
         let mut changes = 0;
         let mut wrote = |write: &_| {
             changes += 1;
-            tell(Notice::Wrote(write));
+            notify(Notice::Wrote(write));
         };
         self.session.preflight(&desired).await?;
         self.session.note_released(&keys, false).await?.iter().for_each(&mut wrote);
         let steps = self.session.converge(&desired, wrote).await?;
-        tell_warnings(&steps, tell);
+        notify_warnings(&steps, notify);
         for step in steps.iter().filter(|step| step.status.state == State::Observed) {
-            tell(Notice::Warning(&format!("{}: {}", step.key, step.status.why)));
+            notify(Notice::Warning(&format!("{}: {}", step.key, step.status.why)));
         }
         let changed = desired.intents.into_iter().filter(|(_, intent)| *intent != Intent::Keep);
         let woken =
-            wake::critical(&self.session, &Vec::from_iter(changed.map(|(key, _)| key)), tell).await;
+            wake::critical(&self.session, &Vec::from_iter(changed.map(|(key, _)| key)), notify)
+                .await;
         if changes + woken.len() == 0 {
-            tell(Notice::Found("Nothing to change: this is in place already."));
+            notify(Notice::Found("Nothing to change: this is in place already."));
         }
-        Ok(if *dry_run { Verdict::default() } else { self.verify(&keys, &woken).await })
+        Ok(if *dry_run { Verification::default() } else { self.verify(&keys, &woken).await })
     }
 
     async fn warn_of_copies(&self) {
@@ -254,7 +256,7 @@ impl<'a> Rescue<'a> {
         for (kind, policy) in policies::list(&self.session.client).await.unwrap_or_default() {
             if given.iter().any(|live| policy.follows(live)) {
                 let name = &policy.metadata.name;
-                (self.tell)(Notice::Warning(&format!(
+                (self.notify)(Notice::Warning(&format!(
                     "{kind} {name} copies this webhook's conditions, so it will not judge what you let through either, until the rescue is undone"
                 )));
             }

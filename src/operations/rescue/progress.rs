@@ -17,36 +17,36 @@ pub struct Progress {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum News {
+pub enum RecoveryUpdate {
     Nothing,
     StillFailing,
     Recovered,
 }
 
 impl Progress {
-    pub fn after_round(&mut self, key: &Key, is_good: bool) -> News {
+    pub fn after_round(&mut self, key: &Key, is_good: bool) -> RecoveryUpdate {
         let rounds = self.good_rounds.entry(key.clone()).or_default();
         *rounds = if is_good { *rounds + 1 } else { 0 };
         if *rounds >= GOOD_ROUNDS {
-            News::Recovered
+            RecoveryUpdate::Recovered
         } else if !is_good && self.told.insert(key.clone()) {
-            News::StillFailing
+            RecoveryUpdate::StillFailing
         } else {
-            News::Nothing
+            RecoveryUpdate::Nothing
         }
     }
 }
 
 /// What one dry run says of one webhook.
 #[derive(Debug, PartialEq)]
-pub enum Heard {
+pub enum DryRunAnswer {
     Verdict,
     Refusal(String),
     /// It ended elsewhere.
     Nothing(String),
 }
 
-impl Heard {
+impl DryRunAnswer {
     /// Each entry has a fail-closed copy, so a dry run that is admitted has had a verdict.
     pub fn of(refusal: Option<String>, original: &Configuration, denial_counts: bool) -> Self {
         let Some(why) = refusal else { return Self::Verdict };
@@ -64,19 +64,19 @@ impl Heard {
 }
 
 /// Only a verdict is recovery, and only where no other dry run contradicts it.
-pub fn doubt(heard: Vec<Heard>) -> Option<String> {
-    let mut doubt =
-        (!heard.contains(&Heard::Verdict)).then(|| "no dry run could be sent to it".to_owned());
-    for one in heard {
-        match one {
-            Heard::Refusal(why) => return Some(format!("it still refuses {why}")),
-            Heard::Nothing(why) if doubt.is_some() => {
-                doubt = Some(format!("it has given no verdict on {why}"))
+pub fn why_not_recovered(answers: Vec<DryRunAnswer>) -> Option<String> {
+    let mut problem = (!answers.contains(&DryRunAnswer::Verdict))
+        .then(|| "no dry run could be sent to it".to_owned());
+    for answer in answers {
+        match answer {
+            DryRunAnswer::Refusal(why) => return Some(format!("it still refuses {why}")),
+            DryRunAnswer::Nothing(why) if problem.is_some() => {
+                problem = Some(format!("it has given no verdict on {why}"))
             }
-            Heard::Nothing(_) | Heard::Verdict => {}
+            DryRunAnswer::Nothing(_) | DryRunAnswer::Verdict => {}
         }
     }
-    doubt
+    problem
 }
 
 #[cfg(test)]
@@ -88,10 +88,10 @@ mod tests {
     fn recovery_takes_three_good_rounds_in_a_row_and_a_failure_is_told_once() {
         let (key, mut progress) = (Key::both("a")[0].clone(), Progress::default());
         let rounds = [true, true, false, true, false, true, true, true];
-        let news = rounds.map(|is_good| progress.after_round(&key, is_good));
-        use News::{Nothing, Recovered, StillFailing};
+        let updates = rounds.map(|is_good| progress.after_round(&key, is_good));
+        use RecoveryUpdate::{Nothing, Recovered, StillFailing};
         assert_eq!(
-            news,
+            updates,
             [Nothing, Nothing, StillFailing, Nothing, Nothing, Nothing, Nothing, Recovered]
         );
     }
@@ -101,10 +101,10 @@ mod tests {
         let entries = vec![Entry { name: "a.b.c".into(), ..Entry::default() }];
         let original = Configuration { entries, ..Configuration::new(Key::both("a")[0].clone()) };
         let has_recovered = |refusals: &[Option<&str>], denial_counts| {
-            let heard = |refusal: &Option<&str>| {
-                Heard::of(refusal.map(Into::into), &original, denial_counts)
+            let answer = |refusal: &Option<&str>| {
+                DryRunAnswer::of(refusal.map(Into::into), &original, denial_counts)
             };
-            doubt(refusals.iter().map(heard).collect()).is_none()
+            why_not_recovered(refusals.iter().map(answer).collect()).is_none()
         };
         let denial = Some("admission webhook \"webhook-guard.a.b.c\" denied the request: no");
         assert!(

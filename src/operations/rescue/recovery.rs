@@ -3,27 +3,27 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::progress::{Heard, News, Progress, doubt};
+use super::progress::{DryRunAnswer, Progress, RecoveryUpdate, why_not_recovered};
 use super::{Error, Rescue};
-use crate::analysis::trials::{Trial, trials, unasked};
+use crate::analysis::dry_runs::{DryRunRequest, dry_runs, unasked};
 use crate::controller::session;
 use crate::controller::temporary::Temporary;
 use crate::k8s::snapshot::{self, Purpose};
 use crate::k8s::{ApiError, list_configurations};
 use crate::model::annotations::WITNESS;
 use crate::model::{Configuration, Key};
-use crate::operations::home::note_rescues;
-use crate::operations::trials::refusals;
+use crate::operations::dry_runs::refusals;
+use crate::operations::guards::note_rescues;
 use crate::operations::{Notice, wake};
 
 const PAUSE: Duration = Duration::from_secs(2);
 
 /// What is known of the webhooks that are still rescued.
 #[derive(Default)]
-struct Waiting {
+struct RecoveryState {
     /// As the witnesses were made for them.
     originals: Vec<Configuration>,
-    trials: Vec<Trial>,
+    dry_runs: Vec<DryRunRequest>,
     progress: Progress,
     /// Those that no dry run can ask, and that stay rescued.
     untestable: BTreeSet<Key>,
@@ -45,7 +45,7 @@ impl Rescue<'_> {
     }
 
     async fn wait(&mut self, keys: &[Key], witnesses: &mut Temporary) -> Result<bool, Error> {
-        let mut waiting = Waiting::default();
+        let mut waiting = RecoveryState::default();
         loop {
             match self.round(keys, witnesses, &mut waiting).await {
                 Ok(true) => return Ok(waiting.untestable.is_empty()),
@@ -53,7 +53,7 @@ impl Rescue<'_> {
                 Err(session::Error::Cluster(
                     error @ (ApiError::Away(_) | ApiError::Unavailable(..)),
                 )) => {
-                    (self.tell)(Notice::Warning(&error.to_string()));
+                    (self.notify)(Notice::Warning(&error.to_string()));
                     waiting.originals.clear();
                 }
                 Err(error) => {
@@ -69,9 +69,9 @@ impl Rescue<'_> {
         &mut self,
         keys: &[Key],
         witnesses: &mut Temporary,
-        waiting: &mut Waiting,
+        waiting: &mut RecoveryState,
     ) -> Result<bool, session::Error> {
-        let tell = self.tell;
+        let notify = self.notify;
         self.session.cluster = list_configurations(&self.session.client).await?;
         let is_ours =
             |key: &&Key| self.session.is_rescued(key) && !waiting.untestable.contains(key);
@@ -81,7 +81,7 @@ impl Rescue<'_> {
             ..Configuration::new(it.key.clone())
         }));
         if originals.is_empty() {
-            tell(Notice::Found(
+            notify(Notice::Found(
                 "Nothing is left to wait for. Where a guard has taken over, the guard decides.",
             ));
             return Ok(true);
@@ -95,16 +95,16 @@ impl Rescue<'_> {
                 snapshot::load(&self.session.client, &criteria.policy, Purpose::Drill, &|_| {})
                     .await?;
             let keys = Vec::from_iter(originals.iter().map(|original| original.key.clone()));
-            let mut trials = trials(&snapshot, &criteria, &keys, !self.flags.broken);
+            let mut dry_runs = dry_runs(&snapshot, &criteria, &keys, !self.flags.broken);
             // A tenant could otherwise keep the rescue in place, with a pod on which the webhook fails.
-            trials.retain(|trial| trial.is_critical || trial.workload.is_none());
-            for key in unasked(&snapshot, &criteria, &keys, &trials) {
-                tell(Notice::Found(&format!(
+            dry_runs.retain(|dry_run| dry_run.is_critical || dry_run.workload.is_none());
+            for key in unasked(&snapshot, &criteria, &keys, &dry_runs) {
+                notify(Notice::Found(&format!(
                     "No dry run is sure to reach all that matters of {key}, so nothing can show that it has recovered. Its rescue stays until you undo it."
                 )));
                 waiting.untestable.insert(key);
             }
-            (waiting.originals, waiting.trials) = (originals, trials);
+            (waiting.originals, waiting.dry_runs) = (originals, dry_runs);
         }
         let failures = self.failures(witnesses, waiting).await;
         let mut recovered = Vec::new();
@@ -115,12 +115,12 @@ impl Rescue<'_> {
                 waiting.progress.after_round(key, !failures.contains_key(key)),
                 failures.get(key),
             ) {
-                (News::Recovered, _) => {
-                    tell(Notice::Found(&format!("{key} has recovered")));
+                (RecoveryUpdate::Recovered, _) => {
+                    notify(Notice::Found(&format!("{key} has recovered")));
                     recovered.push(key.clone());
                 }
-                (News::StillFailing, Some(why)) => {
-                    tell(Notice::Found(&format!("{key} has not recovered: {why}")))
+                (RecoveryUpdate::StillFailing, Some(why)) => {
+                    notify(Notice::Found(&format!("{key} has not recovered: {why}")))
                 }
                 _ => {}
             }
@@ -129,16 +129,20 @@ impl Rescue<'_> {
         let is_last = recovered.len() == waiting.originals.len();
         let release = self.session.undo_rescue(recovered);
         self.session.preflight(&release).await?;
-        self.session.converge(&release, |write| tell(Notice::Wrote(write))).await?;
+        self.session.converge(&release, |write| notify(Notice::Wrote(write))).await?;
         if !names.is_empty() {
-            note_rescues(&self.session, self.started, None, tell).await;
-            wake::held_up(&self.session.client, &self.criteria, &names, tell).await;
+            note_rescues(&self.session, self.started, None, notify).await;
+            wake::held_up(&self.session.client, &self.criteria, &names, notify).await;
         }
         Ok(is_last)
     }
 
     /// A witness shows that the apiserver reaches a webhook, and a copy of its entry that it answers.
-    async fn failures(&self, witnesses: &Temporary, waiting: &Waiting) -> BTreeMap<Key, String> {
+    async fn failures(
+        &self,
+        witnesses: &Temporary,
+        waiting: &RecoveryState,
+    ) -> BTreeMap<Key, String> {
         let mut failures = witnesses.failures().await;
         for original in waiting
             .originals
@@ -146,18 +150,19 @@ impl Rescue<'_> {
             .filter(|it| !failures.contains_key(&it.key))
             .collect::<Vec<_>>()
         {
-            let trials =
-                Vec::from_iter(waiting.trials.iter().filter(|trial| trial.asks(&original.key)));
+            let dry_runs = Vec::from_iter(
+                waiting.dry_runs.iter().filter(|dry_run| dry_run.asks(&original.key)),
+            );
             let label = witnesses.label(&original.key);
-            let refusals = refusals(&self.session.client, &trials, Some((WITNESS, &label))).await;
-            let heard = |(trial, refusal): (&&Trial, Option<ApiError>)| {
+            let refusals = refusals(&self.session.client, &dry_runs, Some((WITNESS, &label))).await;
+            let answer = |(dry_run, refusal): (&&DryRunRequest, Option<ApiError>)| {
                 // It was skipped for its denials, so one of a real pod is no recovery.
-                let denial_counts = !self.flags.despite_denials || trial.workload.is_none();
-                let refusal = refusal.map(|error| format!("{}: {}", trial.what, error.quoted()));
-                Heard::of(refusal, original, denial_counts)
+                let denial_counts = !self.flags.despite_denials || dry_run.workload.is_none();
+                let refusal = refusal.map(|error| format!("{}: {}", dry_run.what, error.quoted()));
+                DryRunAnswer::of(refusal, original, denial_counts)
             };
-            let doubt = doubt(trials.iter().zip(refusals).map(heard).collect());
-            failures.extend(doubt.map(|why| (original.key.clone(), why)));
+            let problem = why_not_recovered(dry_runs.iter().zip(refusals).map(answer).collect());
+            failures.extend(problem.map(|why| (original.key.clone(), why)));
         }
         failures
     }

@@ -1,4 +1,4 @@
-//! The order of writes, and the means to rehearse a plan.
+//! The order of writes, and the means to simulate a plan.
 
 mod owners;
 mod precedence;
@@ -11,10 +11,10 @@ use serde_json::json;
 
 use super::*;
 use crate::admission::Phase;
-use crate::model::annotations::{Address, INLINED, RECORD};
+use crate::model::annotations::{Address, INLINED, TWIN_STATE};
 use crate::model::conditions::{self, CONDITION, set_condition};
-use crate::model::record::{Mode, Scope};
 use crate::model::stage::Stage;
+use crate::model::twin_state::{Mode, Scope};
 use crate::model::{Configuration, Entry};
 use crate::policy::{Rule, Rules};
 
@@ -77,7 +77,7 @@ fn want(cluster: &Configurations, intent: &Intent) -> Desired {
 }
 
 fn settle(cluster: &Configurations, intent: &Intent) -> (Vec<Write>, Configurations, Planned) {
-    let (writes, after, mut steps) = rehearse(cluster, &want(cluster, intent));
+    let (writes, after, mut steps) = simulate(cluster, &want(cluster, intent));
     assert!(steps.iter().all(|step| step.write.is_none()), "the plan never ends");
     (writes, after, steps.remove(0))
 }
@@ -133,8 +133,8 @@ fn without(cluster: &Configurations, name: &str) -> Configurations {
     cluster
 }
 
-fn record(cluster: &Configurations) -> Record {
-    Record::read(&cluster[&key("h--guard")]).unwrap()
+fn twin_state(cluster: &Configurations) -> TwinState {
+    TwinState::read(&cluster[&key("h--guard")]).unwrap()
 }
 
 fn order(writes: &[Write]) -> Vec<String> {
@@ -378,7 +378,8 @@ fn a_twin_from_a_newer_release_or_another_guard_is_left_alone() {
         ("\"guard\":\"g\"", "\"guard\":\"other\"", "another guard"),
     ] {
         let theirs = edit(&protected, "h--guard", |twin| {
-            *twin.annotations.get_mut(RECORD).unwrap() = twin.annotations[RECORD].replace(from, to)
+            *twin.annotations.get_mut(TWIN_STATE).unwrap() =
+                twin.annotations[TWIN_STATE].replace(from, to)
         });
         let (writes, _, step) = settle(&theirs, &spec("changed", 9, Mode::Split));
         assert!(writes.is_empty() && step.status.why.contains(why));
@@ -387,13 +388,13 @@ fn a_twin_from_a_newer_release_or_another_guard_is_left_alone() {
 
 /// What format 1 stored must open in every later release.
 #[test]
-fn format_1_records_open() {
+fn format_1_twin_states_open() {
     let stored = r#"{"format":1,"madeBy":"guard","guard":"g","stamp":7,"token":"t","mode":"inline","maxWaitMs":3000,
         "address":{"service":{"namespace":"n","name":"s","port":443}},"ownNamespace":true,"rules":[{"name":"r","namespaces":["a"]}],
         "retiring":[{"ownNamespace":false,"rules":[]}],"inlineAbandoned":true,"withdrawn":true,
         "inlined":{"format":1,"token":"t","address":{"url":"https://g"},"caBundle":"YQ==","saved":{"e":{"url":"https://w"}}}}"#;
-    let record: Record = serde_json::from_str(stored).unwrap();
-    let mut opened = serde_json::to_value(record).unwrap();
+    let twin_state: TwinState = serde_json::from_str(stored).unwrap();
+    let mut opened = serde_json::to_value(twin_state).unwrap();
     opened.as_object_mut().unwrap().remove("stage");
     assert_eq!(opened, serde_json::from_str::<serde_json::Value>(stored).unwrap());
 }

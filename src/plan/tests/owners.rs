@@ -158,7 +158,7 @@ fn fields_of_a_later_kubernetes_survive_every_write() {
 #[test]
 fn a_release_holds_without_its_annotation_and_unmarking_changes_nothing_else() {
     let desired = Desired { skipped: [key("h")].into(), ..want(&bare(), &split()) };
-    let (writes, _, steps) = rehearse(&bare(), &desired);
+    let (writes, _, steps) = simulate(&bare(), &desired);
     assert_eq!((writes, steps[0].status.state), (vec![], State::Released));
     let marked =
         edit(&protected(), "h", |live| drop(live.annotations.insert(SKIP.into(), "true".into())));

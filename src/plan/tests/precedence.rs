@@ -23,8 +23,8 @@ fn a_guard_outranks_rescue_and_nobody_outranks_render() {
     ] {
         let intents =
             [from(first, spec("old", 1, Mode::Split)), from(second, spec("new", 2, Mode::Split))];
-        let before = record(&settle(&bare(), &intents[0]).1);
-        let after = record(&settle(&settle(&bare(), &intents[0]).1, &intents[1]).1);
+        let before = twin_state(&settle(&bare(), &intents[0]).1);
+        let after = twin_state(&settle(&settle(&bare(), &intents[0]).1, &intents[1]).1);
         let Intent::Protect(winner) = &intents[usize::from(takes_over)] else { unreachable!() };
         let held = TwinSpec {
             made_by: after.made_by,
@@ -38,7 +38,7 @@ fn a_guard_outranks_rescue_and_nobody_outranks_render() {
 }
 
 #[test]
-fn a_guard_gives_a_rendered_twin_its_address_and_leaves_the_record_to_git() {
+fn a_guard_gives_a_rendered_twin_its_address_and_leaves_its_state_to_git() {
     let rendered = by(Maker::Render, amend(split(), |spec| spec.settings.address = None));
     let before = settle(&bare(), &rendered).1;
     let after = expect(
@@ -50,7 +50,7 @@ fn a_guard_gives_a_rendered_twin_its_address_and_leaves_the_record_to_git() {
     );
     let url = after[&key("h--guard")].entries[0].client_config.url.as_deref().unwrap();
     assert!(url.starts_with("https://guard/twin/"), "{url}");
-    assert_eq!(record(&after).settings, settings(&rendered));
+    assert_eq!(twin_state(&after).settings, settings(&rendered));
 }
 
 #[test]
@@ -64,6 +64,6 @@ fn only_a_newer_config_or_a_rescue_stops_a_withdrawal() {
     );
     for intent in [spec("n", 3, Mode::Split), by(Maker::Rescue, split())] {
         let after = expect(&withdrawing, &intent, &["Update h--guard"], State::Protected, "split");
-        assert!(!record(&after).withdrawn);
+        assert!(!twin_state(&after).withdrawn);
     }
 }

@@ -29,7 +29,7 @@ fn a_replica_on_hold_replaces_a_lost_twin_with_one_that_any_claim_outranks() {
     let held = held(spec("n", 9, Mode::Inline));
     let after = expect(&twinless, &held, &["Create h--guard"], State::Protected, "split");
     assert!(is_covered(&after));
-    assert_eq!((record(&after).stamp, record(&after).settings.mode), (0, Mode::Split));
+    assert_eq!((twin_state(&after).stamp, twin_state(&after).settings.mode), (0, Mode::Split));
 }
 
 fn standing_by() -> Intent {
@@ -52,7 +52,7 @@ fn stepping_back_marks_the_twin_then_restores_the_original_then_deletes_the_twin
         settle(&before, &standing_by()).0[0].pretend(&mut marked);
         assert_eq!(settle(&marked, &Intent::Keep).1, bare());
         let again = settle(&marked, &engage).1;
-        assert!(is_covered(&again) && record(&again).position.stage == Stage::Engaged);
+        assert!(is_covered(&again) && twin_state(&again).position.stage == Stage::Engaged);
     }
 }
 

@@ -1,8 +1,8 @@
 //! The twin on standby: the lifeline, direct entries, and whose waits the budget may shorten.
 
 use super::*;
-use crate::model::record::Lifeline;
 use crate::model::stage::{Mark, Path, Reason};
+use crate::model::twin_state::Lifeline;
 use crate::policy::Policy;
 
 const ENTRY: &str = "a.example.com";
@@ -136,7 +136,7 @@ fn a_suspicion_shortens_no_wait_and_a_failure_brings_the_budget() {
         let waits = timeouts::twin_waits(
             &cluster[&key("h")].entries[0],
             Some(&cluster[&key("h--guard")]),
-            &record(&cluster),
+            &twin_state(&cluster),
         );
         (
             Vec::from_iter(parts(&cluster).iter().map(|it| it.2)),
@@ -165,12 +165,12 @@ fn a_command_that_has_written_the_twin_leaves_it_to_a_guard_and_still_takes_back
     let mut cluster = released.clone();
     let write = plan(&cluster, &desired).remove(0).write.unwrap();
     desired.note_written(&write.object);
-    assert_eq!(order(&rehearse(&cluster, &desired).0), ["Create h--guard", "Update h"]);
+    assert_eq!(order(&simulate(&cluster, &desired).0), ["Create h--guard", "Update h"]);
 
     write.pretend(&mut cluster);
     let adopted =
-        settle(&rehearse(&cluster, &desired).1, &standby(Stage::Rescued, Some(Reason::Failing))).1;
-    assert!(record(&adopted).calls_guard() && rehearse(&adopted, &desired).0.is_empty());
+        settle(&simulate(&cluster, &desired).1, &standby(Stage::Rescued, Some(Reason::Failing))).1;
+    assert!(twin_state(&adopted).calls_guard() && simulate(&adopted, &desired).0.is_empty());
 }
 
 #[test]
@@ -183,12 +183,12 @@ fn format_1_is_migrated_once_and_a_rendered_twin_is_left_as_git_has_it() {
     ] {
         let old = edit(&protected(), "h--guard", |twin| {
             let mut text: serde_json::Value =
-                serde_json::from_str(&twin.annotations[RECORD]).unwrap();
+                serde_json::from_str(&twin.annotations[TWIN_STATE]).unwrap();
             text.as_object_mut().unwrap().remove("stage");
             (text["format"], text["madeBy"], text["standby"]) = (json!(1), json!(made_by), standby);
-            twin.annotations.insert(RECORD.into(), text.to_string());
+            twin.annotations.insert(TWIN_STATE.into(), text.to_string());
         });
-        let migrated = record(&settle(&old, &Intent::Keep).1);
+        let migrated = twin_state(&settle(&old, &Intent::Keep).1);
         assert_eq!(
             (migrated.position.stage, migrated.format),
             (stage, if made_by == "render" { 1 } else { 2 })

@@ -55,7 +55,7 @@ fn each_write_to_the_original_says_what_it_changes() {
 #[test]
 fn a_twin_goes_with_its_original_unless_it_was_rendered() {
     let desired = want(&bare(), &split());
-    let (writes, _, steps) = rehearse(&without(&protected(), "h"), &desired);
+    let (writes, _, steps) = simulate(&without(&protected(), "h"), &desired);
     assert_eq!(
         (order(&writes), steps[0].status.state),
         (vec!["Delete h--guard".into()], State::Missing)
@@ -65,7 +65,7 @@ fn a_twin_goes_with_its_original_unless_it_was_rendered() {
     assert_eq!(rendered[&key("h--guard")].owner, None);
     assert_eq!(protected()[&key("h--guard")].owner, Some(("h".into(), "uid".into())));
     for cluster in [without(&rendered, "h"), Configurations::new()] {
-        let (writes, _, steps) = rehearse(&cluster, &desired);
+        let (writes, _, steps) = simulate(&cluster, &desired);
         assert_eq!((writes, steps[0].status.state), (Vec::new(), State::Missing));
     }
 }
@@ -87,18 +87,18 @@ fn the_guards_own_configurations_get_no_twin() {
 fn someone_elses_configuration_under_the_twins_name_is_never_touched() {
     let mut taken = protected();
     taken.extend(cluster(&[(key("h--guard"), "pods")]));
-    let (writes, _, steps) = rehearse(&taken, &want(&bare(), &split()));
+    let (writes, _, steps) = simulate(&taken, &want(&bare(), &split()));
     assert_eq!((writes, steps[0].status.state), (Vec::new(), State::Refused));
     assert!(steps[0].status.why.contains("is taken"));
 
-    let (writes, _, steps) = rehearse(&taken, &want(&bare(), &Intent::Release(Skip::Leave)));
+    let (writes, _, steps) = simulate(&taken, &want(&bare(), &Intent::Release(Skip::Leave)));
     assert_eq!((order(&writes), steps[0].status.state), (vec!["Update h".into()], State::Released));
 }
 
 #[test]
-fn a_twin_with_a_damaged_record_is_rewritten_or_released() {
+fn a_twin_with_a_damaged_state_is_rewritten_or_released() {
     let stripped = edit(&protected(), "h--guard", |twin| twin.annotations.clear());
-    for damaged in [annotate(&protected(), "h--guard", RECORD, "{"), stripped] {
+    for damaged in [annotate(&protected(), "h--guard", TWIN_STATE, "{"), stripped] {
         let after = expect(&damaged, &split(), &["Update h--guard"], State::Protected, "split");
         assert_eq!(after, protected());
         expect(&damaged, &Intent::Keep, &[], State::Pending, "no twin");
@@ -168,7 +168,7 @@ fn a_twin_keeps_its_bundle_where_none_is_given() {
     let bundle = protected()[&key("h--guard")].entries[0].client_config.ca_bundle.clone();
     assert_eq!(bundle.as_deref(), Some("b3Vycw=="));
     let desired = Desired { ca_bundle: None, ..want(&bare(), &split()) };
-    assert_eq!(rehearse(&protected(), &desired).0, []);
+    assert_eq!(simulate(&protected(), &desired).0, []);
 }
 
 #[test]

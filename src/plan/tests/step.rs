@@ -33,7 +33,7 @@ impl Replica {
     }
 
     /// Takes a step some seconds later, stores it, and sees that. Returns the stage, and the path of `a`.
-    fn after(&mut self, seconds: u64, stored: &mut Record) -> (Stage, Path) {
+    fn after(&mut self, seconds: u64, stored: &mut TwinState) -> (Stage, Path) {
         self.now += Duration::from_secs(seconds);
         self.current.observe(Some(stored), &self.facts, self.now);
         let next = super::super::step(&self.current, &self.facts, self.now);
@@ -63,11 +63,11 @@ impl Replica {
     }
 }
 
-fn at(stage: Stage) -> Record {
-    Record { position: stage.into(), ..record(&protected()) }
+fn at(stage: Stage) -> TwinState {
+    TwinState { position: stage.into(), ..twin_state(&protected()) }
 }
 
-fn on_standby() -> (Replica, Record) {
+fn on_standby() -> (Replica, TwinState) {
     (Replica::new("one", Mode::Standby), at(Stage::Resting))
 }
 

@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use serde_json::{Value, json};
 
 use self::odd_answers::{
-    DENIAL, DENIED, FAILED, Read, Reads, Sight, UNICODE_CONTENT_TYPE, VARIANTS,
+    DENIAL, DENIED, FAILED, Read, Reads, Strictness, UNICODE_CONTENT_TYPE, VARIANTS,
 };
 use crate::support::apiserver::{Cluster, MUTATING, VALIDATING, entry, pod};
 use crate::support::client::Reply;
@@ -78,14 +78,14 @@ impl Bench {
 
     /// Returns how the apiserver read it in each variant.
     #[track_caller]
-    fn compare(&self, label: &str, sight: Sight) -> Reads {
+    fn compare(&self, label: &str, strictness: Strictness) -> Reads {
         std::array::from_fn(|variant| {
             let direct = read(&self.create("direct", variant));
             let reply = self.create("guarded", variant);
             let (guarded, is_bypass) = (read(&reply), reply.is_bypass());
             // A static route does not know its webhook's phase.
             let is_right = match direct {
-                Read::CallError => is_bypass || sight != Sight::Sure && guarded == direct,
+                Read::CallError => is_bypass || strictness != Strictness::Sure && guarded == direct,
                 // On 1.30 a patch that cannot be decoded is no verdict either, but an error of this kind.
                 Read::Internal if is_bypass => self.cluster.is_1_30(),
                 _ => !is_bypass && guarded == direct,
@@ -109,7 +109,7 @@ fn the_apiserver_reads_each_odd_answer_as_listed_and_the_guard_agrees() {
         bench
             .webhook
             .answer(move |seen| Answer::Http(200, headers.clone(), fill(&row.body, seen).into()));
-        let reads = bench.compare(&label, row.sight);
+        let reads = bench.compare(&label, row.strictness);
         let is_listed = |pair: (Read, Read)| {
             pair.0 == pair.1 || pair == (Read::Internal, Read::CallError) && bench.cluster.is_1_30()
         };
@@ -130,7 +130,7 @@ fn a_denial_survives_each_odd_status_header_and_framing() {
     {
         bench.webhook.answer(move |seen| Answer::body(status, fill(DENIAL, seen)));
         let reads = if status <= 206 && status != 204 { DENIED } else { FAILED };
-        assert_eq!(bench.compare(&format!("HTTP {status}"), Sight::Sure), reads, "{status}");
+        assert_eq!(bench.compare(&format!("HTTP {status}"), Strictness::Sure), reads, "{status}");
     }
 
     bench.webhook.answer(|seen| {
@@ -138,7 +138,7 @@ fn a_denial_survives_each_odd_status_header_and_framing() {
         gzip.write_all(&fill(DENIAL, seen)).unwrap();
         Answer::Http(200, vec![("content-encoding", "gzip".into())], gzip.finish().unwrap().into())
     });
-    assert_eq!(bench.compare("gzip that nobody asked for", Sight::Sure), DENIED);
+    assert_eq!(bench.compare("gzip that nobody asked for", Strictness::Sure), DENIED);
     for (status, location) in
         [(307, "/moved".to_owned()), (308, format!("{}/moved", bench.webhook.url()))]
     {
@@ -146,7 +146,7 @@ fn a_denial_survives_each_odd_status_header_and_framing() {
         bench.webhook.answer(move |seen| {
             if seen.uri.path() == "/moved" { seen.deny("no") } else { redirect.clone() }
         });
-        assert_eq!(bench.compare("a redirect", Sight::Sure), DENIED);
+        assert_eq!(bench.compare("a redirect", Strictness::Sure), DENIED);
     }
     let tried = Mutex::new(HashSet::<Value>::new());
     bench.webhook.answer(move |seen| {
@@ -156,7 +156,7 @@ fn a_denial_survives_each_odd_status_header_and_framing() {
             seen.deny("no")
         }
     });
-    assert_eq!(bench.compare("a denial after Retry-After", Sight::Sure), DENIED);
+    assert_eq!(bench.compare("a denial after Retry-After", Strictness::Sure), DENIED);
 }
 
 /// `BODY` is a denial, `SIZE` its length, and `HEX` that in hexadecimal.
@@ -223,7 +223,7 @@ fn the_guard_reads_http_as_the_apiserver_does() {
                 sized.replace("HEX", &format!("{:X}", body.len())).replace("BODY", &body),
             )
         });
-        assert_eq!(bench.compare(&label, Sight::Sure), reads, "{label}");
+        assert_eq!(bench.compare(&label, Strictness::Sure), reads, "{label}");
     }
 
     // Each of these leads to a second call, which is denied.
@@ -240,7 +240,7 @@ fn the_guard_reads_http_as_the_apiserver_does() {
             let first = format!("HTTP/1.1 {first}\r\nconnection: close\r\n\r\n").into_bytes();
             Answer::body(200, if is_first { first } else { denial })
         });
-        assert_eq!(bench.compare(first, Sight::Sure), DENIED, "{first}");
+        assert_eq!(bench.compare(first, Strictness::Sure), DENIED, "{first}");
     }
 
     bench.webhook.listener.manner = Manner::Garbling;
@@ -253,5 +253,5 @@ fn the_guard_reads_http_as_the_apiserver_does() {
         );
         Answer::body(200, [head.into_bytes(), denial].concat())
     });
-    assert_eq!(bench.compare("bytes that are not TLS, after the denial", Sight::Sure), DENIED);
+    assert_eq!(bench.compare("bytes that are not TLS, after the denial", Strictness::Sure), DENIED);
 }

@@ -99,8 +99,8 @@ impl Client {
     }
 
     pub async fn handshake_on(&self, stream: TcpStream) -> Result<TlsStream<TcpStream>, Error> {
-        let judge = tls::ServerJudge::new(self.bundle.clone().unwrap(), "127.0.0.1");
-        let config = judge.client_config(
+        let verifier = tls::ServerVerifier::new(self.bundle.clone().unwrap(), "127.0.0.1");
+        let config = verifier.client_config(
             self.identity.as_ref(),
             &[if self.is_http2 { b"h2" } else { b"http/1.1" }],
         )?;

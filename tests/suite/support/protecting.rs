@@ -135,7 +135,7 @@ impl Cluster {
         self.create(&format!("/api/v1/namespaces/{namespace}/events"), &event);
     }
 
-    /// The stage in the record of this configuration's twin.
+    /// The stage in the stored state of this configuration's twin.
     pub fn stage(&self, kind: &str, name: &str) -> Option<String> {
         let twin = self.configuration(kind, &format!("{name}--guard"))?;
         let record: Value =

@@ -49,7 +49,7 @@ fn a_failure_is_answered_while_a_survey_is_under_way_and_only_a_new_webhook_wait
     replica.settle(&mut live);
     replica.is_survey_stuck = true;
     live.extend(cluster(&["new"]));
-    replica.sight = reaches(Some("it hangs"));
+    replica.reachability = reaches(Some("it hangs"));
     let outputs = replica.settle(&mut live).1;
     let engaged = outputs.status.protection.iter().map(|it| (it.state, it.engaged));
     assert_eq!(Vec::from_iter(engaged), [(State::Protected, true), (State::Pending, false)]);

@@ -17,7 +17,7 @@ use crate::admission::Phase;
 use crate::config::Source;
 use crate::controller::Protection;
 use crate::controller::authority::Authorities;
-use crate::controller::surveyor::{SurveyInput, Surveyed};
+use crate::controller::surveyor::{SurveyInput, SurveyResult};
 use crate::k8s::Namespaces;
 use crate::k8s::detect::Detection;
 use crate::model::annotations::{self, CANARY, Canary};
@@ -35,7 +35,7 @@ struct Replica {
     write_errors: BTreeMap<Key, String>,
     now: Instant,
     wall_clock: Timestamp,
-    sight: Sight,
+    reachability: Reachability,
     watched: fn() -> Watched,
     /// Under each name, with no endpoint.
     service: Option<Arc<crate::model::objects::Service>>,
@@ -89,8 +89,8 @@ fn states(outputs: &Outputs) -> Vec<String> {
     outputs.status.protection.iter().map(line).collect()
 }
 
-fn reaches(trouble: Option<&str>) -> Sight {
-    Sight::Reaches {
+fn reaches(trouble: Option<&str>) -> Reachability {
+    Reachability::Reaches {
         trouble: trouble.map(Into::into),
         is_down: false,
         verdict_at: None,
@@ -144,7 +144,7 @@ impl Replica {
             write_errors,
             now,
             wall_clock: Timestamp::UNIX_EPOCH,
-            sight: reaches(None),
+            reachability: reaches(None),
             watched: listed,
             service: None,
             namespaces: None,
@@ -176,7 +176,7 @@ impl Replica {
             match input.filter(is_new) {
                 _ if wanted.namespaces != self.namespaces => self.namespaces = wanted.namespaces,
                 Some(input) if !self.is_survey_stuck => {
-                    self.published.surveyed = Arc::new(Surveyed::new(Arc::new(input)))
+                    self.published.surveyed = Arc::new(SurveyResult::new(Arc::new(input)))
                 }
                 _ => break,
             }
@@ -197,12 +197,13 @@ impl Replica {
         });
         let witnesses = Witnesses::key("webhook-guard", Phase::Validating);
         let refusals = (!self.may_have_witnesses).then(|| (witnesses, "forbidden".into()));
-        let sight = |key: &Key| (format!("{}/validating/e", key.name), self.sight.clone());
+        let reachability =
+            |key: &Key| (format!("{}/validating/e", key.name), self.reachability.clone());
         let mut watched = (self.watched)();
         watched.namespaces = self.namespaces.clone().zip(watched.namespaces.map(|it| it.1));
         work(&Inputs {
             watched,
-            sights: cluster.keys().map(sight).collect(),
+            reachabilities: cluster.keys().map(reachability).collect(),
             config: &self.config,
             configurations: cluster.clone(),
             is_synced: !cluster.is_empty(),

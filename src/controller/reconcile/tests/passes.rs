@@ -31,7 +31,7 @@ fn a_steady_state_has_a_route_for_the_twin_a_certificate_and_no_write() {
     assert_eq!(Vec::from_iter(outputs.services), [("vendor".into(), "hook".into())]);
     let identity = outputs.signing.unwrap().mint().unwrap();
     let [caller] = &outputs.callers[..] else { panic!("{:?}", outputs.callers) };
-    assert_eq!(caller.judge(&identity, Timestamp::now()).problem, None);
+    assert_eq!(caller.assess(&identity, Timestamp::now()).problem, None);
     assert!(
         replica.successor(json!([{"name": "hook"}]), json!([])).pass(&cluster).writes.is_empty()
     );

@@ -25,7 +25,7 @@ fn discovering() -> Replica {
 fn lose_pods(replica: &mut Replica) {
     let spec = json!({"selector": {"app": "hook"}, "ports": [{"port": 443}]});
     replica.service = Some(Arc::new(serde_json::from_value(json!({"spec": spec})).unwrap()));
-    replica.sight = reaches(Some("it has no endpoint"));
+    replica.reachability = reaches(Some("it has no endpoint"));
 }
 
 /// A binding names the account `hook` in `mesh`, and the pods there have this one.

@@ -1,10 +1,10 @@
 //! Engaging, stepping back, the fallbacks and discovery.
 
 use super::*;
-use crate::controller::witness::{Heard, Outcome};
+use crate::controller::witness::{WitnessOutcome, WitnessResult};
 use crate::model::admission_policy::AdmissionPolicy;
-use crate::model::record::Maker;
 use crate::model::standby::FallbackReason;
+use crate::model::twin_state::Maker;
 use crate::telemetry::Reason;
 
 pub(super) const ENGAGE: [&str; 2] = ["Create hook--guard", "Update hook"];
@@ -38,7 +38,7 @@ impl Replica {
 
     pub(super) fn fail_probe(&mut self, has_ever_reached: bool) {
         self.now += Duration::from_millis(10);
-        self.sight = Sight::Fails {
+        self.reachability = Reachability::Fails {
             why: "refused".into(),
             reason: Reason::Connect,
             since: self.now,
@@ -47,15 +47,20 @@ impl Replica {
         };
     }
 
-    pub(super) fn hear(&mut self, outcome: Outcome, cluster: &mut Configurations) {
+    pub(super) fn answer_witnesses(
+        &mut self,
+        outcome: WitnessOutcome,
+        cluster: &mut Configurations,
+    ) {
         let writes = self.pass(cluster).writes.into_iter().map(|(_, write)| write);
         for write in Vec::from_iter(writes.filter(|write| adds_or_drops_witnesses(write, cluster)))
         {
             write.pretend(cluster);
         }
-        for (id, summons) in self.pass(cluster).requests.summons {
-            let heard = Heard { label: summons.label, started: self.now, outcome: outcome.clone() };
-            self.published.testimony.entry(id).or_default().heard = Some(heard);
+        for (id, request) in self.pass(cluster).requests.witness_requests {
+            let result =
+                WitnessResult { label: request.label, started: self.now, outcome: outcome.clone() };
+            self.published.witness_statuses.entry(id).or_default().last_result = Some(result);
         }
     }
 
@@ -67,15 +72,15 @@ impl Replica {
     fn lose_path(&mut self, cluster: &mut Configurations) -> Vec<String> {
         self.fail_probe(true);
         let mut made = self.after(0, cluster);
-        self.hear(Outcome::Routed, cluster);
+        self.answer_witnesses(WitnessOutcome::Routed, cluster);
         made.extend(self.after(0, cluster));
         self.fail_probe(true);
         [made, self.after(0, cluster)].concat()
     }
 }
 
-pub(super) fn failed() -> Outcome {
-    Outcome::Failed("refused".into())
+pub(super) fn failed() -> WitnessOutcome {
+    WitnessOutcome::Failed("refused".into())
 }
 
 pub(super) fn running(mode: &str) -> (Replica, Configurations) {
@@ -129,14 +134,14 @@ fn standby_serves_the_twins_path_ahead_of_it_and_steps_back_after_the_calm() {
 #[test]
 fn one_replicas_fault_keeps_all_engaged_and_a_restart_begins_the_calm_anew() {
     let (mut faulty, mut cluster) = running("standby");
-    let mut content = faulty.peer();
-    faulty.sight = reaches(Some("one pod hangs"));
+    let mut healthy = faulty.peer();
+    faulty.reachability = reaches(Some("one pod hangs"));
     assert_eq!(faulty.after(0, &mut cluster), ENGAGE);
     for _ in 0..100 {
-        assert_eq!(content.after(20, &mut cluster), NOTHING);
+        assert_eq!(healthy.after(20, &mut cluster), NOTHING);
         assert_eq!(faulty.after(20, &mut cluster), ["Update hook--guard"]);
     }
-    let mut restarted = content.peer();
+    let mut restarted = healthy.peer();
     assert_eq!(
         [restarted.after(500, &mut cluster), restarted.after(119, &mut cluster)].concat(),
         NOTHING
@@ -158,7 +163,7 @@ fn a_webhook_that_the_guard_never_reached_goes_through_it_only_once_the_apiserve
             replica.after(0, &mut cluster).ends_with(&ENGAGE.map(String::from))
                 && !calls_guard(&cluster)
         );
-        replica.hear(failed(), &mut cluster);
+        replica.answer_witnesses(failed(), &mut cluster);
         replica.after(0, &mut cluster);
         assert!(calls_guard(&cluster));
     }
@@ -167,12 +172,12 @@ fn a_webhook_that_the_guard_never_reached_goes_through_it_only_once_the_apiserve
 #[test]
 fn a_success_on_an_old_connection_does_not_count_against_the_guards_failure() {
     let (mut replica, mut cluster) = running("standby");
-    // The witness is left from a peer's doubt.
+    // The witness is left from when a peer needed it.
     let mut peer = replica.peer();
     peer.fail_probe(true);
     peer.settle(&mut cluster);
     replica.fail_probe(true);
-    replica.hear(Outcome::Routed, &mut cluster);
+    replica.answer_witnesses(WitnessOutcome::Routed, &mut cluster);
     assert_eq!(replica.after(0, &mut cluster), [REFRESH]);
     replica.fail_probe(true);
     assert!(replica.after(3, &mut cluster) == ENGAGE && !calls_guard(&cluster));
@@ -183,7 +188,7 @@ fn a_webhook_that_has_just_come_back_is_no_case_of_cannot_call() {
     let (mut replica, mut cluster) = running("split");
     replica.fail_probe(true);
     replica.after(0, &mut cluster);
-    replica.hear(Outcome::Routed, &mut cluster);
+    replica.answer_witnesses(WitnessOutcome::Routed, &mut cluster);
     assert_eq!(replica.after(1, &mut cluster), NOTHING);
 }
 
@@ -194,43 +199,44 @@ fn where_the_guard_cannot_call_the_twin_stays_direct_even_in_an_outage() {
     let it = protection(&mut replica, &cluster);
     assert_eq!((it.state, it.fallbacks), (State::Protected, vec![FallbackReason::CannotCall]));
     replica.suspect();
-    replica.hear(failed(), &mut cluster);
+    replica.answer_witnesses(failed(), &mut cluster);
     assert!(replica.after(1, &mut cluster) == ENGAGE && !calls_guard(&cluster));
     replica.after(1, &mut cluster);
-    replica.hear(Outcome::Routed, &mut cluster);
+    replica.answer_witnesses(WitnessOutcome::Routed, &mut cluster);
     replica.after(0, &mut cluster);
     replica.fail_probe(true);
     assert_eq!(replica.after(120, &mut cluster), STEP_BACK);
 
-    replica.sight = reaches(None);
+    replica.reachability = reaches(None);
     assert_eq!(replica.after(1, &mut cluster), [SHARE]);
     assert_eq!(replica.after(5, &mut cluster), [&[SHARE][..], &ENGAGE].concat());
 }
 
 #[test]
 fn a_replica_that_can_call_never_splits_over_one_that_cannot() {
-    let (mut blind, mut cluster) = running("split");
-    let mut sighted = blind.peer();
-    blind.lose_path(&mut cluster);
+    let (mut cut_off, mut cluster) = running("split");
+    let mut reaching = cut_off.peer();
+    cut_off.lose_path(&mut cluster);
     let mut made = Vec::new();
     for _ in 0..600 {
-        made.extend([sighted.after(1, &mut cluster), blind.after(1, &mut cluster)].concat())
+        made.extend([reaching.after(1, &mut cluster), cut_off.after(1, &mut cluster)].concat())
     }
     assert!(made.iter().all(|it| it == SHARE) && made.len() <= 22, "{made:?}");
 }
 
 #[test]
-fn a_guard_that_is_turned_away_falls_back_only_if_the_apiserver_is_not() {
+fn a_guard_that_is_unauthorized_falls_back_only_if_the_apiserver_is_not() {
     for (status, is_real, outcome, falls_back) in [
-        (403, false, Outcome::Routed, true),
-        (403, false, Outcome::Answered, false),
-        (403, true, Outcome::Answered, true),
-        (401, false, Outcome::Answered, true),
-        (401, true, Outcome::Unauthorized, false),
+        (403, false, WitnessOutcome::Routed, true),
+        (403, false, WitnessOutcome::Answered, false),
+        (403, true, WitnessOutcome::Answered, true),
+        (401, false, WitnessOutcome::Answered, true),
+        (401, true, WitnessOutcome::Unauthorized, false),
     ] {
         let (mut replica, mut cluster) = running("split");
-        replica.sight = Sight::TurnedAway(crate::backend::TurnedAway { status, is_real });
-        replica.hear(outcome, &mut cluster);
+        replica.reachability =
+            Reachability::Rejected(crate::backend::AuthRejection { status, is_real });
+        replica.answer_witnesses(outcome, &mut cluster);
         replica.settle(&mut cluster);
         assert_eq!(cluster.contains_key(&key("hook--guard")), !falls_back);
 
@@ -244,13 +250,13 @@ fn a_guard_that_is_turned_away_falls_back_only_if_the_apiserver_is_not() {
 #[test]
 fn a_hang_up_at_the_unused_path_engages_nothing_and_behind_an_unreached_guard_the_twin_is_direct() {
     let (mut replica, mut cluster) = running("standby");
-    replica.hear(Outcome::Failed("EOF".into()), &mut cluster);
+    replica.answer_witnesses(WitnessOutcome::Failed("EOF".into()), &mut cluster);
     assert_eq!(replica.after(0, &mut cluster), NOTHING);
 
-    replica.hear(Outcome::Routed, &mut cluster);
+    replica.answer_witnesses(WitnessOutcome::Routed, &mut cluster);
     replica.published.reach.by_apiserver =
         [1, 2].map(|port| (([127, 0, 0, 1], port).into(), port == 1)).into();
-    replica.sight = reaches(Some("one pod hangs"));
+    replica.reachability = reaches(Some("one pod hangs"));
     assert!(replica.after(0, &mut cluster) == ENGAGE && !calls_guard(&cluster));
 }
 
@@ -280,7 +286,7 @@ fn the_fifth_revert_falls_back_until_the_config_or_the_uid_changes() {
     assert!([recreated, reconfigured].iter().all(|it| it.contains_key(&key("hook--guard"))));
 
     // Against an owner that is still alive, it keeps trying.
-    restarted.sight = reaches(Some("it hangs"));
+    restarted.reachability = reaches(Some("it hangs"));
     assert_eq!(restarted.after(0, &mut cluster), ENGAGE);
     revert(&mut cluster);
     assert_eq!(restarted.after(1, &mut cluster), NOTHING);
@@ -306,11 +312,11 @@ fn a_copy_of_the_condition_falls_back_and_holds_once_the_copy_is_gone() {
 fn a_rescue_is_kept_for_the_calm_and_a_released_route_outlasts_its_twin() {
     let (mut replica, mut cluster) = running("split");
     edit(&mut cluster, &key("hook--guard"), |twin| {
-        let (record, position) = (Record::read(twin).unwrap(), Stage::Rescued.into());
+        let (twin_state, position) = (TwinState::read(twin).unwrap(), Stage::Rescued.into());
         annotations::write(
             twin,
-            annotations::RECORD,
-            &Record { made_by: Maker::Rescue, guard: None, position, ..record },
+            annotations::TWIN_STATE,
+            &TwinState { made_by: Maker::Rescue, guard: None, position, ..twin_state },
         );
     });
     replica.config = Replica::in_mode("standby").config;
@@ -468,7 +474,7 @@ fn a_gap_opens_from_the_last_good_probe_until_the_guard_is_in_the_path_and_when_
     };
     replica.fail_probe(true);
     assert_eq!(gap(&mut replica, &cluster), None);
-    replica.hear(failed(), &mut cluster);
+    replica.answer_witnesses(failed(), &mut cluster);
     replica.after(1, &mut cluster);
     assert_eq!(gap(&mut replica, &cluster), Some(-3));
     replica.after(2, &mut cluster);

@@ -2,27 +2,29 @@
 
 use super::standby::{ENGAGE, calls_guard, running};
 use super::*;
-use crate::controller::witness::Outcome;
+use crate::controller::witness::WitnessOutcome;
 
 fn witnesses(cluster: &Configurations) -> usize {
     Witnesses::read(&cluster[&key("0--webhook-guard-witness")]).unwrap().epochs.len()
 }
 
 #[test]
-fn a_witness_stays_while_any_replica_is_in_doubt_and_no_longer() {
-    let (mut doubting, mut cluster) = running("standby");
-    let mut content = doubting.peer();
-    assert!(witnesses(&cluster) == 0 && doubting.pass(&cluster).requests.summons.is_empty());
-    doubting.fail_probe(true);
+fn a_witness_stays_while_any_replica_needs_it_and_no_longer() {
+    let (mut failing, mut cluster) = running("standby");
+    let mut healthy = failing.peer();
+    assert!(
+        witnesses(&cluster) == 0 && failing.pass(&cluster).requests.witness_requests.is_empty()
+    );
+    failing.fail_probe(true);
     for _ in 0..20 {
-        for replica in [&mut doubting, &mut content] {
+        for replica in [&mut failing, &mut healthy] {
             replica.wall_clock += Duration::from_secs(10);
             replica.after(10, &mut cluster);
             assert_eq!(witnesses(&cluster), 1);
         }
     }
-    content.wall_clock += Duration::from_secs(40);
-    content.after(40, &mut cluster);
+    healthy.wall_clock += Duration::from_secs(40);
+    healthy.after(40, &mut cluster);
     assert_eq!(witnesses(&cluster), 0);
 }
 
@@ -38,14 +40,14 @@ fn a_webhook_that_may_work_goes_through_the_guard_only_after_fresh_canaries() {
 }
 
 #[test]
-fn a_demand_for_a_client_certificate_needs_no_second_probe_to_end_the_doubt() {
+fn a_demand_for_a_client_certificate_needs_no_second_probe_to_settle_the_question() {
     let (mut replica, mut cluster) = running("standby");
     replica.fail_probe(false);
-    if let Sight::Fails { wants_certificate, .. } = &mut replica.sight {
+    if let Reachability::Fails { wants_certificate, .. } = &mut replica.reachability {
         *wants_certificate = true;
     }
     replica.after(0, &mut cluster);
-    replica.hear(Outcome::Routed, &mut cluster);
+    replica.answer_witnesses(WitnessOutcome::Routed, &mut cluster);
     replica.after(0, &mut cluster);
-    assert!(replica.pass(&cluster).requests.summons.is_empty());
+    assert!(replica.pass(&cluster).requests.witness_requests.is_empty());
 }

@@ -223,7 +223,7 @@ fn a_dead_webhook_in_front_of_a_witness_tells_nothing_and_a_webhook_that_allows_
     other.cure();
     await_bypass(&cluster);
     webhook.cure();
-    wait_until("the witness is heard", || {
+    wait_until("the witness has a result", || {
         guard.metric("apiserver_view", &[("state", "unreachable")]).is_none()
     });
     assert!(webhook.seen().iter().all(|it| it.review()["request"]["dryRun"] == true));

@@ -2,11 +2,11 @@
 
 use kube::Client;
 
-use crate::audit::store::Home;
-use crate::operations::home;
+use crate::audit::store::GuardId;
+use crate::operations::guards;
 
 #[derive(clap::Args)]
-pub struct Which {
+pub struct GuardArgs {
     /// The guard's cluster.name [default: that of the guard in the cluster, or webhook-guard]
     #[arg(long, value_name = "NAME")]
     pub guard: Option<String>,
@@ -15,8 +15,8 @@ pub struct Which {
     pub namespace: Option<String>,
 }
 
-impl Which {
-    pub async fn resolve(&self, client: &Client) -> Result<Home, String> {
-        home::resolve(client, self.guard.as_deref(), self.namespace.as_deref()).await
+impl GuardArgs {
+    pub async fn resolve(&self, client: &Client) -> Result<GuardId, String> {
+        guards::resolve(client, self.guard.as_deref(), self.namespace.as_deref()).await
     }
 }

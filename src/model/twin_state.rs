@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::annotations::{self, Address, Inlined, RECORD, Unreadable};
+use super::annotations::{self, Address, Inlined, TWIN_STATE, Unreadable};
 use super::installation::{Installation, while_installed};
 use super::stage::{Path, Position, Reason, Stage};
 use super::{ClientConfig, Configuration, Configurations, Entry, Key, ServiceRef};
@@ -17,7 +17,7 @@ pub const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Record {
+pub struct TwinState {
     pub format: u32,
     pub made_by: Maker,
     /// The `cluster.name` of the guard that holds it.
@@ -38,7 +38,7 @@ pub struct Record {
     /// Someone changed a `clientConfig` under `inline`, so `split` applies.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub inline_abandoned: bool,
-    /// The config with this record's stamp no longer lists it, so nobody may put the condition back.
+    /// The config with this state's stamp no longer lists it, so nobody may put the condition back.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub withdrawn: bool,
     #[serde(flatten)]
@@ -135,14 +135,14 @@ impl Lifeline {
     }
 }
 
-impl Record {
+impl TwinState {
     pub fn read(twin: &Configuration) -> Result<Self, Unreadable> {
-        let text = annotations::text(twin, RECORD)?;
-        let mut record: Self = annotations::parse_versioned(text, FORMAT)?;
-        if record.format == 1 {
-            record.position = stage_in_format_1(text, record.made_by).into();
+        let text = annotations::text(twin, TWIN_STATE)?;
+        let mut twin_state: Self = annotations::parse_versioned(text, FORMAT)?;
+        if twin_state.format == 1 {
+            twin_state.position = stage_in_format_1(text, twin_state.made_by).into();
         }
-        Ok(record)
+        Ok(twin_state)
     }
 
     /// That of the twin of `original`, where it has one that can be read.
@@ -269,18 +269,22 @@ impl Scope {
     }
 
     /// The namespaces of this webhook's Services, but for those that are critical already, or never can be.
-    pub fn uncovered_homes(&self, original: &Configuration) -> BTreeSet<String> {
+    pub fn uncovered_namespaces(&self, original: &Configuration) -> BTreeSet<String> {
         let services = original.entries.iter().flat_map(|entry| &entry.client_config.service);
-        let homes = services.map(|service| service.namespace.clone());
-        homes
-            .filter(|home| !self.own_namespace && home != "default" && !self.covers(home))
+        let webhook_namespaces = services.map(|service| service.namespace.clone());
+        webhook_namespaces
+            .filter(|namespace| {
+                !self.own_namespace && namespace != "default" && !self.covers(namespace)
+            })
             .collect()
     }
 
     pub fn rules_for(&self, webhook: &ClientConfig) -> Rules {
         let service = webhook.service.as_ref();
-        let home = service.filter(|_| self.own_namespace).map(|service| &service.namespace);
-        let own = home.and_then(|namespace| Rule::for_namespace("webhook-namespace", namespace));
+        let own_namespace =
+            service.filter(|_| self.own_namespace).map(|service| &service.namespace);
+        let own =
+            own_namespace.and_then(|namespace| Rule::for_namespace("webhook-namespace", namespace));
         let starting = service.and_then(|service| self.starting.get(&ServiceRef::id(service)));
         let starting = lifeline::webhook_start(starting.into_iter().flatten().map(String::as_str));
         let rescued =

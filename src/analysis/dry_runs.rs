@@ -15,7 +15,7 @@ use crate::model::selector::Labels;
 use crate::model::{Key, Snapshot};
 
 #[derive(Clone)]
-pub struct Trial {
+pub struct DryRunRequest {
     pub what: String,
     /// The workload whose pod it is; `None` for a made-up object.
     pub workload: Option<Subject>,
@@ -23,7 +23,7 @@ pub struct Trial {
     pub labels: Labels,
     /// The configurations that these pods serve.
     pub serves: BTreeSet<String>,
-    /// No tenant could have put it among the trials.
+    /// No tenant could have put it among the dry runs.
     pub is_critical: bool,
     callees: Vec<Callee>,
     /// A given configuration whose rules still cover this request.
@@ -45,11 +45,11 @@ struct Callee {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
+pub enum DryRunOutcome {
     Free,
     Blocked {
         by: String,
-        why: Why,
+        why: BlockReason,
     },
     /// This admission policy refuses it.
     Policy(String),
@@ -61,7 +61,7 @@ pub enum Outcome {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Why {
+pub enum BlockReason {
     /// It fails, and has no condition of ours.
     Fails,
     Denies,
@@ -77,21 +77,21 @@ pub enum Why {
 
 /// For the cluster's own needs, and for the pods of the `given` webhooks and of any that lack some.
 /// Unless a person has named them, their pods count only where they are missing.
-pub fn trials(
+pub fn dry_runs(
     snapshot: &Snapshot,
     criteria: &Criteria,
     given: &[Key],
     are_named: bool,
-) -> Vec<Trial> {
+) -> Vec<DryRunRequest> {
     let context = Context::new(snapshot, criteria);
     let units = units::all(&context);
-    let mut trials = Vec::new();
+    let mut dry_runs = Vec::new();
     for unit in units.iter().filter(|unit| unit.role > Role::Nodes) {
-        trials.extend(for_pods(&context, given, are_named, unit));
+        dry_runs.extend(for_pods(&context, given, are_named, unit));
     }
     if units.iter().all(|unit| unit.workload.is_none() || unit.subject.namespace != "kube-system") {
         let pod = Write::pod_creation("DaemonSet", "kube-system", &Labels::new());
-        trials.extend(Trial::new(&context, given, "a pod in kube-system", &pod, &[]));
+        dry_runs.extend(DryRunRequest::new(&context, given, "a pod in kube-system", &pod, &[]));
     }
     let joining =
         units.iter().filter(|unit| unit.role == Role::Nodes).flat_map(|unit| &unit.writes);
@@ -101,19 +101,19 @@ pub fn trials(
             "leases" => "a node's lease",
             _ => continue,
         };
-        trials.extend(Trial::new(&context, given, what, write, &[]));
+        dry_runs.extend(DryRunRequest::new(&context, given, what, write, &[]));
     }
     let mut seen = BTreeSet::new();
-    trials.retain(|trial| seen.insert(trial.what.clone()));
-    trials
+    dry_runs.retain(|dry_run| seen.insert(dry_run.what.clone()));
+    dry_runs
 }
 
-/// Those of `given` whose recovery these trials cannot show: none asks it, or none asks an entry that can block a critical request.
+/// Those of `given` whose recovery these dry runs cannot show: none asks it, or none asks an entry that can block a critical request.
 pub fn unasked(
     snapshot: &Snapshot,
     criteria: &Criteria,
     given: &[Key],
-    trials: &[Trial],
+    dry_runs: &[DryRunRequest],
 ) -> BTreeSet<Key> {
     let context = Context::new(snapshot, criteria);
     let is_missed = |hook: &&Hook| {
@@ -122,7 +122,7 @@ pub fn unasked(
         };
         hook.fails_closed()
             && context.requests.iter().any(|request| hook.meets(snapshot, &request.clone().into()))
-            && !trials.iter().flat_map(|trial| &trial.callees).any(is_it)
+            && !dry_runs.iter().flat_map(|dry_run| &dry_run.callees).any(is_it)
     };
     let missed = context
         .hooks
@@ -130,12 +130,17 @@ pub fn unasked(
         .filter(|hook| given.contains(&hook.key()))
         .filter(is_missed)
         .map(Hook::key);
-    let never_asked = given.iter().filter(|key| !trials.iter().any(|trial| trial.asks(key)));
+    let never_asked = given.iter().filter(|key| !dry_runs.iter().any(|dry_run| dry_run.asks(key)));
     missed.chain(never_asked.cloned()).collect()
 }
 
 /// With them comes what a given webhook may write as it starts.
-fn for_pods(context: &Context<'_>, given: &[Key], are_named: bool, unit: &Unit) -> Vec<Trial> {
+fn for_pods(
+    context: &Context<'_>,
+    given: &[Key],
+    are_named: bool,
+    unit: &Unit,
+) -> Vec<DryRunRequest> {
     let Unit { subject, writes, .. } = unit;
     let served = Vec::from_iter(context.hooks.iter().filter(|hook| unit.is_server_of(hook)));
     let is_given = served.iter().any(|hook| given.contains(&hook.key()));
@@ -144,7 +149,7 @@ fn for_pods(context: &Context<'_>, given: &[Key], are_named: bool, unit: &Unit) 
         .iter()
         .filter_map(|hook| hook.service())
         .any(|it| context.snapshot.has_no_endpoint(it));
-    let mut trials = Vec::new();
+    let mut dry_runs = Vec::new();
     if let Some((creation, later)) = writes.split_first()
         && (unit.role != Role::Webhook || is_given && (are_named || has_no_pod) || lacks_pods)
     {
@@ -152,21 +157,23 @@ fn for_pods(context: &Context<'_>, given: &[Key], are_named: bool, unit: &Unit) 
             Some(_) => format!("the pods of {subject}"),
             None => subject.to_string(),
         };
-        trials.extend(Trial::new(context, given, &what, creation, later).map(|trial| Trial {
-            workload: unit.workload.map(|_| subject.clone()),
-            serves: served.iter().map(|it| it.object.name.clone()).collect(),
-            ..trial
-        }));
+        dry_runs.extend(DryRunRequest::new(context, given, &what, creation, later).map(
+            |dry_run| DryRunRequest {
+                workload: unit.workload.map(|_| subject.clone()),
+                serves: served.iter().map(|it| it.object.name.clone()).collect(),
+                ..dry_run
+            },
+        ));
     }
     // Where it has no pod, and nothing gates its pods, what they write as they start is in the way.
-    if is_given && (are_named || has_no_pod && trials.is_empty()) {
+    if is_given && (are_named || has_no_pod && dry_runs.is_empty()) {
         for (resource, noun) in [("configmaps", "a ConfigMap"), ("secrets", "a Secret")] {
             let what = format!("{noun} in {}", subject.namespace);
             let write = Write::creation(resource, &subject.namespace);
-            trials.extend(Trial::new(context, given, &what, &write, &[]));
+            dry_runs.extend(DryRunRequest::new(context, given, &what, &write, &[]));
         }
     }
-    trials
+    dry_runs
 }
 
 /// The first given configuration that would refuse one of these writes.
@@ -196,7 +203,7 @@ impl Callee {
     }
 }
 
-impl Trial {
+impl DryRunRequest {
     #[cfg(test)]
     pub fn of_a_pod_in(namespace: &str) -> Self {
         let request = Write::pod_creation("DaemonSet", namespace, &Labels::new()).request.envelope;
@@ -224,7 +231,7 @@ impl Trial {
     ) -> Option<Self> {
         let hooks = context.hooks.iter().filter(|hook| hook.meets(context.snapshot, write));
         let request = &write.request.envelope;
-        let trial = Self {
+        let dry_run = Self {
             what: what.into(),
             workload: None,
             request: request.clone(),
@@ -235,18 +242,19 @@ impl Trial {
             gate_now: gate(context, given, std::slice::from_ref(write)),
             gate_later: gate(context, given, later),
         };
-        let is_judged = trial.is_critical && Policies::new(context).is_any_asked(write);
-        (!trial.callees.is_empty() || trial.gate_later.is_some() || is_judged).then_some(trial)
+        let is_judged = dry_run.is_critical && Policies::new(context).is_any_asked(write);
+        (!dry_run.callees.is_empty() || dry_run.gate_later.is_some() || is_judged)
+            .then_some(dry_run)
     }
 
     /// From the apiserver's message.
-    pub fn judge(&self, refusal: &str) -> Outcome {
+    pub fn interpret(&self, refusal: &str) -> DryRunOutcome {
         if let Some(policy) = message::denying_policy(refusal) {
             let is_real = self.workload.is_some() || refusal.contains("failed to configure");
             return if is_real {
-                Outcome::Policy(policy.into())
+                DryRunOutcome::Policy(policy.into())
             } else {
-                Outcome::SampleDenied(policy.into())
+                DryRunOutcome::SampleDenied(policy.into())
             };
         }
         let denies = |it: &Callee| message::is_denial_by(refusal, &it.entry);
@@ -256,30 +264,34 @@ impl Trial {
         let Some(callee) = self.callees.iter().filter(is_named).min_by_key(|it| it.is_excluded)
         else {
             let is_timeout = message::is_timeout(refusal) || refusal.contains("no answer within");
-            return if is_timeout { Outcome::TimedOut } else { Outcome::Untried(refusal.into()) };
+            return if is_timeout {
+                DryRunOutcome::TimedOut
+            } else {
+                DryRunOutcome::Untried(refusal.into())
+            };
         };
         let is_denial = denies(callee);
         if is_denial && self.workload.is_none() && !callee.is_excluded {
-            return Outcome::SampleDenied(callee.configuration.clone());
+            return DryRunOutcome::SampleDenied(callee.configuration.clone());
         }
         let why = match callee {
-            Callee { is_twin: true, .. } => Why::Relayed,
-            Callee { is_excluded: true, .. } => Why::Lags,
-            Callee { is_protected: true, .. } => Why::NotCritical,
-            _ if is_denial => Why::Denies,
-            _ => Why::Fails,
+            Callee { is_twin: true, .. } => BlockReason::Relayed,
+            Callee { is_excluded: true, .. } => BlockReason::Lags,
+            Callee { is_protected: true, .. } => BlockReason::NotCritical,
+            _ if is_denial => BlockReason::Denies,
+            _ => BlockReason::Fails,
         };
-        Outcome::Blocked { by: callee.configuration.clone(), why }
+        DryRunOutcome::Blocked { by: callee.configuration.clone(), why }
     }
 
     /// Adds what the rules show to what the dry run did.
-    pub fn complete(&self, outcome: Outcome) -> Outcome {
+    pub fn complete(&self, outcome: DryRunOutcome) -> DryRunOutcome {
         let by = match &outcome {
-            Outcome::Untried(_) => self.gate_now.clone().or(self.gate_later.clone()),
-            Outcome::Free => self.gate_later.clone(),
+            DryRunOutcome::Untried(_) => self.gate_now.clone().or(self.gate_later.clone()),
+            DryRunOutcome::Free => self.gate_later.clone(),
             _ => None,
         };
-        by.map_or(outcome, |by| Outcome::Blocked { by, why: Why::StillCovers })
+        by.map_or(outcome, |by| DryRunOutcome::Blocked { by, why: BlockReason::StillCovers })
     }
 
     /// Whether some entry of this configuration is sure to be asked about it.

@@ -18,8 +18,8 @@ use crate::plan::{self, Desired, Intent, TwinSpec, Write};
 
 /// What to try. Each is tried once, and again when its `version` changes.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Rehearsals {
-    pub all: BTreeMap<Key, Rehearsal>,
+pub struct Preflights {
+    pub all: BTreeMap<Key, Preflight>,
     /// Some policy judges webhook configurations. Its bindings and parameters are not watched.
     pub repeats: bool,
     pub ca_bundle: Option<String>,
@@ -27,7 +27,7 @@ pub struct Rehearsals {
 }
 
 #[derive(Clone, Debug)]
-pub struct Rehearsal {
+pub struct Preflight {
     /// Of all that bears on the result.
     pub version: String,
     /// The original, and its twin if there is one.
@@ -40,32 +40,32 @@ pub type Refusals = BTreeMap<Key, Option<String>>;
 
 const AGAIN: Duration = Duration::from_secs(30);
 
-impl PartialEq for Rehearsal {
+impl PartialEq for Preflight {
     fn eq(&self, other: &Self) -> bool {
         self.version == other.version
     }
 }
 
 impl Context {
-    pub(super) async fn rehearse_engagements(mut self) -> Infallible {
+    pub(super) async fn preflight_engagements(mut self) -> Infallible {
         // The version that was tried, when, and whether the result can change by itself.
         let mut tried = BTreeMap::<Key, (String, Instant, bool)>::new();
         loop {
-            let wanted = self.requests.borrow().rehearsals.clone();
+            let wanted = self.requests.borrow().preflights.clone();
             tried.retain(|key, _| wanted.all.contains_key(key));
-            let is_due = |(key, rehearsal): &(&Key, &Rehearsal)| {
+            let is_due = |(key, preflight): &(&Key, &Preflight)| {
                 tried.get(key).is_none_or(|(version, at, repeats)| {
-                    *version != rehearsal.version || *repeats && at.elapsed() >= AGAIN
+                    *version != preflight.version || *repeats && at.elapsed() >= AGAIN
                 })
             };
-            let Some((key, rehearsal)) = wanted.all.iter().find(is_due) else {
-                let change = self.wait_for(|it| (it.rehearsals != wanted).then_some(()));
+            let Some((key, preflight)) = wanted.all.iter().find(is_due) else {
+                let change = self.wait_for(|it| (it.preflights != wanted).then_some(()));
                 let _ = timeout(AGAIN / 6, change).await;
                 continue;
             };
-            let result = self.try_writes(&first_writes(key, rehearsal, &wanted)).await;
+            let result = self.try_writes(&first_writes(key, preflight, &wanted)).await;
             let repeats = wanted.repeats || result.is_err();
-            tried.insert(key.clone(), (rehearsal.version.clone(), Instant::now(), repeats));
+            tried.insert(key.clone(), (preflight.version.clone(), Instant::now(), repeats));
             let refusal = match result {
                 Ok(()) => None,
                 Err(
@@ -101,8 +101,8 @@ fn without_its_text(error: &ApiError) -> String {
 /// The first write to the twin and to the original, were every entry failing.
 fn first_writes(
     key: &Key,
-    Rehearsal { pair, spec, .. }: &Rehearsal,
-    all: &Rehearsals,
+    Preflight { pair, spec, .. }: &Preflight,
+    all: &Preflights,
 ) -> Vec<Write> {
     let failing = Mark {
         reason: Reason::Failing,
@@ -121,7 +121,7 @@ fn first_writes(
         seed: all.seed.clone(),
         ..Desired::default()
     };
-    plan::rehearse(pair, &desired)
+    plan::simulate(pair, &desired)
         .0
         .into_iter()
         .unique_by(|write| write.object.key.clone())

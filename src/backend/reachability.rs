@@ -8,7 +8,7 @@ use super::health::Rank;
 use crate::telemetry::Reason;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Sight {
+pub enum Reachability {
     #[default]
     Unprobed,
     /// It can shake hands with some endpoint.
@@ -21,7 +21,7 @@ pub enum Sight {
         verdict_at: Option<Instant>,
         has_failed_calls: bool,
     },
-    TurnedAway(TurnedAway),
+    Rejected(AuthRejection),
     /// No endpoint gives it a connection and a handshake.
     Fails {
         why: String,
@@ -34,9 +34,9 @@ pub enum Sight {
     },
 }
 
-/// A 401 or a 403.
+/// The webhook answers the guard with a 401 or a 403.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct TurnedAway {
+pub struct AuthRejection {
     pub status: u16,
     /// For real requests, and not merely at the unused path.
     pub is_real: bool,
@@ -44,25 +44,26 @@ pub struct TurnedAway {
 
 /// An endpoint's last probe.
 #[derive(Clone)]
-pub(super) struct Probed {
+pub(super) struct ProbeResult {
     pub failure: Option<Failure>,
     pub started: Instant,
-    pub turned_away: Option<u16>,
+    pub rejection_status: Option<u16>,
 }
 
-impl TurnedAway {
+impl AuthRejection {
     pub(super) fn status_in(status: http::StatusCode) -> Option<u16> {
         Some(status.as_u16()).filter(|it| matches!(it, 401 | 403))
     }
 }
 
-impl Sight {
+impl Reachability {
     pub(super) fn of(endpoints: &[std::sync::Arc<Endpoint>], has_ever_reached: bool) -> Self {
         let mut reached = Vec::new();
         let mut trouble = None;
         let mut failed = Vec::new();
         for endpoint in endpoints {
-            let Some(Probed { failure, started, turned_away }) = endpoint.last_probe.lock().clone()
+            let Some(ProbeResult { failure, started, rejection_status }) =
+                endpoint.last_probe.lock().clone()
             else {
                 continue;
             };
@@ -72,11 +73,13 @@ impl Sight {
             match failure {
                 None | Some(Failure::Probe { .. }) => {
                     let real = match &cause {
-                        Some(Failure::Status { status, .. }) => TurnedAway::status_in(*status),
+                        Some(Failure::Status { status, .. }) => AuthRejection::status_in(*status),
                         _ => None,
                     };
-                    let is_real = real.is_some() && turned_away.is_none();
-                    reached.push(turned_away.or(real).map(|status| TurnedAway { status, is_real }));
+                    let is_real = real.is_some() && rejection_status.is_none();
+                    reached.push(
+                        rejection_status.or(real).map(|status| AuthRejection { status, is_real }),
+                    );
                 }
                 Some(failure) => failed.push((failure, started)),
             }
@@ -94,7 +97,7 @@ impl Sight {
                         .any(|it| it.health.lock().has_failed_calls()),
                 }
             }
-            _ if let Some(Some(refusal)) = reached.first() => Self::TurnedAway(*refusal),
+            _ if let Some(Some(refusal)) = reached.first() => Self::Rejected(*refusal),
             Some((_, since)) if failed.len() == endpoints.len() => {
                 let (why, reason) = (failed[0].0.to_string(), failed[0].0.reason());
                 let wants_certificate = failed

@@ -7,10 +7,10 @@ use itertools::Itertools;
 use jiff::Timestamp;
 use kube::Client;
 
-use super::{Notice, Tell};
+use super::{Notice, Notifier};
 use crate::admin::replicas::Replica;
-use crate::audit::record::{Asked, Record};
-use crate::audit::store::{self, Home};
+use crate::audit::record::{Record, RescueInvocation};
+use crate::audit::store::{self, GuardId};
 use crate::config::Cluster;
 use crate::controller::session::Session;
 use crate::k8s::{ApiError, list_configurations};
@@ -18,8 +18,8 @@ use crate::model::annotations::Canary;
 use crate::model::installation::Installation;
 use crate::model::{Configurations, Key};
 
-pub struct Found {
-    /// With the replicas' latest heartbeats.
+pub struct StoredState {
+    /// With the replicas' latest liveness.
     pub record: Result<Option<Record>, store::Error>,
     /// By run.
     pub replicas: BTreeMap<String, Replica>,
@@ -33,14 +33,14 @@ pub async fn resolve(
     client: &Client,
     guard: Option<&str>,
     namespace: Option<&str>,
-) -> Result<Home, String> {
+) -> Result<GuardId, String> {
     let cluster = match list_configurations(client).await {
         Err(ApiError::Forbidden(_)) => Configurations::new(),
         result => result.map_err(|error| error.to_string())?,
     };
-    match &homes(&cluster, guard, namespace)[..] {
-        [home] => Ok(home.clone()),
-        all => Err(several_guards(all.iter().map(|home| &home.guard))),
+    match &guard_ids(&cluster, guard, namespace)[..] {
+        [guard_id] => Ok(guard_id.clone()),
+        all => Err(several_guards(all.iter().map(|guard_id| &guard_id.guard))),
     }
 }
 
@@ -50,28 +50,33 @@ pub fn several_guards<'a>(names: impl IntoIterator<Item = &'a String>) -> String
 }
 
 /// Those of the guards in the cluster; where there is none, the one that a guard would have by default.
-pub fn homes(cluster: &Configurations, guard: Option<&str>, namespace: Option<&str>) -> Vec<Home> {
-    let all = Canary::all(cluster).map(|(it, _)| Home { guard: it.guard, namespace: it.namespace });
+pub fn guard_ids(
+    cluster: &Configurations,
+    guard: Option<&str>,
+    namespace: Option<&str>,
+) -> Vec<GuardId> {
+    let all =
+        Canary::all(cluster).map(|(it, _)| GuardId { guard: it.guard, namespace: it.namespace });
     // Where the canary was deleted, a condition may still name the guard.
     let asked = cluster.values().flat_map(|live| &live.entries).flat_map(Installation::all_in);
-    let all = all.chain(asked.map(|it| Home { guard: it.guard, namespace: it.namespace }));
-    let mut homes = Vec::from_iter(all.unique_by(|it| it.guard.clone()).filter(|it| {
+    let all = all.chain(asked.map(|it| GuardId { guard: it.guard, namespace: it.namespace }));
+    let mut guard_ids = Vec::from_iter(all.unique_by(|it| it.guard.clone()).filter(|it| {
         guard.is_none_or(|guard| guard == it.guard)
             && namespace.is_none_or(|namespace| namespace == it.namespace)
     }));
-    if homes.is_empty() {
+    if guard_ids.is_empty() {
         let default = Cluster::default();
-        homes.push(Home {
+        guard_ids.push(GuardId {
             guard: guard.map_or(default.name, Into::into),
             namespace: namespace.map_or(default.namespace, Into::into),
         });
     }
-    homes
+    guard_ids
 }
 
-pub async fn read(client: &Client, home: &Home) -> Result<Found, ApiError> {
+pub async fn read(client: &Client, guard_id: &GuardId) -> Result<StoredState, ApiError> {
     let (mut record, status) =
-        tokio::join!(home.read_record(client), home.read(client, home.status_name()));
+        tokio::join!(guard_id.read_record(client), guard_id.read(client, guard_id.status_name()));
     let stored = Replica::all(&status?.data).into_iter();
     let replicas = BTreeMap::from_iter(stored.map(|(id, replica)| (id, replica.unpacked())));
     if let Ok(Some(record)) = &mut record {
@@ -79,28 +84,28 @@ pub async fn read(client: &Client, home: &Home) -> Result<Found, ApiError> {
             &replicas.iter().map(|(id, it)| (id.clone(), it.heartbeat.clone())).collect(),
         );
     }
-    Ok(Found { record, replicas })
+    Ok(StoredState { record, replicas })
 }
 
 /// Notes in the record which rescues are in force, so that `report` can name their spans.
 pub async fn note_rescues(
     session: &Session,
     from: Timestamp,
-    request: Option<(&Asked, &[Key])>,
-    tell: Tell<'_>,
+    request: Option<(&RescueInvocation, &[Key])>,
+    notify: Notifier<'_>,
 ) {
-    for home in homes(&session.cluster, None, None).iter().filter(|_| !session.is_dry_run) {
+    for guard_id in guard_ids(&session.cluster, None, None).iter().filter(|_| !session.is_dry_run) {
         let noting = tokio::time::timeout(
             NOTE_LIMIT,
-            home.note_rescues(&session.client, &session.cluster, from, request),
+            guard_id.note_rescues(&session.client, &session.cluster, from, request),
         );
         let why = match noting.await {
             Ok(Ok(())) => continue,
             Ok(Err(error)) => error.to_string(),
             Err(_) => format!("no answer within {NOTE_LIMIT:?}"),
         };
-        let shown = home.shown(&home.record_name());
-        tell(Notice::Note(&format!(
+        let shown = guard_id.shown(&guard_id.record_name());
+        notify(Notice::Note(&format!(
             "`report` will not know when a rescue began or ended, since {shown} cannot be written: {why}"
         )));
     }

@@ -1,4 +1,4 @@
-//! The units against the entries that gate them, and the play of a cold start.
+//! The graph of units and the entries that gate them, and the simulation of a cold start on it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,14 +7,14 @@ use super::units::{Role, Unit};
 use crate::analysis::Context;
 use crate::analysis::hook::{self, Hook};
 use crate::analysis::start::Write;
-use crate::model::record::Record;
 use crate::model::stage::{Path, Stage};
 use crate::model::timeouts::{self, SET_APART};
 use crate::model::twin_entry::Part;
+use crate::model::twin_state::TwinState;
 use crate::policy::Rules;
 
 /// Units and gates are known by their places in these lists.
-pub struct Board<'a> {
+pub struct DependencyGraph<'a> {
     pub units: &'a [Unit],
     pub gates: Vec<Gate<'a>>,
     /// For each unit and each of its writes, the gates that are called and may be dead.
@@ -42,7 +42,7 @@ pub struct Block<'a> {
     pub gates: Vec<usize>,
 }
 
-impl<'a> Board<'a> {
+impl<'a> DependencyGraph<'a> {
     /// `is_called` has the last word on a request that an entry's rules and selectors match.
     pub fn new(
         context: &'a Context<'_>,
@@ -70,8 +70,8 @@ impl<'a> Board<'a> {
                 servers: own.servers.iter().copied().chain(guard_unit).collect(),
                 hook,
             };
-            let record = snapshot.record(&hook.key());
-            let twins = twin_gates(context, record.as_ref(), &until_guard, (guard, guard_unit));
+            let twin_state = snapshot.twin_state(&hook.key());
+            let twins = twin_gates(context, twin_state.as_ref(), &until_guard, (guard, guard_unit));
             let (own_at, until_guard_at, twins_at) =
                 (gates.len(), gates.len() + 1, gates.len() + 2);
             gates.extend([own, until_guard].into_iter().chain(twins));
@@ -89,12 +89,12 @@ impl<'a> Board<'a> {
                             .as_ref()
                             .is_some_and(|it| it.classify(&write.request.envelope).is_some())
                     };
-                    let called = match &record {
+                    let called = match &twin_state {
                         // A twin that is only planned is not here to hang, and the plan would fit its timeouts.
                         _ if covers(&at_rest) => None,
                         // The rules in `--config` replace any condition that is there now.
-                        record if at_rest.is_none() && hook.excludes(&write.request) => {
-                            record.as_ref().and_then(|it| {
+                        twin_state if at_rest.is_none() && hook.excludes(&write.request) => {
+                            twin_state.as_ref().and_then(|it| {
                                 Some(twins_at + twin_part(&gates[twins_at..], it, write)?)
                             })
                         }
@@ -120,7 +120,7 @@ impl<'a> Board<'a> {
     }
 
     /// The pods of a webhook that stays alive need no start.
-    pub fn start(&self) -> State {
+    pub fn initial_state(&self) -> State {
         let is_dead =
             |at: usize| self.gates.iter().any(|it| it.starts_dead && it.servers.contains(&at));
         let is_alive = |at: usize| self.units[at].role == Role::Webhook && !is_dead(at);
@@ -128,7 +128,7 @@ impl<'a> Board<'a> {
     }
 
     /// Brings up all that can come up, with no gate holding back those in `freed`. Returns each round's units.
-    pub fn play(&self, state: &mut State, freed: &[usize]) -> Vec<Vec<usize>> {
+    pub fn bring_up(&self, state: &mut State, freed: &[usize]) -> Vec<Vec<usize>> {
         let mut rounds = Vec::new();
         loop {
             let dead = self.dead(state);
@@ -209,7 +209,7 @@ pub fn stuck(state: &State) -> impl Iterator<Item = usize> {
 /// The entries of its twin, each of which hangs while what it calls is down.
 fn twin_gates<'a>(
     context: &'a Context<'_>,
-    record: Option<&Record>,
+    twin_state: Option<&TwinState>,
     original: &Gate<'a>,
     (guard, guard_unit): (&Guard, Option<usize>),
 ) -> Vec<Gate<'a>> {
@@ -219,7 +219,7 @@ fn twin_gates<'a>(
             && Part::of(&hook.entry.name).is_some_and(|(_, of)| of == name)
             && hook.original() == original.hook.object
     };
-    let gate = |hook| match record?.path(name) {
+    let gate = |hook| match twin_state?.path(name) {
         Path::Direct => Some(Gate { hook, ..original.clone() }),
         Path::Guard => {
             let starts_dead = guard.is_down || guard_unit.is_some();
@@ -232,10 +232,10 @@ fn twin_gates<'a>(
 }
 
 /// Which of one entry's parts takes this write.
-fn twin_part(parts: &[Gate<'_>], record: &Record, write: &Write) -> Option<usize> {
+fn twin_part(parts: &[Gate<'_>], twin_state: &TwinState, write: &Write) -> Option<usize> {
     let (group, resource, _) = write.request.parts();
-    let is_set_apart = record.position.stage == Stage::Split
-        || record.settings.lifeline.rules.classify(&write.request.envelope).is_some();
+    let is_set_apart = twin_state.position.stage == Stage::Split
+        || twin_state.settings.lifeline.rules.classify(&write.request.envelope).is_some();
     let apart = SET_APART.iter().find(|(apart, _)| *apart == (group, resource));
     let own = is_set_apart.then(|| apart.map_or(Part::Lifeline, |(_, part)| *part));
     let find = |part| {

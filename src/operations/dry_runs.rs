@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::admission::Envelope;
 use crate::analysis::drill::Subject;
-use crate::analysis::trials::{NODE, Trial, controller_labels};
+use crate::analysis::dry_runs::{DryRunRequest, NODE, controller_labels};
 use crate::k8s::{ApiError, raw};
 
 const AT_ONCE: usize = 32;
@@ -14,20 +14,20 @@ const AT_ONCE: usize = 32;
 /// Each one's refusal, in order. `label` is added to every object.
 pub async fn refusals(
     client: &Client,
-    trials: &[&Trial],
+    dry_runs: &[&DryRunRequest],
     label: Option<(&str, &str)>,
 ) -> Vec<Option<ApiError>> {
-    let attempt = async |trial: &&Trial| {
-        let mut object = match &trial.workload {
+    let attempt = async |dry_run: &&DryRunRequest| {
+        let mut object = match &dry_run.workload {
             Some(workload) => pod_of(client, workload).await?,
-            None => sample(trial),
+            None => sample(dry_run),
         };
         if let Some((key, value)) = &label {
             object["metadata"]["labels"][key] = (*value).into();
         }
-        admit(client, &trial.request, &object).await
+        admit(client, &dry_run.request, &object).await
     };
-    stream::iter(trials).map(attempt).buffered(AT_ONCE).map(Result::err).collect().await
+    stream::iter(dry_runs).map(attempt).buffered(AT_ONCE).map(Result::err).collect().await
 }
 
 pub async fn admit(client: &Client, request: &Envelope, object: &Value) -> Result<(), ApiError> {
@@ -62,9 +62,9 @@ pub async fn pod_of(
     Ok(json!({"metadata": metadata, "spec": pod}))
 }
 
-fn sample(trial: &Trial) -> Value {
-    let mut object = json!({"metadata": {"name": NODE, "labels": trial.labels}});
-    if trial.request.resource == "pods" {
+fn sample(dry_run: &DryRunRequest) -> Value {
+    let mut object = json!({"metadata": {"name": NODE, "labels": dry_run.labels}});
+    if dry_run.request.resource == "pods" {
         // Within the `restricted` Pod Security level.
         let security = json!({
             "allowPrivilegeEscalation": false, "runAsNonRoot": true,
