@@ -15,6 +15,8 @@ mod shell;
 #[doc(hidden)]
 pub mod admission;
 
+mod route_name;
+
 #[doc(hidden)]
 pub mod trust;
 

@@ -35,7 +35,7 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
         gauge("denial_loops", "Controllers that keep getting the same denial.", &["route"])?;
     for BackendStatus { name, healthy: is_healthy, certificate, endpoints, .. } in &status.routes {
         for it in endpoints {
-            let labels = [name, &it.address, it.pod.as_deref().unwrap_or_default()];
+            let labels = [name.as_str(), &it.address, it.pod.as_deref().unwrap_or_default()];
             set(&endpoint_healthy, &labels, Some(it.healthy));
         }
         set(&healthy, &[name], Some(*is_healthy));

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use crate::audit::webhook_of;
 use crate::controller::ClusterStatus;
 use crate::model::Route;
 use crate::model::stage::Stage;
@@ -22,13 +21,13 @@ pub fn why(
     };
     for route in routes.iter().filter(|route| it.is_for_route(&route.name)) {
         // A static route sees every request.
-        let phase = route.phase.filter(|_| route.name.contains('/'));
+        let phase = route.name.phase();
         if phase.is_none() && !route.mounts.is_empty() {
             return None;
         }
         let mut all = cluster.iter().flat_map(|it| &it.protection);
         let protection =
-            all.find(|it| it.configuration == webhook_of(&route.name) && it.kind == phase);
+            all.find(|it| it.configuration == route.name.configuration() && it.kind == phase);
         let is_inline = protection
             .is_some_and(|it| it.mode == Some(Mode::Inline) && it.stage == Some(Stage::Split));
         why = match protection {

@@ -139,8 +139,9 @@ fn facts(status: &Status) -> Vec<(String, String)> {
         ("the config".into(), either(status.config_problems.is_empty(), "in force", "not usable")),
         ("the overrides".into(), either(overrides.is_empty(), "none", &overrides)),
     ];
-    facts
-        .extend(status.routes.iter().map(|it| (it.name.clone(), either(it.healthy, "up", "DOWN"))));
+    facts.extend(
+        status.routes.iter().map(|it| (it.name.to_string(), either(it.healthy, "up", "DOWN"))),
+    );
     if let Some(cluster) = &status.cluster {
         facts.extend(
             cluster.reachable.map(|it| ("the canary".into(), either(it, "comes back", "is lost"))),

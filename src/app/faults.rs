@@ -8,10 +8,10 @@ use jiff::Timestamp;
 
 use crate::audit::outages::Fault;
 use crate::audit::record::{earlier, later};
-use crate::audit::webhook_of;
 use crate::backend::Failure;
 use crate::controller::{ClusterStatus, View};
 use crate::plan::State;
+use crate::route_name::RouteName;
 use crate::telemetry::Reason;
 
 pub struct FaultWatch {
@@ -21,7 +21,7 @@ pub struct FaultWatch {
 
 /// A route that the guard itself finds down.
 pub struct Down {
-    pub route: String,
+    pub route: RouteName,
     pub failure: Failure,
     pub since: Timestamp,
 }
@@ -38,13 +38,13 @@ impl FaultWatch {
     /// tenant can raise it. `servers` has each route's host and port.
     pub fn webhooks(
         down: Vec<Down>,
-        servers: &BTreeMap<String, String>,
+        servers: &BTreeMap<RouteName, String>,
         cluster: &ClusterStatus,
         now: Timestamp,
     ) -> Vec<Fault> {
         let seen_as = |state| cluster.apiserver.iter().filter(move |view| view.state == state);
-        let fault = |route: &str, since, why, reason| {
-            let webhook = webhook_of(route).to_owned();
+        let fault = |route: &RouteName, since, why, reason| {
+            let webhook = route.configuration().to_owned();
             let is_engaged =
                 cluster.protection.iter().any(|it| it.engaged && it.configuration == webhook);
             Fault { webhook, since, why, reason, is_engaged }
@@ -55,7 +55,7 @@ impl FaultWatch {
             (route, fault(route, *since, failure.to_string(), Some(kind(failure))))
         }));
         for view in seen_as(View::Unreachable) {
-            if found.iter().all(|(_, known)| known.webhook != webhook_of(&view.route)) {
+            if found.iter().all(|(_, known)| known.webhook != view.route.configuration()) {
                 let why = view.cause.clone().unwrap_or_default();
                 found.push((&view.route, fault(&view.route, now, why, None)));
             }
@@ -68,7 +68,8 @@ impl FaultWatch {
         found.sort_by_key(|(route, fault)| (!is_protected(fault), *route));
         let (mut faults, mut named) = (Vec::new(), BTreeSet::new());
         for (route, fault) in found {
-            if named.insert(servers.get(route).unwrap_or(route)) || is_protected(&fault) {
+            let server = servers.get(route).map_or(route.as_str(), String::as_str);
+            if named.insert(server) || is_protected(&fault) {
                 faults.push(fault);
             }
         }

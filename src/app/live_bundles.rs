@@ -10,6 +10,7 @@ use crate::config::Config;
 use crate::k8s::{ConfigurationCache, Connection};
 use crate::model::{Configuration, Entry, HttpsUrl, Target};
 use crate::proxy::LiveBundles;
+use crate::route_name::RouteName;
 use crate::task::{self, Task};
 use crate::trust::Expectation;
 
@@ -67,11 +68,11 @@ fn expectations<'a>(live: &'a Configuration, config: &Config, guard: &Guard) -> 
         let (matched, _) = guard.proxy.router.find(&to.path)?;
         Some((entry, to, matched.route.name.clone()))
     };
-    let mut entries: Vec<(&Entry, HttpsUrl, String)> =
+    let mut entries: Vec<(&Entry, HttpsUrl, RouteName)> =
         live.entries.iter().filter_map(routed).collect();
 
     let identities = guard.proxy.serving.identities();
-    let is_ours = |(entry, to, _): &(&Entry, HttpsUrl, String)| {
+    let is_ours = |(entry, to, _): &(&Entry, HttpsUrl, RouteName)| {
         let has_name = config.file.tls.names.contains(&to.host)
             || identities.iter().any(|identity| identity.leaf().covers(&to.host));
         entry.client_config.service.is_none() && to.port == guard.listen.port()
@@ -80,7 +81,7 @@ fn expectations<'a>(live: &'a Configuration, config: &Config, guard: &Guard) -> 
     if entries.iter().any(is_ours) {
         entries.retain(is_ours);
     }
-    let expectation = |(entry, to, route): (&Entry, HttpsUrl, String)| Expectation {
+    let expectation = |(entry, to, route): (&Entry, HttpsUrl, RouteName)| Expectation {
         source: format!("{}, entry {}", live.key, entry.name),
         route: Some(route),
         name: Some(to.host),

@@ -13,6 +13,7 @@ use crate::backend::Reachability;
 use crate::controller::{self, Update};
 use crate::model::standby::FallbackReason;
 use crate::proxy::{LiveBundles, Origin};
+use crate::route_name::RouteName;
 
 pub struct Wiring {
     guard: Arc<Guard>,
@@ -71,7 +72,7 @@ impl controller::Host for Arc<Wiring> {
         self.may_exit.send_replace(update.may_exit);
     }
 
-    fn reachabilities(&self) -> BTreeMap<String, Reachability> {
+    fn reachabilities(&self) -> BTreeMap<RouteName, Reachability> {
         let backends = self.guard.proxy.router.backends();
         backends.iter().map(|it| (it.route().name.clone(), it.reachability())).collect()
     }

@@ -18,7 +18,7 @@ use super::ledger::{Class, Entry, Key, Ledger, Listing, Recheck};
 use super::log::BypassLog;
 use super::recheck::RecheckQueue;
 use super::store::OwnWrites;
-use super::subject::{MAX_NAME, denial_note, entry_of};
+use super::subject::{MAX_NAME, denial_note};
 use crate::admission::{Denial, Envelope, ObjectName, Verdict};
 use crate::backend::{Backend, Failure};
 use crate::clock;
@@ -135,7 +135,7 @@ impl Bypasses {
             Verdict::Allowed { mutated: true } => (RecheckResult::Mutated, None),
             Verdict::Denied(denial) => (
                 RecheckResult::Denied,
-                Some(denial_note(entry_of(&bypass_id.key.0.route), denial.code)),
+                Some(denial_note(bypass_id.key.0.route.entry(), denial.code)),
             ),
             Verdict::Unread => {
                 (RecheckResult::Unknown, Some("the guard cannot read the webhook's answer".into()))
@@ -155,7 +155,7 @@ impl Bypasses {
         let recheck = Recheck { result: Some(result), detail, live: None };
         if entry.set_recheck(recheck.clone()) && result == RecheckResult::Denied {
             let subject = &entry.subject;
-            tracing::warn!(route = subject.route, user = subject.user, object = %subject, denial = recheck.detail, "the webhook would have denied a request that bypassed it");
+            tracing::warn!(route = subject.route.as_str(), user = subject.user, object = %subject, denial = recheck.detail, "the webhook would have denied a request that bypassed it");
         }
         self.changes.fetch_add(1, Relaxed);
         Some(recheck)
@@ -185,7 +185,7 @@ impl BypassEvent<'_> {
                 (Outcome::Bypassed, rule, excerpt(&failure.to_string(), 1024))
             }
             BypassReason::Override { name, denial } => {
-                (Outcome::Overridden, name, denial_note(entry_of(self.request.route), denial.code))
+                (Outcome::Overridden, name, denial_note(self.request.route.entry(), denial.code))
             }
         };
         let subject = match envelope.name.as_str() {
@@ -226,12 +226,16 @@ impl BypassEvent<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::LazyLock;
     use std::time::Duration;
 
     use super::*;
     use crate::admission::{Envelope, Operation};
     use crate::audit::recheck;
     use crate::backend::{Call, Lane};
+    use crate::route_name::RouteName;
+
+    static ROUTE: LazyLock<RouteName> = LazyLock::new(|| "r".into());
 
     fn bypass(bypasses: &Bypasses, resource: &str, name: &str, body_bytes: usize) -> BypassId {
         let envelope = Envelope {
@@ -240,7 +244,7 @@ mod tests {
         };
         let call = Call { body: vec![b' '; body_bytes].into(), ..Call::default() };
         let review =
-            AuditedRequest { route: "r", envelope: &envelope, call: &call, lane: Lane::Core };
+            AuditedRequest { route: &ROUTE, envelope: &envelope, call: &call, lane: Lane::Core };
         let reason = BypassReason::Failure { rule: "core", failure: &Failure::TooLarge };
         bypasses.emit(&BypassEvent { request: review, reason })
     }

@@ -6,16 +6,17 @@ use kube::Client;
 use serde_json::Value;
 
 use super::flags::Flag;
-use super::subject::{MAX_TEXT, denial_note, entry_of};
+use super::subject::{MAX_TEXT, denial_note};
 use super::{Class, Entry, Recheck, Subject};
 use crate::admission::message;
 use crate::admission::reply::{BYPASSED, OVERRIDDEN};
-use crate::admission::{Envelope, Operation};
+use crate::admission::{Envelope, Operation, Phase};
 use crate::clock;
 use crate::k8s::{ApiError, raw};
 use crate::model;
 use crate::model::conditions::is_guards;
 use crate::model::twin_entry::original_name;
+use crate::route_name::RouteName;
 use crate::telemetry::{Outcome, RecheckResult};
 use crate::text::{PREFIX, excerpt};
 
@@ -50,7 +51,7 @@ pub struct RecheckQuery<'a> {
     /// When it was first and last written.
     pub written: (Timestamp, Timestamp),
     /// By route: the entry, or why an admitted dry run would not show that it was asked.
-    pub webhooks: Vec<(String, Result<&'a model::Entry, &'static str>)>,
+    pub webhooks: Vec<(RouteName, Result<&'a model::Entry, &'static str>)>,
 }
 
 pub struct Answer {
@@ -70,16 +71,16 @@ impl Answer {
 }
 
 impl RecheckQuery<'_> {
-    fn routes(&self) -> impl Iterator<Item = &str> {
-        self.webhooks.iter().map(|(route, _)| route.as_str())
+    fn routes(&self) -> impl Iterator<Item = &RouteName> {
+        self.webhooks.iter().map(|(route, _)| route)
     }
 
     fn has_entry(&self, name: &str) -> bool {
-        self.routes().any(|route| [name, original_name(name)].contains(&entry_of(route)))
+        self.routes().any(|route| [name, original_name(name)].contains(&route.entry()))
     }
 
     fn is_mutating(&self) -> bool {
-        self.routes().any(|route| route.split('/').nth(1) == Some("mutating"))
+        self.routes().any(|route| route.phase() == Some(Phase::Mutating))
     }
 }
 

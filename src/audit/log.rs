@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use lru::LruCache;
 
 use super::{Class, Entry};
+use crate::route_name::RouteName;
 
 pub(super) struct BypassLog {
     hasher: RandomState,
     /// When each routine request last came. The ledger is too small for a large cluster's leases.
     seen: LruCache<u64, Instant>,
     /// By route.
-    repeats: BTreeMap<String, Repeats>,
+    repeats: BTreeMap<RouteName, Repeats>,
 }
 
 #[derive(Default)]
@@ -36,7 +37,7 @@ impl BypassLog {
         let subject = &entry.subject;
         if entry.class != Class::Routine || !self.is_repeat(entry, now) {
             tracing::warn!(
-                route = subject.route,
+                route = subject.route.as_str(),
                 outcome = entry.outcome.as_ref(),
                 user = subject.user,
                 operation = subject.operation.as_str(),
@@ -63,7 +64,7 @@ impl BypassLog {
     pub fn summarise(&mut self) {
         for (route, Repeats { count, objects }) in std::mem::take(&mut self.repeats) {
             tracing::warn!(
-                route,
+                route = route.as_str(),
                 count,
                 objects = objects.join(", "),
                 "admitted more requests without the webhook's consent; /bypasses lists them"

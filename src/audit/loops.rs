@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::cures::{self, KnownDenial};
-use super::subject::{MAX_TEXT, denial_note, entry_of};
+use super::subject::{MAX_TEXT, denial_note};
 use super::{AuditedRequest, Subject};
 use crate::admission::{Denial, Envelope, ObjectName, Operation, Verdict};
 use crate::backend::{Lane, Lanes};
@@ -146,7 +146,7 @@ impl Loops {
         });
         streak.found.count += 1;
         streak.found.last = clock::now();
-        streak.found.note = denial_note(entry_of(request.route), denial.code);
+        streak.found.note = denial_note(request.route.entry(), denial.code);
         streak.found.denial =
             if is_sensitive { WITHHELD.into() } else { excerpt(denial.text(), MAX_TEXT) };
         if streak.times.len() == self.settings.threshold {
@@ -158,7 +158,7 @@ impl Loops {
                 && self.is_recent(streak.times.front(), now);
         if is_loop && !was_loop && table.lines.allows(now) {
             let subject = &streak.found.subject;
-            tracing::warn!(route = subject.route, user = subject.user, object = %subject, denial = streak.found.note, "the webhook keeps denying the same request");
+            tracing::warn!(route = subject.route.as_str(), user = subject.user, object = %subject, denial = streak.found.note, "the webhook keeps denying the same request");
         }
         table.insert(key, streak, is_loop);
     }
@@ -285,9 +285,14 @@ fn is_id(word: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::LazyLock;
+
     use super::*;
     use crate::backend::Call;
     use crate::policy::Override;
+    use crate::route_name::RouteName;
+
+    static ROUTE: LazyLock<RouteName> = LazyLock::new(|| "r".into());
 
     const CONTROLLER: &str = "system:serviceaccount:capi:manager";
     const MINUTE: Duration = Duration::from_secs(60);
@@ -307,7 +312,7 @@ mod tests {
 
     impl Attempt {
         fn request(&self) -> AuditedRequest<'_> {
-            AuditedRequest { route: "r", envelope: &self.0, call: &self.1, lane: self.2 }
+            AuditedRequest { route: &ROUTE, envelope: &self.0, call: &self.1, lane: self.2 }
         }
 
         fn denied(&self, loops: &Loops, message: &str, at: Instant) {
@@ -411,7 +416,7 @@ mod tests {
         let next = Denial { message: message.replace("17", "18"), ..Denial::default() };
         assert!(
             warning.starts_with("Warning")
-                && overrides[0].applies("r", &critical.0, &next, Timestamp::now())
+                && overrides[0].applies(&"r".into(), &critical.0, &next, Timestamp::now())
         );
     }
 

@@ -17,4 +17,4 @@ mod subject;
 pub use bypasses::{BypassEvent, BypassId, BypassReason, Bypasses};
 pub use ledger::{Class, Dropped, Entry, Listing, Recheck};
 pub use loops::{DenialLoop, Loops};
-pub use subject::{AuditedRequest, Subject, webhook_of};
+pub use subject::{AuditedRequest, Subject};

@@ -13,6 +13,7 @@ use crate::admission::replay::{self, Objects};
 use crate::admission::{Envelope, Operation, Verdict};
 use crate::backend::{Backend, Budget, Call, Failure, Payload, Permit};
 use crate::policy::waits::Timeout;
+use crate::route_name::RouteName;
 
 pub struct RecheckQueue {
     /// In the order of their arrival.
@@ -92,7 +93,7 @@ impl RecheckQueue {
     pub fn next(
         &self,
         now: Instant,
-        is_ready: impl Fn(&str) -> bool,
+        is_ready: impl Fn(&RouteName) -> bool,
     ) -> Option<(Key, Arc<SavedRequest>)> {
         let mut oldest_first = self.waiting.iter().rev();
         let (key, it) = oldest_first.find(|(key, it)| it.due <= now && is_ready(&key.0.route))?;
@@ -106,7 +107,7 @@ impl RecheckQueue {
     }
 
     /// Those whose route has been gone for a while.
-    pub fn orphans(&mut self, now: Instant, exists: impl Fn(&str) -> bool) -> Vec<Key> {
+    pub fn orphans(&mut self, now: Instant, exists: impl Fn(&RouteName) -> bool) -> Vec<Key> {
         let orphan = |(key, Waiting { route_missing_since: since, .. }): (&Key, &mut Waiting)| {
             *since = (!exists(&key.0.route)).then(|| since.unwrap_or(now));
             (now >= (*since)? + ROUTE_GRACE).then(|| key.clone())

@@ -16,6 +16,7 @@ use super::record::RescueInvocation;
 use super::record::{LIVENESS_INTERVAL, Record, Run, earlier, later};
 use super::{Dropped, Entry, Listing, Recheck, live_recheck};
 use crate::policy::Rule;
+use crate::route_name::RouteName;
 use crate::telemetry::{Outcome, RecheckResult};
 
 #[derive(Debug, Serialize)]
@@ -95,7 +96,7 @@ pub struct GapObject {
     pub recheck: Option<Recheck>,
     /// The entries that it may have skipped.
     #[serde(skip)]
-    pub routes: Vec<String>,
+    pub routes: Vec<RouteName>,
 }
 
 /// The longest that a bypass stays in memory alone, while the apiserver takes writes.

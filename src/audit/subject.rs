@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::admission::{Envelope, Operation};
 use crate::backend::{Call, Lane};
+use crate::route_name::RouteName;
 use crate::text::excerpt;
 
 /// A request on its way through a route.
 #[derive(Clone, Copy)]
 pub struct AuditedRequest<'a> {
-    pub route: &'a str,
+    pub route: &'a RouteName,
     pub envelope: &'a Envelope,
     pub call: &'a Call,
     pub lane: Lane,
@@ -20,7 +21,7 @@ pub struct AuditedRequest<'a> {
 /// Every field is printable and bounded.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Subject {
-    pub route: String,
+    pub route: RouteName,
     /// On the webhook. One static route may lead to a mutating and a validating path.
     pub path: String,
     pub user: String,
@@ -36,7 +37,7 @@ pub(super) const MAX_TEXT: usize = 512;
 impl AuditedRequest<'_> {
     pub(super) fn subject(&self, name: &str) -> Subject {
         Subject {
-            route: self.route.to_owned(),
+            route: self.route.clone(),
             path: excerpt(self.path(), MAX_NAME),
             user: excerpt(&self.envelope.user, MAX_NAME),
             operation: self.envelope.operation,
@@ -59,18 +60,8 @@ pub(super) fn denial_note(entry: &str, code: i32) -> String {
 
 impl Subject {
     pub fn webhook(&self) -> &str {
-        webhook_of(&self.route)
+        self.route.configuration()
     }
-}
-
-/// A cluster's route starts with its configuration's name, and a static one is its own webhook.
-pub fn webhook_of(route: &str) -> &str {
-    route.split('/').next().unwrap_or_default()
-}
-
-/// A cluster's route ends with its entry's name.
-pub(super) fn entry_of(route: &str) -> &str {
-    route.rsplit('/').next().unwrap_or_default()
 }
 
 impl fmt::Display for Subject {

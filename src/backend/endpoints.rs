@@ -19,11 +19,12 @@ use super::status::EndpointStatus;
 use super::{Failure, Lane};
 use crate::clock;
 use crate::model::{Probe, Route};
+use crate::route_name::RouteName;
 use crate::telemetry::{Reason, RouteMetrics, Throttle};
 use crate::trust::TrustStatus;
 
 pub(super) struct Endpoints {
-    name: String,
+    name: RouteName,
     pub metrics: RouteMetrics,
     pub replay_due: Notify,
     all: ArcSwap<Vec<Arc<Endpoint>>>,
@@ -43,11 +44,11 @@ struct Reported {
 const SPARE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Endpoints {
-    pub fn new(name: &str, metrics: RouteMetrics, changed: Arc<Notify>) -> Arc<Self> {
+    pub fn new(name: &RouteName, metrics: RouteMetrics, changed: Arc<Notify>) -> Arc<Self> {
         let since = (Instant::now(), clock::now());
         let failure_lines = Throttle::new(1, Duration::from_secs(30));
         Arc::new(Self {
-            name: name.to_owned(),
+            name: name.clone(),
             metrics,
             replay_due: Notify::new(),
             all: ArcSwap::default(),
@@ -119,7 +120,7 @@ impl Endpoints {
         let after = summary(&health);
         drop(health);
         if before.0 != after.0 && endpoint.peer().is_pod() {
-            let route = &self.name;
+            let route = self.name.as_str();
             let EndpointStatus { address, pod, cause, .. } = endpoint.into();
             match cause {
                 Some(cause) => tracing::warn!(route, address, pod, cause, "an endpoint is down"),
@@ -149,7 +150,7 @@ impl Endpoints {
         self.observe(endpoint, event);
         let mut reported = self.reported.lock();
         if !lane.is_core() && reported.is_up && reported.failure_lines.allows(Instant::now()) {
-            tracing::info!(route = self.name, cause = %failure, "a call to the webhook failed");
+            tracing::info!(route = self.name.as_str(), cause = %failure, "a call to the webhook failed");
         }
     }
 
@@ -176,7 +177,7 @@ impl Endpoints {
 
     fn report(&self) {
         let mut reported = self.reported.lock();
-        let (route, cause) = (&self.name, self.cause());
+        let (route, cause) = (self.name.as_str(), self.cause());
         if reported.is_up == cause.is_none() {
             return;
         }

@@ -7,13 +7,14 @@ use super::Failure;
 use super::endpoint::Endpoint;
 use super::health::Rank;
 use crate::model::Place;
+use crate::route_name::RouteName;
 use crate::text::printable;
 use crate::trust::TrustStatus;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BackendStatus {
-    pub name: String,
+    pub name: RouteName,
     pub webhook: String,
     pub healthy: bool,
     pub since: Timestamp,

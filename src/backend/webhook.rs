@@ -273,10 +273,10 @@ impl Backend {
     pub fn record_shed(&self, lane: Lane) {
         let total = self.metrics().count_shed(lane as usize);
         if self.shed_lines.lock().allows(Instant::now().into_std()) {
-            let (route, lane) = (&self.route().name, lane.as_ref());
+            let route = self.route();
             tracing::warn!(
-                route,
-                lane,
+                route = route.name.as_str(),
+                lane = lane.as_ref(),
                 total,
                 "refused a request for lack of capacity; see whether the webhook is slow, or raise `limits`"
             );

@@ -21,8 +21,8 @@ pub fn recheck(Recheck { result, detail, .. }: &Recheck) -> String {
 
 /// Its configuration, and which of the two of that name.
 pub fn webhook(entry: &Entry) -> String {
-    match entry.subject.route.split('/').nth(1) {
-        Some(phase) => format!("{} ({phase})", entry.subject.webhook()),
-        None => entry.subject.route.clone(),
+    match entry.subject.route.phase() {
+        Some(phase) => format!("{} ({})", entry.subject.webhook(), phase.as_str()),
+        None => entry.subject.route.to_string(),
     }
 }

@@ -216,18 +216,18 @@ impl File {
             let under = |flaw: Flaw| flaw.under(&format!("routes[{at}]"));
             route.check().map_err(under)?;
             let why = format!("{:?} is used twice; give each route its own name", route.name);
-            require(names.insert(&route.name), "name", why).map_err(under)?;
+            require(names.insert(route.name.as_str()), "name", why).map_err(under)?;
             let why = "another route has this prefix; give each its own";
             let is_new = prefixes.insert(route.prefix.trim_end_matches('/'));
             require(is_new, "prefix", why).map_err(under)?;
         }
         for (at, Override { routes, .. }) in self.overrides.iter().enumerate() {
             for route in routes {
-                let configuration = route.split('/').next().unwrap_or_default();
+                let configuration = route.configuration();
                 let is_listed = self.cluster.iter().any(|it| it.listed(configuration).is_some());
                 let why = format!("there is no route {route:?}; `webhook-guard status` lists them");
                 let key = format!("overrides[{at}].routes");
-                require(names.contains(route) || is_listed, key, why)?;
+                require(names.contains(route.as_str()) || is_listed, key, why)?;
             }
         }
         let Self { tls, limits, denial_loops: loops, .. } = self;

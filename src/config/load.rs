@@ -199,7 +199,7 @@ impl Loader {
         let key = |key| format!("routes[{at}].backend.{key}");
         let (backend, url) = (&route.backend, &route.backend.url);
         Ok(Route {
-            name: route.name.clone(),
+            name: route.name.as_str().into(),
             mounts: vec![Mount {
                 prefix: route.prefix.trim_end_matches('/').to_owned(),
                 rules: rules.clone(),

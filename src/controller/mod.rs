@@ -40,6 +40,7 @@ use crate::backend::Reachability;
 use crate::clock;
 use crate::k8s::{Access, ConfigurationCache, Connection, ServiceCache, Watches};
 use crate::model::Route;
+use crate::route_name::RouteName;
 use crate::trust::{Expectation, Identity};
 
 /// What the rest of the guard needs to know, after each pass.
@@ -69,7 +70,7 @@ pub trait Host {
     /// by the time that it exists.
     fn publish(&self, update: Update);
     /// By route.
-    fn reachabilities(&self) -> BTreeMap<String, Reachability>;
+    fn reachabilities(&self) -> BTreeMap<RouteName, Reachability>;
     fn is_stopping(&self) -> bool;
     /// Tells of a change to either of those two.
     fn changed(&self) -> Arc<Notify>;

@@ -12,6 +12,7 @@ use crate::model::standby::FallbackReason;
 use crate::model::twin_state::Mode;
 use crate::model::{Configurations, Key};
 use crate::plan::{Planned, State, Status};
+use crate::route_name::RouteName;
 use crate::text::excerpt;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -54,7 +55,7 @@ pub struct OpenGaps {
 /// How the apiserver's own calls to one webhook fare.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ApiserverView {
-    pub route: String,
+    pub route: RouteName,
     pub state: View,
     pub cause: Option<String>,
 }

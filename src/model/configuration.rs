@@ -16,6 +16,7 @@ use serde_json::{Map, Value};
 use super::conditions::CONDITION;
 use super::{HttpsUrl, SideEffects};
 use crate::admission::Phase;
+use crate::route_name::RouteName;
 use crate::text::excerpt;
 use crate::trust::{Bundle, Problem};
 
@@ -125,8 +126,8 @@ pub fn kind(phase: Phase) -> &'static str {
 
 impl Key {
     /// What metrics, logs and the record call one of this configuration's entries.
-    pub fn route_name(&self, entry: &str) -> String {
-        format!("{}/{}/{entry}", self.name, self.phase.as_str())
+    pub fn route_name(&self, entry: &str) -> RouteName {
+        RouteName::of_entry(&self.name, self.phase, entry)
     }
 
     pub fn both(name: &str) -> [Self; 2] {

@@ -7,12 +7,13 @@ use super::Target;
 use crate::admission::Phase;
 use crate::policy::Rules;
 use crate::policy::waits::Waits;
+use crate::route_name::RouteName;
 use crate::trust::{Bundle, Identity, Problem};
 
 /// One webhook, and the paths on the guard's port that lead to it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
-    pub name: String,
+    pub name: RouteName,
     /// Empty where the webhook is only observed.
     pub mounts: Vec<Mount>,
     pub webhook: Webhook,

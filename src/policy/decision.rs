@@ -7,10 +7,11 @@ use jiff::Timestamp;
 
 use super::{Criticality, Override, Rules};
 use crate::admission::{Denial, Envelope, NotAReview, Verdict};
+use crate::route_name::RouteName;
 
 /// A request, and the policy that applies to it.
 pub struct Case<'a> {
-    pub route: &'a str,
+    pub route: &'a RouteName,
     pub rules: &'a Rules,
     pub overrides: &'a [Override],
     pub body: &'a [u8],
@@ -118,7 +119,7 @@ mod tests {
         .unwrap();
         let skimmed = Envelope::read(skimmed.as_bytes()).ok();
         let case = Case {
-            route,
+            route: &route.into(),
             rules: &rules,
             overrides: &overrides,
             body: body.as_bytes(),

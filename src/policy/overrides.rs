@@ -5,6 +5,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Pattern, Patterns, Rule, Rules};
 use crate::admission::{Denial, Envelope};
+use crate::route_name::RouteName;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
@@ -22,7 +23,8 @@ pub struct Override {
     pub expires: Timestamp,
     /// Every route, where left out.
     #[serde(default, deserialize_with = "not_empty", skip_serializing_if = "Vec::is_empty")]
-    pub routes: Vec<String>,
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
+    pub routes: Vec<RouteName>,
 }
 
 impl Override {
@@ -55,13 +57,13 @@ impl Override {
         })
     }
 
-    pub fn is_for_route(&self, route: &str) -> bool {
-        self.routes.is_empty() || self.routes.iter().any(|name| name == route)
+    pub fn is_for_route(&self, route: &RouteName) -> bool {
+        self.routes.is_empty() || self.routes.contains(route)
     }
 
     pub fn applies(
         &self,
-        route: &str,
+        route: &RouteName,
         request: &Envelope,
         denial: &Denial,
         now: Timestamp,
@@ -82,9 +84,9 @@ fn not_blank<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Er
     })
 }
 
-fn not_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+fn not_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<RouteName>, D::Error> {
     let routes =
-        Option::<Vec<String>>::deserialize(deserializer)?.filter(|routes| !routes.is_empty());
+        Option::<Vec<RouteName>>::deserialize(deserializer)?.filter(|routes| !routes.is_empty());
     routes.ok_or_else(|| {
         serde::de::Error::custom("the list is empty; name a route, or remove the key to cover all")
     })
@@ -121,11 +123,11 @@ mod tests {
         };
         let before = it.expires - jiff::SignedDuration::from_secs(1);
 
-        assert!(it.applies("r", &request("op"), &by_reason, before));
-        assert!(it.applies("r", &request("op"), &by_message, before));
-        assert!(!it.applies("other", &request("op"), &by_reason, before));
-        assert!(!it.applies("r", &request("eve"), &by_reason, before));
-        assert!(!it.applies("r", &request("op"), &Denial::default(), before));
-        assert!(!it.applies("r", &request("op"), &by_reason, it.expires));
+        assert!(it.applies(&"r".into(), &request("op"), &by_reason, before));
+        assert!(it.applies(&"r".into(), &request("op"), &by_message, before));
+        assert!(!it.applies(&"other".into(), &request("op"), &by_reason, before));
+        assert!(!it.applies(&"r".into(), &request("eve"), &by_reason, before));
+        assert!(!it.applies(&"r".into(), &request("op"), &Denial::default(), before));
+        assert!(!it.applies(&"r".into(), &request("op"), &by_reason, it.expires));
     }
 }

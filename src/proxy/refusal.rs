@@ -6,6 +6,7 @@ use http::{Method, StatusCode};
 
 use crate::admission::NotAReview;
 use crate::backend::Failure;
+use crate::route_name::RouteName;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
@@ -30,7 +31,7 @@ pub enum Refusal {
     #[error(transparent)]
     Starved(Failure),
     #[error("the webhook behind route {route} is failing, and this request is not critical, so it cannot skip it: {}", failure.for_client())]
-    Webhook { route: String, failure: Failure },
+    Webhook { route: RouteName, failure: Failure },
 }
 
 impl Refusal {

@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use crate::backend::{Backend, Capacity, Lane, Probers};
 use crate::model::{Mount, Route};
 use crate::policy::Rules;
+use crate::route_name::RouteName;
 use crate::telemetry::Metrics;
 
 pub struct Router {
@@ -37,7 +38,7 @@ pub struct RouteMatch {
 
 #[derive(Default)]
 struct Table {
-    by_name: BTreeMap<String, Arc<Backend>>,
+    by_name: BTreeMap<RouteName, Arc<Backend>>,
     by_prefix: HashMap<String, RouteMatch>,
     longest_prefix: usize,
 }
@@ -83,7 +84,7 @@ impl Router {
             .find_map(|end| Some((table.by_prefix.get(&path[..end])?.clone(), &path[end..])))
     }
 
-    pub fn backend(&self, name: &str) -> Option<Arc<Backend>> {
+    pub fn backend(&self, name: &RouteName) -> Option<Arc<Backend>> {
         self.table.load().by_name.get(name).cloned()
     }
 

@@ -10,6 +10,7 @@ use rustls::ServerConfig;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use crate::route_name::RouteName;
 use crate::trust::tls::{self, ClientAuth};
 use crate::trust::{
     Bundle, Expectation, Explanation, Identity, Purpose, Summary, TrustStatus, assess,
@@ -51,7 +52,7 @@ pub struct ServingStatus {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Check {
     pub source: String,
-    pub route: Option<String>,
+    pub route: Option<RouteName>,
     pub name: Option<String>,
     pub trusted: Option<bool>,
     pub problem: Option<Explanation>,

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 
 use super::{Assessment, Bundle, Identity, Problem, Purpose, assess};
+use crate::route_name::RouteName;
 
 /// One bundle and name that the apiserver will hold the guard's chain against.
 #[derive(Clone, Debug, PartialEq)]
@@ -10,7 +11,7 @@ pub struct Expectation {
     /// Where it comes from, for people.
     pub source: String,
     /// Every route, where `None`.
-    pub route: Option<String>,
+    pub route: Option<RouteName>,
     pub name: Option<String>,
     pub bundle: Result<Bundle, Problem>,
 }

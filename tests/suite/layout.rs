@@ -19,7 +19,7 @@ fn no_module_uses_one_below_it_and_the_controller_does_not_use_the_proxy() {
         let text = std::fs::read_to_string(entry.path()).unwrap();
         let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
         for rest in code.split("crate::").skip(1) {
-            let used = rest.split(|c: char| !c.is_alphanumeric()).next().unwrap();
+            let used = rest.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
             let is_forbidden = (modules[at], used) == ("controller", "proxy");
             assert!(modules[..=at].contains(&used) && !is_forbidden, "{path:?} uses {used:?}");
             uses += 1;

@@ -10,6 +10,7 @@ use super::{BypassId, Bypasses, Partition};
 use crate::audit::ledger::{Key, Recheck};
 use crate::audit::recheck::{self, SavedRequest};
 use crate::backend::{Backend, Failure};
+use crate::route_name::RouteName;
 use crate::telemetry::RecheckResult;
 use crate::text::excerpt;
 
@@ -17,13 +18,14 @@ impl Bypasses {
     /// Rechecks one request at a time, for ever.
     pub async fn run_rechecks(
         &self,
-        backend_of: impl Fn(&str) -> Option<Arc<Backend>>,
+        backend_of: impl Fn(&RouteName) -> Option<Arc<Backend>>,
     ) -> Infallible {
         loop {
             tokio::time::sleep(recheck::PAUSE).await;
             self.abandon_rechecks(Instant::now(), |route| backend_of(route).is_some());
-            let is_ready =
-                |route: &str| backend_of(route).is_some_and(|it| it.has_been_up_for(recheck::CALM));
+            let is_ready = |route: &RouteName| {
+                backend_of(route).is_some_and(|it| it.has_been_up_for(recheck::CALM))
+            };
             let Some((bypass_id, kept)) = self.next_recheck(Instant::now(), is_ready) else {
                 continue;
             };
@@ -53,7 +55,7 @@ impl Bypasses {
     pub(super) fn next_recheck(
         &self,
         now: Instant,
-        is_ready: impl Fn(&str) -> bool,
+        is_ready: impl Fn(&RouteName) -> bool,
     ) -> Option<(BypassId, Arc<SavedRequest>)> {
         self.partitions.lock().iter().enumerate().find_map(
             |(partition, Partition { rechecks, ledger, .. })| {
@@ -74,7 +76,7 @@ impl Bypasses {
         is_hopeless
     }
 
-    pub(super) fn abandon_rechecks(&self, now: Instant, exists: impl Fn(&str) -> bool) {
+    pub(super) fn abandon_rechecks(&self, now: Instant, exists: impl Fn(&RouteName) -> bool) {
         for partition in self.partitions.lock().iter_mut() {
             for key in partition.rechecks.orphans(now, &exists) {
                 partition.give_up(&key, "its route was removed".into(), &self.changes);

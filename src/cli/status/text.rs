@@ -13,6 +13,7 @@ use crate::cli::bypasses::{verdict, webhook};
 use crate::cli::output::{labelled, titled};
 use crate::clock;
 use crate::controller::{ApiserverView, View};
+use crate::route_name::RouteName;
 use crate::shell::program;
 use crate::trust::{Explanation, TrustStatus};
 
@@ -52,7 +53,7 @@ pub fn render(status: &Status, ledger: &Listing, problems: &[String]) -> String 
             Some(View::Unreachable) => "; the apiserver CANNOT call it",
             Some(View::Alone | View::Unknown) | None => "",
         };
-        [route.name.clone(), health, ago(route.since), trust(&route.certificate)]
+        [route.name.to_string(), health, ago(route.since), trust(&route.certificate)]
     };
     let protections = status.cluster.iter().flat_map(|cluster| &cluster.protection);
     let protection = |p: &crate::controller::Protection| {
@@ -177,7 +178,7 @@ pub fn problems(status: &Status) -> Vec<String> {
 /// A webhook's entries mostly fail together, so routes with the same problem share one text.
 fn route_problems(routes: &[BackendStatus], views: &[ApiserverView]) -> Vec<String> {
     let mut sharing = BTreeMap::<String, Vec<&str>>::new();
-    let is_down = |name: &str| routes.iter().any(|it| it.name == name && !it.healthy);
+    let is_down = |name: &RouteName| routes.iter().any(|it| it.name == *name && !it.healthy);
     for ApiserverView { route, state, cause } in views {
         let cause = cause.as_deref().unwrap_or_default();
         let problem = match state {
@@ -192,7 +193,8 @@ fn route_problems(routes: &[BackendStatus], views: &[ApiserverView]) -> Vec<Stri
         sharing.entry(problem).or_default().push(route);
     }
     // A webhook that only the apiserver can call is working.
-    let is_alone = |name: &str| views.iter().any(|it| it.route == name && it.state == View::Alone);
+    let is_alone =
+        |name: &RouteName| views.iter().any(|it| it.route == *name && it.state == View::Alone);
     for route in routes.iter().filter(|it| !is_alone(&it.name)) {
         let mut problems = Vec::from_iter(match (&route.certificate.problem, &route.cause) {
             (Some(problem), _) => Some(format!(": {}.\nCure: {}", problem.cause, problem.cure)),

@@ -51,6 +51,7 @@ use crate::model::stage::Stage;
 use crate::model::twin_state::TwinState;
 use crate::model::{Configurations, Key, Route, conditions};
 use crate::plan::{self, Action, Desired, Health, Planned, State, Write};
+use crate::route_name::RouteName;
 use crate::trust::Expectation;
 
 pub struct Inputs<'a> {
@@ -64,7 +65,7 @@ pub struct Inputs<'a> {
     pub services: Services,
     pub watched: Watched,
     /// The guard's own view of each route's webhook.
-    pub reachabilities: BTreeMap<String, Reachability>,
+    pub reachabilities: BTreeMap<RouteName, Reachability>,
     pub published: Published,
     pub writes: WriteResults,
     /// This replica is about to exit.

@@ -20,6 +20,7 @@ use crate::model::{
 use crate::plan::{State, Status, TwinSpec};
 use crate::policy::Rules;
 use crate::policy::waits::Waits;
+use crate::route_name::RouteName;
 
 /// The routes that twins lead to, and since when a twin has been gone. An apiserver that lags still calls them.
 #[derive(Default)]
@@ -118,7 +119,7 @@ impl Routing {
         let mut servers = Vec::new();
         for crd in inputs.watched.crds.iter().filter(|it| is_chosen(&it.metadata.name)) {
             servers.push((
-                format!("{}/conversion", crd.metadata.name),
+                RouteName::of_conversion(&crd.metadata.name),
                 crd.spec.conversion.webhook.client_config.clone(),
             ));
         }
@@ -128,7 +129,7 @@ impl Routing {
             .iter()
             .filter(|it| it.spec.service.is_some() && is_chosen(&it.metadata.name))
         {
-            let route = format!("{}/apiservice", api.metadata.name);
+            let route = RouteName::of_api_service(&api.metadata.name);
             let cause = api.outage().map(|it| {
                 crate::text::excerpt(
                     &format!("it is not available: {}: {}", it.reason, it.message),
@@ -194,7 +195,7 @@ fn routes(
     original.entries.iter().map(route).collect()
 }
 
-fn probed(inputs: &Inputs<'_>, name: String, config: &ClientConfig) -> Route {
+fn probed(inputs: &Inputs<'_>, name: RouteName, config: &ClientConfig) -> Route {
     let destination = config.destination();
     let target = match (&config.service, &destination) {
         (Some(service), _) if let Some(Ok(target)) = inputs.services.resolve(service) => target,

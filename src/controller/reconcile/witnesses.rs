@@ -18,12 +18,13 @@ use crate::model::twin_state::Mode;
 use crate::model::{Configuration, Entry, Key};
 use crate::plan::witness::{self, Witness};
 use crate::plan::{Access, Health, Write};
+use crate::route_name::RouteName;
 use crate::telemetry::Reason;
 
 #[derive(Default)]
 pub struct WitnessMemory {
     /// By route.
-    failing: BTreeMap<String, FailureStreak>,
+    failing: BTreeMap<RouteName, FailureStreak>,
     /// Why the last write was refused, and when to try again.
     refused: BTreeMap<Phase, (String, Instant)>,
     /// By witness: the epoch that was last found stale, and when.
@@ -169,7 +170,7 @@ impl Context<'_> {
 
     fn evidence(
         &self,
-        route: &str,
+        route: &RouteName,
         entry: &Entry,
         mode: Mode,
         witness: Option<WitnessInput<'_>>,
@@ -271,7 +272,7 @@ fn obstacle(
 }
 
 fn view(
-    route: String,
+    route: RouteName,
     evidence: &Evidence,
     witness: Option<WitnessInput<'_>>,
     (is_failing, has_answered): (bool, bool),

@@ -16,6 +16,7 @@ use crate::model::coverage::Coverage;
 use crate::model::matching::Matcher;
 use crate::model::twin_state::{Mode, TwinState};
 use crate::policy::{Installed, Patterns, Rules};
+use crate::route_name::RouteName;
 
 /// What can run code or grant rights. They are listed beside the kinds that an entry names.
 const NAMESPACED: [&str; 11] = [
@@ -99,7 +100,7 @@ type Collection = (String, String);
 #[derive(Default)]
 struct Wanted {
     /// The entries that a creation there may have skipped.
-    routes: BTreeMap<Collection, Vec<String>>,
+    routes: BTreeMap<Collection, Vec<RouteName>>,
     passed_over: BTreeSet<&'static str>,
 }
 
@@ -112,7 +113,7 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
     let coverage = Coverage::stored(cluster).map(|(coverage, _)| coverage);
     // What was installed at the time is not known, and listing too much does no harm.
     let installed = Installed::everything();
-    let mut entries = Vec::<(String, Option<Matcher>, Rules)>::new();
+    let mut entries = Vec::<(RouteName, Option<Matcher>, Rules)>::new();
     for live in annotations::originals(cluster) {
         let name = &live.key.name;
         let twin = TwinState::of(cluster, &live.key);
@@ -141,7 +142,7 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
     if entries.is_empty() {
         // The configuration is gone, so what it covered is unknown.
         let rules = Coverage::default().scope("", &installed, &gap.namespaces).rules;
-        entries.push((gap.webhook.clone().unwrap_or_default(), None, rules));
+        entries.push((gap.webhook.as_deref().unwrap_or_default().into(), None, rules));
     }
     let mut wanted = Wanted::default();
     for (route, matcher, rules) in entries {

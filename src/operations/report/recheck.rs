@@ -23,6 +23,7 @@ use crate::model::conditions::has_condition;
 use crate::model::stage::Path;
 use crate::model::standby::FallbackReason;
 use crate::model::{self, Configurations, Key};
+use crate::route_name::RouteName;
 
 pub struct Rechecker<'a> {
     client: &'a Client,
@@ -33,7 +34,7 @@ pub struct Rechecker<'a> {
     copy_caveat: Option<&'static str>,
     progress: Progress<'a>,
     /// The routes of the dry runs that a failing webhook cut short.
-    failing: BTreeSet<String>,
+    failing: BTreeSet<RouteName>,
     /// An object can be both among the bypasses and in a gap.
     flagged: BTreeSet<String>,
     unraised: Option<ApiError>,
@@ -149,9 +150,9 @@ impl<'a> Rechecker<'a> {
         &self,
         subject: Subject,
         written: (Timestamp, Timestamp),
-        routes: &[String],
+        routes: &[RouteName],
     ) -> RecheckQuery<'a> {
-        let entry = |route: &String| {
+        let entry = |route: &RouteName| {
             let entry = webhook(route, &subject, self.cluster, &self.guards);
             (route.clone(), self.copy_caveat.map_or(entry, Err))
         };
@@ -198,20 +199,19 @@ fn identity(object: &GapObject) -> Identity {
 
 /// Its entry, or why the apiserver might admit a dry run without that entry's verdict.
 fn webhook<'a>(
-    route: &str,
+    route: &RouteName,
     subject: &Subject,
     cluster: &'a Configurations,
     guards: &[Status],
 ) -> Result<&'a model::Entry, &'static str> {
-    let [name, phase, entry] = route.split('/').collect_array().unwrap_or_default();
-    let key = Key::both(name).into_iter().find(|key| key.phase.as_str() == phase);
+    let key = route.phase().map(|phase| Key { phase, name: route.configuration().into() });
     let found = key.and_then(|key| {
-        Some((cluster.get(&key)?.entries.iter().find(|it| it.name == entry)?, key))
+        Some((cluster.get(&key)?.entries.iter().find(|it| it.name == route.entry())?, key))
     });
     let Some((entry, key)) = found else {
         return Err("its webhook is not among the cluster's configurations");
     };
-    let sees_it_up = |guard: &Status| guard.routes.iter().any(|it| it.name == route && it.healthy);
+    let sees_it_up = |guard: &Status| guard.routes.iter().any(|it| it.name == *route && it.healthy);
     let is_reached = |guard: &Status| guard.cluster.iter().all(|it| it.reachable == Some(true));
     let twin = model::twin_state::TwinState::of(cluster, &key);
     // A person's dry run is never in the lifeline, so it goes to the original.

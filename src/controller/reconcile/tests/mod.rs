@@ -198,7 +198,7 @@ impl Replica {
         let witnesses = Witnesses::key("webhook-guard", Phase::Validating);
         let refusals = (!self.may_have_witnesses).then(|| (witnesses, "forbidden".into()));
         let reachability =
-            |key: &Key| (format!("{}/validating/e", key.name), self.reachability.clone());
+            |key: &Key| (format!("{}/validating/e", key.name).into(), self.reachability.clone());
         let mut watched = (self.watched)();
         watched.namespaces = self.namespaces.clone().zip(watched.namespaces.map(|it| it.1));
         work(&Inputs {

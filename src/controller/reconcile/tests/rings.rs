@@ -36,7 +36,7 @@ fn with_account(account: &str) -> Watched {
 
 /// Whether that user's pod in `mesh`, and one in `policy`, is critical at `policy`.
 fn passes(outputs: &Outputs, user: &str) -> [bool; 2] {
-    let route = outputs.routes.iter().find(|route| route.name.starts_with("policy/")).unwrap();
+    let route = outputs.routes.iter().find(|route| route.name.configuration() == "policy").unwrap();
     ["mesh", "policy"].map(|namespace| {
         let critical = route.mounts[0].rules.classify(&Envelope::sample(
             user,
