@@ -4,8 +4,9 @@
 
 use std::collections::BTreeSet;
 
+use super::gates::workload_gate;
 use super::hook::Hook;
-use super::{Code, Context, Finding, Severity, objects, scope};
+use super::{Code, Context, Finding, Severity, objects};
 use crate::admission::{Envelope, Operation};
 use crate::model::objects::Workload;
 
@@ -35,7 +36,7 @@ pub fn is_uncovered(context: &Context<'_>, workload: &Workload) -> bool {
 /// The namespaces of those that `hook` gates.
 pub fn gated(context: &Context<'_>, hook: &Hook) -> BTreeSet<String> {
     let agents = context.snapshot.workloads.iter().filter(|it| is_uncovered(context, it));
-    let gated = agents.filter(|it| scope::workload_gate(context, hook, it).is_some());
+    let gated = agents.filter(|it| workload_gate(context, hook, it).is_some());
     gated.map(|it| it.metadata.namespace.clone()).filter(|it| it != "default").collect()
 }
 
@@ -43,7 +44,7 @@ pub fn uncovered(context: &Context<'_>) -> Vec<Finding> {
     let finding = |agent: &Workload| {
         let hooks = context.hooks.iter().filter(|hook| hook.fails_closed());
         let hits = Vec::from_iter(
-            hooks.filter_map(|hook| Some((hook, scope::workload_gate(context, hook, agent)?))),
+            hooks.filter_map(|hook| Some((hook, workload_gate(context, hook, agent)?))),
         );
         let hooks = || hits.iter().map(|(hook, _)| *hook);
         let namespace = &agent.metadata.namespace;

@@ -3,16 +3,13 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::drill::deadlocks::{Deadlock, deadlocks};
-use super::drill::graph::DependencyGraph;
+use super::drill::Link;
 use super::drill::guard::Guard;
-use super::drill::units::{self, Role, Unit};
-use super::drill::{Link, cycle_links};
+use super::drill::webhook_cycles::{FoundCycle, cure, find, names, webhooks};
 use super::hook::Hook;
-use super::values::{Addition, HOW_TO_APPLY};
+use super::values::HOW_TO_APPLY;
 use super::{Code, Context, Criteria, Diagnosis, Finding, Severity, Survey, objects};
 use crate::model::Snapshot;
 use crate::model::coverage::Coverage;
@@ -47,20 +44,6 @@ pub fn cycles_left(
     found.iter().map(cycle).collect()
 }
 
-/// A cycle's entries, and its shortest way round.
-type FoundCycle<'a> = (Vec<&'a Hook>, Vec<Link>);
-
-pub(super) fn cure(found: &[FoundCycle<'_>]) -> Addition {
-    Addition {
-        names: found.iter().flat_map(|(hooks, _)| names(hooks)).collect(),
-        ..Addition::default()
-    }
-}
-
-fn names(hooks: &[&Hook]) -> BTreeSet<String> {
-    hooks.iter().map(|hook| hook.object.name.clone()).collect()
-}
-
 /// The values follow it, on a line of their own.
 fn advice(has_values: bool) -> String {
     let exempt = "Have one exempt the next one's namespace.";
@@ -70,34 +53,6 @@ fn advice(has_values: bool) -> String {
     format!(
         "{exempt} Or, if no tenant writes in their namespaces, name them to the guard. {HOW_TO_APPLY}"
     )
-}
-
-/// Other people's conditions are taken to match.
-pub(super) fn find<'a>(
-    context: &'a Context<'_>,
-    units: &'a [Unit],
-    guard: &Guard,
-) -> Vec<FoundCycle<'a>> {
-    // One that gates itself is a finding of its own, and so is a sum of timeouts.
-    let is_called =
-        |hook: &Hook, unit: &Unit, _: &_| hook.fails_closed() && !unit.is_server_of(hook);
-    let graph = DependencyGraph::new(context, units, guard, |_| true, is_called);
-    let mut state = graph.initial_state();
-    graph.bring_up(&mut state, &[]);
-    let dead = graph.dead(&state);
-    let of = |deadlock: Deadlock| {
-        let blocks = deadlock.members.iter().flat_map(|unit| graph.blocks(*unit, &dead));
-        let gates =
-            blocks.flat_map(|block| block.gates).sorted().dedup().map(|at| &graph.gates[at]);
-        let inside =
-            gates.filter(|gate| gate.servers.iter().any(|it| deadlock.members.contains(it)));
-        (inside.map(|gate| gate.hook).collect(), cycle_links(&graph, &state, &deadlock.cycle))
-    };
-    deadlocks(&graph.waits(&state)).into_iter().map(of).collect()
-}
-
-pub fn webhooks(context: &Context<'_>) -> Vec<Unit> {
-    units::all(context).into_iter().filter(|unit| unit.role == Role::Webhook).collect()
 }
 
 pub fn findings(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {

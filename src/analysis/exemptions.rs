@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::drill::guard::Guard;
+use super::drill::webhook_cycles;
 use super::hook::{self, EXEMPTION, Hook};
 use super::requests::Request;
-use super::{Context, Criteria, Survey, cycles, scope};
+use super::{Context, Criteria, Survey, scope};
 use crate::model::coverage::Coverage;
 use crate::model::selector::not_named;
 use crate::model::{Key, Snapshot, kind};
@@ -17,8 +18,8 @@ pub fn patches(snapshot: &Snapshot, criteria: &Criteria) -> Vec<Value> {
     let context = Context::new(snapshot, criteria);
     let coverage = Coverage { policy: criteria.policy.clone(), ..Coverage::default() };
     let risky = Survey::of(snapshot, &coverage).risky;
-    let webhooks = cycles::webhooks(&context);
-    let rings = cycles::find(&context, &webhooks, &Guard::new(snapshot, Some(&coverage)));
+    let webhooks = webhook_cycles::webhooks(&context);
+    let rings = webhook_cycles::find(&context, &webhooks, &Guard::new(snapshot, Some(&coverage)));
 
     let mut entries = BTreeMap::<Key, Vec<Value>>::new();
     for hook in context.hooks.iter().filter(|hook| !hook.is_twin && !hook.is_platforms_own) {

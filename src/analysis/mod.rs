@@ -7,10 +7,12 @@ mod broken;
 mod certificates;
 mod commands;
 mod conditions;
+mod context;
 mod cycles;
 pub mod drill;
 pub mod dry_runs;
 pub mod exemptions;
+mod gates;
 mod hook;
 mod maintenance;
 pub mod ordinary;
@@ -35,45 +37,20 @@ mod workloads;
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use self::apiserver::ApiserverDiagnosis;
 pub use self::commands::Commands;
+use self::context::Context;
+pub use self::context::Criteria;
 pub use self::cycles::{Cycle, cycles_left};
 use self::hook::Hook;
 use self::policies::Policies;
 use self::report::Counts;
 pub use self::report::{Code, Digest, Finding, Report, Severity};
-use self::requests::Request;
 pub use self::requests::{implied_groups, is_cluster_scoped, known_resources};
 pub use self::survey::Survey;
-use crate::model::coverage::Coverage;
 use crate::model::objects::Workload;
 use crate::model::{CallTarget, Gap, Object, Role, Snapshot, Unchecked};
-use crate::policy::{Policy, Rules};
-
-/// What the checks go by, besides the snapshot.
-#[derive(Clone, Debug, Default)]
-pub struct Criteria {
-    pub policy: Policy,
-    /// The policy is from a guard's config, and not merely the default.
-    pub has_config: bool,
-    /// What that config protects, to be taken as in force.
-    pub coverage: Option<Coverage>,
-    pub expiry_window: Duration,
-    pub commands: Commands,
-}
-
-/// What every check is given.
-struct Context<'a> {
-    snapshot: &'a Snapshot,
-    criteria: &'a Criteria,
-    rules: Rules,
-    critical_namespaces: BTreeSet<String>,
-    requests: Vec<Request>,
-    hooks: Vec<Hook>,
-    commands: &'a Commands,
-}
 
 /// A server that the apiserver calls, and what is wrong with it.
 struct Diagnosis {
@@ -216,26 +193,6 @@ fn worst_first(mut findings: Vec<Finding>) -> Vec<Finding> {
     }
     ordered.extend(rest);
     ordered
-}
-
-impl<'a> Context<'a> {
-    fn new(snapshot: &'a Snapshot, criteria: &'a Criteria) -> Self {
-        let rules = snapshot.rules(&criteria.policy);
-        let critical_namespaces = snapshot.critical_namespaces(&rules);
-        Self {
-            snapshot,
-            criteria,
-            requests: requests::critical(snapshot, &rules, &critical_namespaces),
-            hooks: Hook::all(snapshot, &criteria.policy),
-            commands: &criteria.commands,
-            critical_namespaces,
-            rules,
-        }
-    }
-
-    fn hook(&self, target: &CallTarget) -> Option<&Hook> {
-        self.hooks.iter().find(|hook| hook.is(target))
-    }
 }
 
 /// Keeps the order of first appearance.

@@ -2,9 +2,10 @@
 
 use itertools::Itertools;
 
+use super::gates::{first_gate, workload_gate};
 use super::hook::Hook;
 use super::requests::Request;
-use super::start::{self, Write};
+use super::start;
 use super::{Code, Context, Finding, Severity, agents, grouped, objects};
 use crate::model::ServiceRef;
 use crate::model::annotations::Canary;
@@ -178,22 +179,6 @@ pub fn own_needs(context: &Context<'_>, hook: &Hook) -> Vec<String> {
         }
     }
     lines
-}
-
-/// The first step in starting a system workload's pod that `hook` is called for.
-pub fn workload_gate(context: &Context<'_>, hook: &Hook, workload: &Workload) -> Option<String> {
-    // A chart's output may leave the namespace to the installer.
-    let namespace = Some(&*workload.metadata.namespace).filter(|it| !it.is_empty());
-    first_gate(
-        context,
-        hook,
-        &start::pod(&workload.kind, namespace.unwrap_or("kube-system"), &workload.spec.template),
-    )
-}
-
-pub fn first_gate(context: &Context<'_>, hook: &Hook, writes: &[Write]) -> Option<String> {
-    let gated = writes.iter().find(|it| hook.gates(context.snapshot, &it.request, &it.labels));
-    gated.map(|it| format!("{} {}", it.request.envelope.operation, it.request.envelope.resource))
 }
 
 /// The fail-closed entries with any lines. Both kinds of one name are one webhook.

@@ -13,8 +13,7 @@ use super::connection::{Broken, Connection};
 use super::connector::Peer;
 use super::health::{HANDSHAKE_LIMIT, Health, Rank};
 use super::pool::Pool;
-use super::probe::Prober;
-use super::reachability::ProbeResult;
+use super::probe::{ProbeResult, Prober};
 use super::{Answer, Call, Capacity, Failure, Lane, Lanes};
 use crate::text::excerpt;
 

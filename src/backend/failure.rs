@@ -5,7 +5,6 @@ use std::time::Duration;
 use http::StatusCode;
 
 use super::body::Excess;
-use super::http1::Malformed;
 use crate::admission::CallError;
 use crate::telemetry::Reason;
 use crate::trust::Problem;
@@ -92,12 +91,6 @@ impl Failure {
             return Self::Reset(format!("{text}; {cure}"));
         }
         Self::Reset(text)
-    }
-}
-
-impl From<Malformed> for Failure {
-    fn from(_: Malformed) -> Self {
-        Self::Answer(CallError::Undecodable)
     }
 }
 

@@ -11,9 +11,9 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
+use super::Failure;
 use super::connector::{Connector, Peer};
 use super::health::HANDSHAKE_LIMIT;
-use super::{AuthRejection, Failure};
 use crate::model::Probe;
 use crate::task::{self, Task};
 
@@ -42,6 +42,28 @@ pub(super) struct ProbeState {
     last_auth_check: Mutex<Option<(Option<u16>, Instant)>>,
     /// Since when the webhook has wanted a credential that the guard does not have.
     lacks_credentials_since: Mutex<Option<Instant>>,
+}
+
+/// The webhook answers the guard with a 401 or a 403.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AuthRejection {
+    pub status: u16,
+    /// For real requests, and not merely at the unused path.
+    pub is_real: bool,
+}
+
+/// An endpoint's last probe.
+#[derive(Clone)]
+pub(super) struct ProbeResult {
+    pub failure: Option<Failure>,
+    pub started: std::time::Instant,
+    pub rejection_status: Option<u16>,
+}
+
+impl AuthRejection {
+    pub(super) fn status_in(status: http::StatusCode) -> Option<u16> {
+        Some(status.as_u16()).filter(|it| matches!(it, 401 | 403))
+    }
 }
 
 pub(super) trait Subscriber: Send + Sync {

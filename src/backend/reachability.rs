@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::Failure;
 use super::endpoint::Endpoint;
 use super::health::Rank;
+use super::probe::{AuthRejection, ProbeResult};
 use crate::telemetry::Reason;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,28 +33,6 @@ pub enum Reachability {
         /// The webhook is alive, and demands a client certificate.
         wants_certificate: bool,
     },
-}
-
-/// The webhook answers the guard with a 401 or a 403.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct AuthRejection {
-    pub status: u16,
-    /// For real requests, and not merely at the unused path.
-    pub is_real: bool,
-}
-
-/// An endpoint's last probe.
-#[derive(Clone)]
-pub(super) struct ProbeResult {
-    pub failure: Option<Failure>,
-    pub started: Instant,
-    pub rejection_status: Option<u16>,
-}
-
-impl AuthRejection {
-    pub(super) fn status_in(status: http::StatusCode) -> Option<u16> {
-        Some(status.as_u16()).filter(|it| matches!(it, 401 | 403))
-    }
 }
 
 impl Reachability {

@@ -2,6 +2,7 @@
 
 mod bypasses;
 mod check;
+mod command_result;
 mod demo;
 mod doctor;
 mod drill;
@@ -24,6 +25,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use self::command_result::CommandResult;
 use crate::shell;
 
 /// Keeps a broken Kubernetes admission webhook from deadlocking the cluster.
@@ -77,9 +79,6 @@ Examples:
   webhook-guard explain review.json         is this request critical?
 
 Exit codes: 0 yes or done, 1 no, 2 the command could not do its job.";
-
-/// Whether the answer is yes, or why there is none.
-type CommandResult = Result<bool, Box<dyn std::error::Error>>;
 
 pub fn main() -> ExitCode {
     // Windows gives the main thread a stack of only 1 MiB.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::file::{ProbeSection, check_timing};
+use super::probe::{ProbeSection, check_timing};
 use super::{Flaw, Span, require};
 use crate::model::HttpsUrl;
 use crate::model::annotations::Address;

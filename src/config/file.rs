@@ -8,11 +8,12 @@ use rustls::pki_types::ServerName;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::units::{Address, Size, Span};
+use super::probe::{ProbeSection, check_timing, is_path};
+use super::units::{Address, DAY, SECOND, Size, Span};
 use super::{Cluster, Flaw, Kind, require};
 use crate::model::annotations::Canary;
 use crate::model::coverage::Coverage;
-use crate::model::{HttpsUrl, Probe, SideEffects};
+use crate::model::{HttpsUrl, SideEffects};
 use crate::policy::presets::Critical;
 use crate::policy::{Override, Policy};
 use crate::text;
@@ -79,14 +80,6 @@ pub struct BackendSection {
     pub server_name: Option<String>,
     pub client_cert: Option<PathBuf>,
     pub client_key: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(deny_unknown_fields, default)]
-pub struct ProbeSection {
-    pub interval: Span,
-    pub path: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -266,16 +259,6 @@ impl RouteSection {
     }
 }
 
-const SECOND: Duration = Duration::from_secs(1);
-const DAY: Duration = Duration::from_hours(24);
-
-pub(super) fn check_timing(max_wait: Option<Span>, probe: &ProbeSection) -> Result<(), Flaw> {
-    max_wait.iter().try_for_each(|it| it.check("maxWait", SECOND / 100, 30 * SECOND))?;
-    probe.interval.check("probe.interval", SECOND / 100, DAY)?;
-    let path = probe.path.as_deref().unwrap_or("/");
-    require(is_path(path), "probe.path", format!("{path:?} is not a path; write it like /healthz"))
-}
-
 fn check_pair(
     section: &str,
     [cert, key]: [&str; 2],
@@ -289,16 +272,6 @@ fn check_pair(
             Err(Flaw::new(cert, "a key needs its certificate; set this too").under(section))
         }
         _ => Ok(()),
-    }
-}
-
-fn is_path(text: &str) -> bool {
-    text.starts_with('/') && !text.contains('#') && text.parse::<http::uri::PathAndQuery>().is_ok()
-}
-
-impl From<&ProbeSection> for Probe {
-    fn from(section: &ProbeSection) -> Self {
-        Self { interval: section.interval.0, path: section.path.clone(), checks_auth: false }
     }
 }
 
@@ -320,12 +293,6 @@ impl Default for File {
             doctor: None,
             from_values: None,
         }
-    }
-}
-
-impl Default for ProbeSection {
-    fn default() -> Self {
-        Self { interval: Span(Probe::default().interval), path: None }
     }
 }
 

@@ -3,6 +3,7 @@
 mod cluster;
 mod file;
 mod load;
+mod probe;
 #[cfg(test)]
 mod schema;
 mod units;

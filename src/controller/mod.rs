@@ -8,18 +8,11 @@ mod canary;
 mod config;
 mod dry_run;
 mod events;
-mod holder;
-mod preflight;
-mod reach;
 mod reconcile;
 pub mod session;
 mod status;
-mod surveyor;
-mod suspicion;
 mod tasks;
 pub mod temporary;
-mod waker;
-mod witness;
 mod writer;
 
 use std::collections::BTreeMap;

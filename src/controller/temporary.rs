@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::random_seed;
 use super::session::Error;
-use super::witness::{NOT_IN_FORCE, WitnessOutcome, ask};
+use super::tasks::witness::{NOT_IN_FORCE, WitnessOutcome, ask};
 use crate::admission::Phase;
 use crate::config::Cluster;
 use crate::k8s::write::{Effect, apply};

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Entry;
-use super::objects::Meta;
+use super::objects::{Meta, Object};
 use super::selector::Labels;
 use super::stage::Path;
 use super::twin_entry::original_name;
@@ -22,12 +22,6 @@ pub struct CallTarget {
     pub is_installed: bool,
     /// The annotation that asks for a `caBundle`.
     pub injector: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]
-pub struct Object {
-    pub kind: &'static str,
-    pub name: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

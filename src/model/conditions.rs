@@ -1,10 +1,9 @@
 //! The match condition that keeps critical requests from an original, and whose it is.
 
+pub use super::configuration::CONDITION;
 use super::{Condition, Entry};
 use crate::policy::cel;
 
-/// As a guard or `rescue` adds it, and its opposite on a twin. Release 164ce1d rendered this name too.
-pub const CONDITION: &str = "webhook-guard";
 /// As `render` prints it, for an owner to ship.
 pub const RENDERED: &str = "webhook-guard-rendered";
 

@@ -13,13 +13,15 @@ use kube::api::DynamicObject;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::conditions::CONDITION;
-use super::{HttpsUrl, SideEffects};
+use super::HttpsUrl;
 use crate::admission::Phase;
 use crate::route_name::RouteName;
 use crate::text::excerpt;
 use crate::trust::{Bundle, Problem};
 
+/// The match condition's name, as a guard or `rescue` adds it, and its opposite on a twin.
+/// Release 164ce1d rendered this name too.
+pub const CONDITION: &str = "webhook-guard";
 pub const FIELD_MANAGER: &str = "webhook-guard";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 /// Where kubectl and kapp keep the manifest that they last applied.
@@ -99,6 +101,27 @@ pub struct ServiceRef {
     pub port: u16,
     #[serde(flatten)]
     pub unknown: Unknown,
+}
+
+/// As an entry declares them. Only one from before Kubernetes 1.22 can have the last two.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub enum SideEffects {
+    #[default]
+    None,
+    NoneOnDryRun,
+    Some,
+    Unknown,
+}
+
+impl SideEffects {
+    pub fn allow_dry_runs(self) -> bool {
+        matches!(self, Self::None | Self::NoneOnDryRun)
+    }
+
+    pub fn are_absent(self, is_dry_run: bool) -> bool {
+        self == Self::None || is_dry_run && self.allow_dry_runs()
+    }
 }
 
 /// Fields of a later Kubernetes. They are written back but never compared, so a new default causes no write.

@@ -37,7 +37,7 @@ pub enum DialResult {
 impl Place {
     pub fn is_loopback(&self) -> bool {
         match self {
-            Self::Host(host, _) => super::route::is_loopback(host),
+            Self::Host(host, _) => super::is_loopback(host),
             Self::ClusterIp(address) | Self::Endpoint(Endpoint { address, .. }) => {
                 address.ip().is_loopback()
             }

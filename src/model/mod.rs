@@ -9,6 +9,7 @@ pub mod coverage;
 mod dial;
 pub mod documents;
 mod evidence;
+mod https_url;
 pub mod inline;
 pub mod installation;
 mod manifests;
@@ -26,13 +27,15 @@ pub mod timeouts;
 pub mod twin_entry;
 pub mod twin_state;
 
-pub use call_target::{CallTarget, Object, Role};
+pub use call_target::{CallTarget, Role};
 pub use configuration::{
     ClientConfig, Condition, Configuration, Configurations, Entry, FIELD_MANAGER, Key, MANAGED_BY,
-    ServiceRef, kind,
+    ServiceRef, SideEffects, kind,
 };
 pub use dial::{Dial, DialResult, Place};
 pub use evidence::{ApiserverEvidence, Calls};
-pub use route::{HttpsUrl, Mount, Probe, Route, SideEffects, Webhook, is_loopback};
+pub use https_url::{HttpsUrl, is_loopback};
+pub use objects::Object;
+pub use route::{Mount, Probe, Route, Webhook};
 pub use service::{Endpoint, Target};
 pub use snapshot::{Gap, ServiceBackend, Snapshot, Unchecked};

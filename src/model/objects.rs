@@ -13,6 +13,13 @@ use super::selector::{Labels, Selector};
 use super::{ClientConfig, ServiceRef};
 use crate::policy::installed::Evidence;
 
+/// Names an object by its kind and name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]
+pub struct Object {
+    pub kind: &'static str,
+    pub name: String,
+}
+
 /// Every field may be absent, and the apiserver writes `null` for some empty lists.
 macro_rules! views {
     ($($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(

@@ -13,6 +13,7 @@ pub mod hold;
 mod pair;
 mod precedence;
 mod shape;
+mod status;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -25,8 +26,9 @@ use std::sync::Arc;
 
 pub use self::facts::{Access, Actor, EntryFacts, Facts, Health, Reach};
 use self::pair::DesiredPair;
+pub use self::status::{State, Status};
 pub use self::step::{Current, step};
-pub use self::write::{Action, Planned, State, Status, Write};
+pub use self::write::{Action, Planned, Write};
 use crate::model::annotations;
 use crate::model::stage::Position;
 use crate::model::twin_state::{FORMAT, Maker, Settings, TwinState};

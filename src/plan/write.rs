@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::Desired;
 use super::pair::DesiredPair;
+use super::status::{State, Status};
 use crate::model::annotations;
 use crate::model::conditions;
 use crate::model::twin_state::TwinState;
@@ -19,29 +18,6 @@ pub struct Planned {
     pub write: Option<Write>,
     /// What deserves a warning though the state is as desired.
     pub warnings: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Status {
-    pub state: State,
-    pub why: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::AsRefStr)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-pub enum State {
-    Protected,
-    /// It is protected while the guard runs, and would still keep the cluster down after a cold start.
-    Partial,
-    /// Writes are under way.
-    Pending,
-    Observed,
-    NeverReached,
-    Contested,
-    Released,
-    Missing,
-    Refused,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -123,12 +99,6 @@ impl Planned {
             State::Missing.because("it does not exist")
         };
         Self { key, status, write: None, warnings: Vec::new() }
-    }
-}
-
-impl State {
-    pub fn because(self, why: impl Into<String>) -> Status {
-        Status { state: self, why: why.into() }
     }
 }
 

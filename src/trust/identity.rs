@@ -7,7 +7,8 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-use super::{Certificate, import, tls};
+use super::provider::provider;
+use super::{Certificate, import};
 use crate::text;
 
 /// Cheap to clone.
@@ -56,7 +57,7 @@ impl Identity {
             .map_err(|why| Unusable::Chain(format!("its first certificate {why}")))?;
 
         let key = PrivateKeyDer::from_pem_slice(text::decode(key).0.as_bytes()).ok();
-        let key = tls::provider()
+        let key = provider()
             .key_provider
             .load_private_key(key.ok_or(Unusable::NoKey)?)
             .map_err(|_| Unusable::KeyKind)?;

@@ -9,6 +9,7 @@ mod identity;
 pub mod import;
 pub mod mint;
 mod problem;
+mod provider;
 mod signature;
 mod status;
 pub mod tls;

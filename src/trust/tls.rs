@@ -1,14 +1,13 @@
 //! rustls configurations that judge their peers with [`assess`].
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use rustls::client::ResolvesClientCert;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -17,14 +16,9 @@ use rustls::{
     SignatureScheme,
 };
 
+pub use super::provider::provider;
 use super::signature::{Algorithm, HANDSHAKE_SCHEMES};
 use super::{Assessment, Bundle, Certificate, Identity, Purpose, assess};
-
-pub fn provider() -> Arc<CryptoProvider> {
-    static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-        LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
-    PROVIDER.clone()
-}
 
 /// Judges one handshake's server, and remembers what it saw.
 #[derive(Debug, Default)]

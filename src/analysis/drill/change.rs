@@ -8,10 +8,11 @@ use serde::Serialize;
 use super::graph::{DependencyGraph, State, stuck};
 use super::guard::Guard;
 use super::units::Role;
+use super::webhook_cycles;
+use crate::analysis::Context;
 use crate::analysis::hook::Hook;
 use crate::analysis::start::Write;
 use crate::analysis::values::Addition;
-use crate::analysis::{Context, cycles};
 use crate::model::Key;
 use crate::model::standby::is_released;
 
@@ -183,8 +184,8 @@ fn addition(
         addition.names.extend(served.map(|hook| hook.object.name.clone()));
     }
     // So that a ring gets the same cure here as from `status` and `doctor`.
-    let webhooks = cycles::webhooks(context);
-    let members = cycles::cure(&cycles::find(context, &webhooks, guard)).names;
+    let webhooks = webhook_cycles::webhooks(context);
+    let members = webhook_cycles::cure(&webhook_cycles::find(context, &webhooks, guard)).names;
     if !members.is_disjoint(&addition.names) {
         addition.names.extend(members);
     }

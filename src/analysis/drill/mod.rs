@@ -5,9 +5,11 @@
 
 mod change;
 pub(super) mod deadlocks;
-pub(super) mod graph;
+mod graph;
 pub(super) mod guard;
+mod links;
 pub(super) mod units;
+pub(super) mod webhook_cycles;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,6 +20,8 @@ pub use self::change::Change;
 use self::deadlocks::deadlocks;
 use self::graph::{DependencyGraph, State, stuck};
 use self::guard::Guard;
+pub use self::links::Link;
+use self::links::{cycle_links, links};
 pub use self::units::Subject;
 use self::units::{Role, Unit};
 use super::conditions::Conditions;
@@ -65,15 +69,6 @@ pub struct Stuck {
     /// The configurations that block it, or anything that it needs.
     pub blocked_by: BTreeSet<String>,
     pub reasons: Vec<String>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Link {
-    pub from: Subject,
-    pub to: Subject,
-    /// The configuration that blocks `from` until `to` is up; `None` where `from` needs `to` itself.
-    pub configuration: Option<String>,
-    pub request: Option<String>,
 }
 
 /// With no `names`, every webhook starts dead. So does any that has no ready endpoint now.
@@ -214,48 +209,11 @@ fn explain(graph: &DependencyGraph<'_>, state: &State, dead: &[bool], unit: usiz
     Stuck { subject: graph.units[unit].subject.clone(), blocked_by, reasons }
 }
 
-fn links(graph: &DependencyGraph<'_>, state: &State, dead: &[bool], unit: usize) -> Vec<Link> {
-    let subject = |at: usize| graph.units[at].subject.clone();
-    let need =
-        |at| Link { from: subject(unit), to: subject(at), configuration: None, request: None };
-    let mut links = Vec::from_iter(graph.missing(state, unit).map(need));
-    let blocks = graph.blocks(unit, dead);
-    let calls = blocks
-        .iter()
-        .flat_map(|block| block.gates.iter().map(|at| (&graph.gates[*at], block.write)));
-    for (gate, write) in calls.unique_by(|(gate, _)| (&gate.hook.object.name, &gate.servers)) {
-        let original = gate.hook.original();
-        let outside =
-            gate.servers.is_empty().then(|| Subject::new(original.kind, "", &original.name));
-        links.extend(gate.servers.iter().map(|at| subject(*at)).chain(outside).map(|to| Link {
-            from: subject(unit),
-            to,
-            configuration: Some(original.name.clone()),
-            request: Some(write.request.shown()),
-        }));
-    }
-    links
-}
-
 fn cycles(graph: &DependencyGraph<'_>, state: &State) -> Vec<Vec<Link>> {
     deadlocks(&graph.waits(state))
         .iter()
         .map(|deadlock| cycle_links(graph, state, &deadlock.cycle))
         .collect()
-}
-
-pub(super) fn cycle_links(
-    graph: &DependencyGraph<'_>,
-    state: &State,
-    cycle: &[usize],
-) -> Vec<Link> {
-    let dead = graph.dead(state);
-    let link = |(from, to): (&usize, &usize)| {
-        links(graph, state, &dead, *from)
-            .into_iter()
-            .find(|link| link.to == graph.units[*to].subject)
-    };
-    cycle.iter().zip(cycle.iter().cycle().skip(1)).filter_map(link).collect()
 }
 
 fn assumptions(

@@ -1,6 +1,7 @@
 //! Each check, on one sound cluster with one thing changed. A real apiserver judges them in the test suite.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::json;

@@ -23,6 +23,7 @@ use tokio_rustls::client::TlsStream;
 pub use self::body::BodyReader;
 pub use self::head::{Head, HeadReader};
 use super::{Call, Failure};
+use crate::admission::CallError;
 
 pub(super) struct Connection(TlsStream<TcpStream>);
 
@@ -45,6 +46,12 @@ enum Request {
 /// An answer that Go's client would not read either.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Malformed;
+
+impl From<Malformed> for Failure {
+    fn from(_: Malformed) -> Self {
+        Self::Answer(CallError::Undecodable)
+    }
+}
 
 impl Connection {
     pub fn new(stream: TlsStream<TcpStream>) -> Box<Self> {

@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use super::evidence::Evidence;
 use super::findings::{self, FallbackRemoval};
-use super::readiness;
 use super::reverts::Reverts;
 use super::selection::{Choice, Choices};
 use super::{Inputs, TwinStates};
 use crate::admission::Operation;
-use crate::controller::surveyor::SurveyResult;
+use crate::controller::tasks::surveyor::SurveyResult;
 use crate::k8s::installation::OwnInstallation;
 use crate::model::annotations;
 use crate::model::conditions::CONDITION;
@@ -278,7 +277,7 @@ impl Case<'_> {
         let tried = self.inputs.published.refusals.get(key);
         Some(match &self.inputs.published.reach.last {
             _ if is_resting && let Some(Some(why)) = tried => State::Refused.because(format!("in an outage the guard could not engage, as a dry run shows: {why}")),
-            _ if is_resting && tried.is_none() && readiness::is_policed(self.inputs) => State::Pending.because("the guard is trying whether admission policies let it engage"),
+            _ if is_resting && tried.is_none() && self.inputs.is_policed() => State::Pending.because("the guard is trying whether admission policies let it engage"),
             _ if facts.is_contested || is_fighting => State::Contested.because("its owner keeps removing the condition"),
             Some(Err(why)) if facts.is_permanent() && stage != Stage::Split => {
                 State::NeverReached.because(format!("it is not split, since {why}"))

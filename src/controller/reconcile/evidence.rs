@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::backend::{AuthRejection, Reachability};
-use crate::controller::witness::{WitnessOutcome, WitnessResult};
+use crate::controller::tasks::witness::{WitnessOutcome, WitnessResult};
 use crate::plan::{Access, Health};
 use crate::telemetry::Reason;
 

@@ -38,10 +38,10 @@ use self::shared::{SharedMemory, Stored};
 use self::signer::Signer;
 pub use self::signer::Signing;
 use self::witnesses::WitnessMemory;
-use super::holder::Hold;
 use super::tasks::CanaryUrgency;
+use super::tasks::holder::Hold;
+use super::tasks::waker::Wake;
 use super::tasks::{Published, Requests};
-use super::waker::Wake;
 use super::writer::WriteResults;
 use super::{ClusterStatus, ControllerConfig};
 use crate::backend::Reachability;
@@ -74,6 +74,13 @@ pub struct Inputs<'a> {
     pub seed: &'a str,
     pub now: Instant,
     pub wall_clock: Timestamp,
+}
+
+impl Inputs<'_> {
+    /// Whether some admission policy is asked about writes of webhook configurations.
+    fn is_policed(&self) -> bool {
+        self.watched.policies.iter().any(|(_, policy)| policy.judges_configurations())
+    }
 }
 
 /// What one pass leaves for the next. A restart loses it safely.

@@ -7,8 +7,8 @@ use itertools::Itertools;
 use super::Inputs;
 use super::desired::Decisions;
 use super::reverts::Reverts;
-use crate::controller::holder::Hold;
-use crate::controller::preflight::{Preflight, Preflights, Refusals};
+use crate::controller::tasks::holder::Hold;
+use crate::controller::tasks::preflight::{Preflight, Preflights, Refusals};
 use crate::model::stage::Stage;
 use crate::model::standby::{Shared, is_released};
 use crate::model::{Key, annotations};
@@ -20,11 +20,6 @@ pub struct ReadinessMemory {
     /// This replica's results that the canary has held. Replicas try at different times, so each tells a result once.
     told: Refusals,
     lapses: u64,
-}
-
-/// Whether some admission policy is asked about writes of webhook configurations.
-pub fn is_policed(inputs: &Inputs<'_>) -> bool {
-    inputs.watched.policies.iter().any(|(_, policy)| policy.judges_configurations())
 }
 
 /// For each configuration that stands by.
@@ -57,7 +52,7 @@ pub fn preflights(inputs: &Inputs<'_>, decisions: &Decisions, desired: &Desired)
     }
     Preflights {
         all: all.collect(),
-        repeats: is_policed(inputs),
+        repeats: inputs.is_policed(),
         ca_bundle: desired.ca_bundle.clone(),
         seed: desired.seed.clone(),
     }

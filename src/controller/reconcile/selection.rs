@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Inputs, TwinStates};
 use crate::config::Cluster;
-use crate::controller::surveyor::SurveyResult;
+use crate::controller::tasks::surveyor::SurveyResult;
 use crate::model::annotations;
 use crate::model::conditions::RENDERED;
 use crate::model::coverage::names;

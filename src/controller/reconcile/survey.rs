@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Inputs;
-use crate::controller::surveyor::SurveyInput;
+use crate::controller::tasks::surveyor::SurveyInput;
 use crate::k8s::{Namespaces, Wanted};
 use crate::model::coverage::Coverage;
 use crate::model::{Configuration, Configurations, ServiceRef, conditions};

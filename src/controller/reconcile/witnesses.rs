@@ -11,7 +11,7 @@ use super::selection::Choices;
 use crate::admission::{Phase, message};
 use crate::backend::Reachability;
 use crate::controller::status::{ApiserverView, View};
-use crate::controller::witness::WitnessRequest;
+use crate::controller::tasks::witness::WitnessRequest;
 use crate::model::annotations::Unreadable;
 use crate::model::standby::Witnesses;
 use crate::model::twin_state::Mode;

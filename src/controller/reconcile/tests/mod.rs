@@ -17,7 +17,7 @@ use crate::admission::Phase;
 use crate::config::Source;
 use crate::controller::Protection;
 use crate::controller::authority::Authorities;
-use crate::controller::surveyor::{SurveyInput, SurveyResult};
+use crate::controller::tasks::surveyor::{SurveyInput, SurveyResult};
 use crate::k8s::Namespaces;
 use crate::k8s::detect::Detection;
 use crate::model::annotations::{self, CANARY, Canary};

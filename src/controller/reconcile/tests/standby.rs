@@ -1,7 +1,7 @@
 //! Engaging, stepping back, the fallbacks and discovery.
 
 use super::*;
-use crate::controller::witness::{WitnessOutcome, WitnessResult};
+use crate::controller::tasks::witness::{WitnessOutcome, WitnessResult};
 use crate::model::admission_policy::AdmissionPolicy;
 use crate::model::standby::FallbackReason;
 use crate::model::twin_state::Maker;

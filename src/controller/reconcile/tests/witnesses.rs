@@ -2,7 +2,7 @@
 
 use super::standby::{ENGAGE, calls_guard, running};
 use super::*;
-use crate::controller::witness::WitnessOutcome;
+use crate::controller::tasks::witness::WitnessOutcome;
 
 fn witnesses(cluster: &Configurations) -> usize {
     Witnesses::read(&cluster[&key("0--webhook-guard-witness")]).unwrap().epochs.len()

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 use tokio::time::timeout;
 
-use super::tasks::Context;
+use super::Context;
 use crate::admission::message;
 use crate::k8s::ApiError;
 use crate::k8s::write::{Effect, apply};

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use lru::LruCache;
 use tokio::time::{sleep, timeout};
 
-use super::tasks::Context;
+use super::Context;
 use crate::admission::Phase;
 use crate::k8s::ApiError;
 use crate::k8s::Denials;

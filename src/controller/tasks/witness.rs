@@ -8,10 +8,10 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use kube::Client;
 
-use super::dry_run::DryRun;
-use super::tasks::{Context, Requests};
+use super::{Context, Requests};
 use crate::admission::message;
 use crate::config::Cluster;
+use crate::controller::dry_run::DryRun;
 use crate::k8s::ApiError;
 use crate::model::annotations::WITNESS;
 use crate::plan::witness::{SENTINEL, SENTINEL_LABEL, entry_name};

@@ -1,6 +1,14 @@
 //! Whatever may be slow or pass through admission, such as the CA, the canary and the witnesses. Each
 //! is a task beside the loop, which takes a request and publishes a value.
 
+pub(super) mod holder;
+pub(super) mod preflight;
+mod reach;
+pub(super) mod surveyor;
+mod suspicion;
+pub(super) mod waker;
+pub(super) mod witness;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -10,14 +18,14 @@ use kube::Client;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use self::holder::Hold;
+use self::preflight::{Preflights, Refusals};
+use self::surveyor::{SurveyInput, SurveyResult};
+use self::suspicion::Suspicions;
+use self::waker::Wake;
+use self::witness::{WitnessRequest, WitnessStatus};
 use super::authority::{self, Authorities};
 use super::canary::Reach;
-use super::holder::Hold;
-use super::preflight::{Preflights, Refusals};
-use super::surveyor::{SurveyInput, SurveyResult};
-use super::suspicion::Suspicions;
-use super::waker::Wake;
-use super::witness::{WitnessRequest, WitnessStatus};
 use crate::config::Cluster;
 use crate::k8s::detect::{self, Detection};
 use crate::k8s::installation::{self, OwnInstallation};
@@ -92,7 +100,7 @@ pub struct Published {
 }
 
 #[derive(Clone)]
-pub(super) struct Context {
+struct Context {
     pub client: Client,
     /// Its name and namespace change only at a restart.
     pub cluster: Cluster,
@@ -264,7 +272,7 @@ impl Context {
         }
     }
 
-    pub(super) async fn wait_for<T>(&mut self, field: impl Fn(&Requests) -> Option<T>) -> T {
+    async fn wait_for<T>(&mut self, field: impl Fn(&Requests) -> Option<T>) -> T {
         let value =
             self.requests.wait_for(|it| field(it).is_some()).await.ok().and_then(|it| field(&it));
         match value {

@@ -9,8 +9,8 @@ use futures_util::future::join_all;
 use kube::Client;
 use tokio::time::{sleep, timeout};
 
-use super::canary::{self, IN_A_ROW, Reach};
-use super::tasks::{CanaryUrgency, Context, Published, Requests};
+use super::{CanaryUrgency, Context, Published, Requests};
+use crate::controller::canary::{self, IN_A_ROW, Reach};
 use crate::k8s::{Access, apiservers};
 
 const SOON: Duration = Duration::from_millis(200);

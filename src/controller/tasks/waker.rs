@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use super::tasks::Context;
+use super::Context;
 use crate::k8s::{ApiError, workloads};
 use crate::model::{Configurations, Key, annotations};
 

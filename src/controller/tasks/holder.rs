@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::tasks::Context;
+use super::Context;
 use crate::admission::Phase;
 use crate::k8s::{ApiError, policies};
 use crate::plan::hold;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use super::tasks::Context;
+use super::Context;
 use crate::analysis::{self, Cycle, Survey};
 use crate::model::coverage::Coverage;
 use crate::model::objects::Namespace;
