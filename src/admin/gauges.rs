@@ -36,7 +36,7 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
         gauge("denial_loops", "Controllers that keep getting the same denial.", &["route"])?;
     for BackendStatus { name, healthy: is_healthy, certificate, endpoints, .. } in &status.routes {
         for it in endpoints {
-            let labels = [name, &it.address, it.pod.as_deref().unwrap_or_default()];
+            let labels = [name.as_str(), &it.address, it.pod.as_deref().unwrap_or_default()];
             set(&endpoint_healthy, &labels, Some(it.healthy));
         }
         set(&healthy, &[name], Some(*is_healthy));
@@ -57,8 +57,7 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
     let help = "1 where critical requests get past the webhook if it fails.";
     let covered = gauge("covered", help, &["route", "name"])?;
     for impact in impacts(status) {
-        let route = impact.route.name.as_str();
-        let labels = [route, route.split('/').nth(2).unwrap_or_default()];
+        let labels = [impact.route.name.as_str(), impact.route.name.entry()];
         set(&refusing, &labels, Some(impact.is_refusing));
         set(&covered, &labels, Some(impact.is_covered));
     }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::Status;
-use crate::audit::webhook_of;
 use crate::backend::BackendStatus;
 use crate::controller::{ApiserverView, Protection, View};
 use crate::model::stage::Stage;
@@ -36,12 +35,14 @@ pub fn impacts(status: &Status) -> Vec<Impact<'_>> {
     let views = status.cluster.iter().flat_map(|cluster| &cluster.apiserver);
     let views = HashMap::<_, _>::from_iter(views.map(|view| (&view.route, view)));
     let protections = status.cluster.iter().flat_map(|cluster| &cluster.protection);
-    let protections = HashMap::<_, _>::from_iter(protections.filter_map(|protection| {
-        Some(((protection.configuration.as_str(), protection.kind?.as_str()), protection))
-    }));
+    let protections = protections.filter(|protection| protection.kind.is_some());
+    let protections = HashMap::<_, _>::from_iter(
+        protections
+            .map(|protection| ((protection.configuration.as_str(), protection.kind), protection)),
+    );
     let mut impacts = Vec::from_iter(status.routes.iter().map(|route| {
-        let phase = route.name.split('/').nth(1).unwrap_or_default();
-        let protection = protections.get(&(webhook_of(&route.name), phase)).copied();
+        let protection =
+            protections.get(&(route.name.configuration(), route.name.phase())).copied();
         Impact::of(route, views.get(&route.name).copied(), protection)
     }));
 
@@ -68,7 +69,7 @@ impl<'a> Impact<'a> {
             Some(View::Unreachable) => true,
             _ => !route.healthy,
         };
-        let entry = route.name.rsplit('/').next().unwrap_or_default();
+        let entry = route.name.entry();
         let fails_open = protection.is_some_and(|it| it.fail_open.iter().any(|name| name == entry));
         let is_covered = protection.is_none_or(|protection| {
             let is_in_path = protection.engaged
@@ -90,7 +91,7 @@ impl<'a> Impact<'a> {
 
     /// Its configuration's name, or a static route's.
     pub fn name(&self) -> &'a str {
-        webhook_of(&self.route.name)
+        self.route.name.configuration()
     }
 
     /// The cluster cannot heal by itself.

@@ -13,17 +13,18 @@ use tokio::sync::Notify;
 use super::connector::Peer;
 use super::endpoint::Endpoint;
 use super::health::{Event, Fault, FaultKind, Health, Rank};
-use super::probe::{ProbeState, Probers, Subscriber};
-use super::sight::{Probed, Sight};
+use super::probe::{ProbeResult, ProbeState, Probers, Subscriber};
+use super::reachability::Reachability;
 use super::status::EndpointStatus;
 use super::{Failure, Lane};
 use crate::clock;
 use crate::model::{Probe, Route};
+use crate::route_name::RouteName;
 use crate::telemetry::{Reason, RouteMetrics, Throttle};
 use crate::trust::TrustStatus;
 
 pub(super) struct Endpoints {
-    name: String,
+    name: RouteName,
     pub metrics: RouteMetrics,
     pub replay_due: Notify,
     all: ArcSwap<Vec<Arc<Endpoint>>>,
@@ -43,11 +44,11 @@ struct Reported {
 const SPARE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Endpoints {
-    pub fn new(name: &str, metrics: RouteMetrics, changed: Arc<Notify>) -> Arc<Self> {
+    pub fn new(name: &RouteName, metrics: RouteMetrics, changed: Arc<Notify>) -> Arc<Self> {
         let since = (Instant::now(), clock::now());
         let failure_lines = Throttle::new(1, Duration::from_secs(30));
         Arc::new(Self {
-            name: name.to_owned(),
+            name: name.clone(),
             metrics,
             replay_due: Notify::new(),
             all: ArcSwap::default(),
@@ -119,7 +120,7 @@ impl Endpoints {
         let after = summary(&health);
         drop(health);
         if before.0 != after.0 && endpoint.peer().is_pod() {
-            let route = &self.name;
+            let route = self.name.as_str();
             let EndpointStatus { address, pod, cause, .. } = endpoint.into();
             match cause {
                 Some(cause) => tracing::warn!(route, address, pod, cause, "an endpoint is down"),
@@ -132,8 +133,8 @@ impl Endpoints {
         }
     }
 
-    pub fn sight(&self) -> Sight {
-        Sight::of(&self.in_use().0, self.has_ever_reached.load(Relaxed))
+    pub fn reachability(&self) -> Reachability {
+        Reachability::of(&self.in_use().0, self.has_ever_reached.load(Relaxed))
     }
 
     /// Only a core call counts toward an outage, since a tenant may have caused any other failure.
@@ -145,11 +146,11 @@ impl Endpoints {
         if endpoint.rank() != Rank::Down {
             self.all.load().iter().for_each(|it| it.prober.hasten());
         }
-        let event = if lane.is_core() { Event::CoreCallFailed(fault) } else { Event::Doubt };
+        let event = if lane.is_core() { Event::CoreCallFailed(fault) } else { Event::SuspectCall };
         self.observe(endpoint, event);
         let mut reported = self.reported.lock();
         if !lane.is_core() && reported.is_up && reported.failure_lines.allows(Instant::now()) {
-            tracing::info!(route = self.name, cause = %failure, "a call to the webhook failed");
+            tracing::info!(route = self.name.as_str(), cause = %failure, "a call to the webhook failed");
         }
     }
 
@@ -176,7 +177,7 @@ impl Endpoints {
 
     fn report(&self) {
         let mut reported = self.reported.lock();
-        let (route, cause) = (&self.name, self.cause());
+        let (route, cause) = (self.name.as_str(), self.cause());
         if reported.is_up == cause.is_none() {
             return;
         }
@@ -197,12 +198,15 @@ impl Subscriber for Endpoints {
             return;
         };
         endpoint.pools.values().for_each(|pool| pool.prune());
-        let turned_away = by.turned_away();
-        let probed =
-            Probed { failure: result.clone().err(), started: started.into_std(), turned_away };
+        let rejection_status = by.rejection_status();
+        let probed = ProbeResult {
+            failure: result.clone().err(),
+            started: started.into_std(),
+            rejection_status,
+        };
         self.has_ever_reached.fetch_or(result.is_ok(), Relaxed);
         let before = endpoint.last_probe.lock().replace(probed);
-        if before.as_ref().is_none_or(|it| it.turned_away != turned_away) {
+        if before.as_ref().is_none_or(|it| it.rejection_status != rejection_status) {
             self.changed.notify_one();
         }
         let Err(failure) = result else {

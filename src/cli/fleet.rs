@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
 
-use super::Outcome;
+use super::CommandResult;
 use super::output::{
     Format, MAX_WIDTH, UNKNOWN, complain, labelled, mark, paragraphs, say, say_json, show_progress,
     table,
@@ -61,7 +61,7 @@ impl Fleet {
         &self,
         format: Format,
         check: impl AsyncFn(&Access) -> Result<Checked, Box<dyn Error>> + Sync,
-    ) -> Outcome {
+    ) -> CommandResult {
         let results = self.check_all(check, |context, result| {
             if format == Format::Text {
                 let text =
@@ -73,7 +73,7 @@ impl Fleet {
             Format::Json => say_json(&results.json())?,
             Format::Text => say(&results.table(usize::MAX)),
         }
-        results.outcome()
+        results.command_result()
     }
 
     /// Each cluster gets a thread, so that one's analysis makes no other miss a deadline.
@@ -199,7 +199,7 @@ impl Results {
         self.0.iter().map(|(_, result)| exit_code(result)).max().unwrap_or(0)
     }
 
-    pub fn outcome(&self) -> Outcome {
+    pub fn command_result(&self) -> CommandResult {
         let away = self.0.iter().filter(|(_, result)| result.is_err());
         let away = Vec::from_iter(away.map(|(context, _)| context));
         if away.is_empty() {

@@ -7,12 +7,12 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::file::{ProbeSection, check_timing};
+use super::probe::{ProbeSection, check_timing};
 use super::{Flaw, Span, require};
 use crate::model::HttpsUrl;
 use crate::model::annotations::Address;
 use crate::model::coverage::{Coverage, Discover, Named, best_match};
-use crate::model::record::{Lifeline, Mode, Scope, Settings};
+use crate::model::twin_state::{Lifeline, Mode, Scope, Settings};
 use crate::policy::presets::Critical;
 use crate::policy::{Policy, waits};
 

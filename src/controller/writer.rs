@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use kube::Client;
 use tokio::sync::{Notify, mpsc};
 
+use crate::admission::message;
 use crate::k8s::ApiError;
 use crate::k8s::write::{Effect, apply, may_update};
 use crate::model::{Configuration, Configurations, Key, annotations};
@@ -51,6 +52,15 @@ const TWIN_GRACE: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(1);
 const RETRY_REFUSED: Duration = Duration::from_secs(3);
 
+/// A policy's message may quote the object or its parameters, and this is logged and stored.
+fn without_policy_text(error: &ApiError) -> String {
+    let text = error.to_string();
+    match message::denying_policy(&text) {
+        Some(policy) => format!("the admission policy '{policy}' denies the write"),
+        None => text,
+    }
+}
+
 impl Writer {
     pub fn new(client: Client, changed: Arc<Notify>) -> Self {
         Self { client, changed, slots: BTreeMap::new(), results: mpsc::unbounded_channel() }
@@ -60,7 +70,7 @@ impl Writer {
         let mut results = WriteResults::default();
         while let Ok((key, write, result)) = self.results.1.try_recv() {
             if let Err(error @ (ApiError::Forbidden(_) | ApiError::Refused(_))) = &result {
-                results.refusals.insert(key.clone(), error.to_string());
+                results.refusals.insert(key.clone(), without_policy_text(error));
             }
             let slot = self.slots.entry(key).or_default();
             if result.is_ok() {
@@ -77,7 +87,9 @@ impl Writer {
         }
         for (key, slot) in &self.slots {
             results.in_flight.extend(slot.is_busy.then(|| key.clone()));
-            results.errors.extend(slot.error.iter().map(|error| (key.clone(), error.to_string())));
+            results
+                .errors
+                .extend(slot.error.iter().map(|error| (key.clone(), without_policy_text(error))));
         }
         results
     }

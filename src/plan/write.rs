@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::Desired;
 use super::pair::DesiredPair;
+use super::status::{State, Status};
 use crate::model::annotations;
 use crate::model::conditions;
-use crate::model::record::Record;
+use crate::model::twin_state::TwinState;
 use crate::model::{Configuration, Configurations, Key};
 
 /// One configuration's reported state, and its next write.
@@ -21,29 +20,6 @@ pub struct Planned {
     pub warnings: Vec<String>,
     /// The requests that wait less long than the webhook's own timeout, a line for each kind.
     pub waits: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Status {
-    pub state: State,
-    pub why: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::AsRefStr)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-pub enum State {
-    Protected,
-    /// It is protected while the guard runs, and would still keep the cluster down after a cold start.
-    Partial,
-    /// Writes are under way.
-    Pending,
-    Observed,
-    NeverReached,
-    Contested,
-    Released,
-    Missing,
-    Refused,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -128,12 +104,6 @@ impl Planned {
     }
 }
 
-impl State {
-    pub fn because(self, why: impl Into<String>) -> Status {
-        Status { state: self, why: why.into() }
-    }
-}
-
 impl Write {
     /// Whether it takes requests off a twin that another replica may just be making a condition rely on.
     pub fn uncovers(&self) -> bool {
@@ -153,7 +123,7 @@ impl Write {
 const NARROW: &str = "leave this fail-open copy only what a cold start needs";
 
 fn narrows(live: &Configuration, next: &Configuration) -> bool {
-    let (Ok(live), Ok(next)) = (Record::read(live), Record::read(next)) else { return false };
+    let (Ok(live), Ok(next)) = (TwinState::read(live), TwinState::read(next)) else { return false };
     live.position == next.position
         && !live.retiring.is_empty()
         && next.retiring.is_empty()

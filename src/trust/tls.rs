@@ -1,14 +1,13 @@
 //! rustls configurations that judge their peers with [`assess`].
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use rustls::client::ResolvesClientCert;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -17,18 +16,13 @@ use rustls::{
     SignatureScheme,
 };
 
+pub use super::provider::provider;
 use super::signature::{Algorithm, HANDSHAKE_SCHEMES};
 use super::{Assessment, Bundle, Certificate, Identity, Purpose, assess};
 
-pub fn provider() -> Arc<CryptoProvider> {
-    static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-        LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
-    PROVIDER.clone()
-}
-
 /// Judges one handshake's server, and remembers what it saw.
 #[derive(Debug, Default)]
-pub struct ServerJudge {
+pub struct ServerVerifier {
     bundle: Bundle,
     pub name: String,
     seen: Mutex<Option<Assessment>>,
@@ -39,11 +33,11 @@ pub struct ServerJudge {
     only_looks: bool,
 }
 
-/// Presents the identity, if there is one, and tells the judge that it was asked for.
+/// Presents the identity, if there is one, and tells the verifier that it was asked for.
 #[derive(Debug)]
-struct ClientCertificate(Arc<ServerJudge>, Option<Arc<CertifiedKey>>);
+struct ClientCertificate(Arc<ServerVerifier>, Option<Arc<CertifiedKey>>);
 
-impl ServerJudge {
+impl ServerVerifier {
     pub fn new(bundle: Bundle, name: &str) -> Arc<Self> {
         Arc::new(Self { bundle, name: name.into(), ..Self::default() })
     }
@@ -149,7 +143,7 @@ macro_rules! handshake_signatures {
     };
 }
 
-impl ServerCertVerifier for ServerJudge {
+impl ServerCertVerifier for ServerVerifier {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,

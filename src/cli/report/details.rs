@@ -4,8 +4,8 @@ use jiff::Timestamp;
 
 use super::document::{Block, table, time};
 use crate::audit::Entry;
-use crate::audit::record::Asked;
-use crate::audit::report::{Gap, Made, OutageReport, Report};
+use crate::audit::record::RescueInvocation;
+use crate::audit::report::{Gap, GapObject, OutageReport, Report};
 use crate::cli::bypasses::{recheck, verdict, webhook};
 
 pub fn of(report: &Report) -> Vec<Block> {
@@ -56,7 +56,7 @@ fn admitted(entries: &[Entry]) -> Option<Block> {
 }
 
 fn gap(gap: &Gap) -> Vec<Block> {
-    let row = |it: &Made| {
+    let row = |it: &GapObject| {
         let verdict = it.recheck.as_ref().map_or("not rechecked".into(), recheck);
         vec![it.resource.clone(), it.namespace.clone(), it.name.clone(), time(it.created), verdict]
     };
@@ -64,7 +64,7 @@ fn gap(gap: &Gap) -> Vec<Block> {
         Block::Heading(format!("No record {}", span(gap.from, gap.to))),
         Block::Paragraph(format!("Cause: {}.", gap.why)),
     ];
-    let asked = |Asked { by, flags }: &Asked| {
+    let asked = |RescueInvocation { by, flags }: &RescueInvocation| {
         format!("Asked for by {by}: rescue {flags}").trim_end().to_owned()
     };
     blocks.extend(gap.asked.iter().map(asked).map(Block::Paragraph));

@@ -14,9 +14,9 @@ use serde_json::{Value, json};
 
 use self::document::Block;
 use self::summary::Summary;
-use super::Outcome;
+use super::CommandResult;
 use super::fleet::{Checked, Fleet, Results};
-use super::home::Which;
+use super::guard_args::GuardArgs;
 use super::output::{Threshold, complain, paragraphs, say, say_json, show_progress};
 use crate::analysis::Commands;
 use crate::audit::incidents::incidents;
@@ -26,7 +26,7 @@ use crate::audit::store;
 use crate::config::Span;
 use crate::k8s::snapshot::Progress;
 use crate::k8s::{Access, list_configurations};
-use crate::operations::home::{self, Found};
+use crate::operations::guards::{self, StoredState};
 use crate::operations::report::{Rechecker, flagged_objects, gaps};
 use crate::shell::program;
 
@@ -56,7 +56,7 @@ pub struct Args {
     #[command(flatten)]
     fleet: Fleet,
     #[command(flatten)]
-    which: Which,
+    guard_args: GuardArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -81,7 +81,7 @@ Examples:
   webhook-guard report --all-contexts --fail-on error
   webhook-guard report --since 7d -o markdown > incident.md";
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: Args) -> CommandResult {
     let access = &args.fleet.access;
     if args.fleet.is_several() {
         let check = async |access: &Access| args.check(access, &|_| {}).await;
@@ -91,7 +91,7 @@ pub async fn run(args: Args) -> Outcome {
             Format::Text => say(&results.overview(access, &args.command(), ("--all", args.all))),
             Format::Markdown => say(&fleet_markdown(&results)),
         }
-        return results.outcome();
+        return results.command_result();
     }
     let checked = args.check(access, &show_progress).await;
     show_progress("");
@@ -111,7 +111,7 @@ impl Args {
             Since::Ago(span) => format!(" --since {}s", span.as_secs()),
             Since::Time(time) => format!(" --since {time}"),
         };
-        format!("report{since}{}", self.which.flags())
+        format!("report{since}{}", self.guard_args.flags())
     }
 
     async fn check(
@@ -169,9 +169,9 @@ impl Args {
             (true, [context]) => complain(&format!("{context}: {text}")),
             _ => complain(text),
         };
-        let home = self.which.resolve(client).await?;
-        let Found { record, replicas, now } = home::read(client, &home).await?;
-        let shown = home.shown(&home.record_name());
+        let guard_id = self.guard_args.resolve(client).await?;
+        let StoredState { record, replicas, now } = guards::read(client, &guard_id).await?;
+        let shown = guard_id.shown(&guard_id.record_name());
         let record = record.map_err(|error| format!("{shown}: {error}"))?;
         let cluster = list_configurations(client).await?;
         let rescued = store::rescued(&cluster);
@@ -188,7 +188,9 @@ impl Args {
         let mut rechecker = None;
         if self.recheck {
             let asking = Rechecker::new(client, &cluster, &replicas, &record, progress).await;
-            if let Err(error) = rechecker.insert(asking).bypasses(&home, &mut record, since).await {
+            if let Err(error) =
+                rechecker.insert(asking).bypasses(&guard_id, &mut record, since).await
+            {
                 warn(&format!("the verdicts are not stored in {shown}: {error}"));
             }
         }

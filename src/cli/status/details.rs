@@ -50,8 +50,9 @@ pub fn of_replica(status: &Status, ledger: &Listing, now: Timestamp) -> String {
     let waits = protections().flat_map(|Protection { configuration, waits, .. }| {
         waits.iter().map(move |wait| format!("{configuration}: {wait}"))
     });
-    let own = status.certificate.checks.iter().map(|check| (&check.source, &check.problem));
-    let certificates = status.routes.iter().map(|route| (&route.name, &route.certificate.problem));
+    let own = status.certificate.checks.iter().map(|check| (check.source.as_str(), &check.problem));
+    let certificates =
+        status.routes.iter().map(|route| (route.name.as_str(), &route.certificate.problem));
     let certificates = certificates
         .chain(own)
         .filter_map(|(name, problem)| Some(format!("{name}: {}", problem.as_ref()?.cause)));
@@ -93,7 +94,7 @@ fn routes(status: &Status, now: Timestamp) -> String {
             Some(View::Unreachable) => "; the apiserver CANNOT call it",
             Some(View::Alone | View::Unknown) | None => "",
         };
-        [route.name.clone(), health, ago(route.since, now), trust(&route.certificate)]
+        [route.name.to_string(), health, ago(route.since, now), trust(&route.certificate)]
     };
     titled(["ROUTE", "HEALTH", "SINCE", "CERTIFICATE"], status.routes.iter().map(row))
 }

@@ -11,9 +11,9 @@ use std::error::Error;
 use serde_json::{Value, json};
 
 use self::admin::Admin;
-use super::Outcome;
+use super::CommandResult;
 use super::fleet::{Checked, Fleet};
-use super::home::Which;
+use super::guard_args::GuardArgs;
 use super::output::{Format, Threshold, paragraphs, say, say_json, show_progress};
 use crate::admin::Status;
 use crate::admin::replicas::disagreements;
@@ -54,7 +54,7 @@ pub struct Args {
     #[command(flatten)]
     fleet: Fleet,
     #[command(flatten)]
-    which: Which,
+    guard_args: GuardArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -64,7 +64,7 @@ enum Probe {
 }
 
 const NOT_FOR_A_PROBE: [&str; 7] =
-    ["cluster", "fail_on", "verbose", "output", "all_contexts", "Access", "Which"];
+    ["cluster", "fail_on", "verbose", "output", "all_contexts", "Access", "GuardArgs"];
 
 const EXAMPLES: &str = "\
 Examples:
@@ -73,19 +73,19 @@ Examples:
   webhook-guard status --context prod -o json
   kubectl -n kube-system exec deploy/webhook-guard -- webhook-guard status";
 
-pub async fn run(args: Args) -> Outcome {
-    let Args { fleet, which, .. } = &args;
+pub async fn run(args: Args) -> CommandResult {
+    let Args { fleet, guard_args, .. } = &args;
     if fleet.is_several() {
         let check = async |access: &Access| args.check_cluster(access, &|_| {}).await;
         let results = fleet.check_all(check, |_, _| {})?;
         match args.output {
             Format::Json => say_json(&results.json())?,
             Format::Text => {
-                let command = format!("status{}", which.flags());
+                let command = format!("status{}", guard_args.flags());
                 say(&results.overview(&fleet.access, &command, ("--verbose", args.verbose)))
             }
         }
-        return results.outcome();
+        return results.command_result();
     }
     let admin = Admin::at(args.admin.clone());
     if let Some(probe) = args.probe {
@@ -97,13 +97,14 @@ pub async fn run(args: Args) -> Outcome {
         say(&excerpt(String::from_utf8_lossy(&body).trim(), 200));
         return Ok(is_ok);
     }
-    let checked = if args.cluster || !fleet.access.flags().is_empty() || !which.flags().is_empty() {
-        let checked = args.check_cluster(&fleet.access, &show_progress).await;
-        show_progress("");
-        checked?
-    } else {
-        args.check_replica(&admin).await?
-    };
+    let checked =
+        if args.cluster || !fleet.access.flags().is_empty() || !guard_args.flags().is_empty() {
+            let checked = args.check_cluster(&fleet.access, &show_progress).await;
+            show_progress("");
+            checked?
+        } else {
+            args.check_replica(&admin).await?
+        };
     match args.output {
         Format::Json => say_json(&checked.json)?,
         Format::Text => say(&checked.text),
@@ -117,7 +118,7 @@ impl Args {
         access: &Access,
         progress: Progress<'_>,
     ) -> Result<Checked, Box<dyn Error>> {
-        let Which { guard, namespace } = &self.which;
+        let GuardArgs { guard, namespace } = &self.guard_args;
         let stored = Stored::read(access, guard.as_deref(), namespace.as_deref(), progress).await?;
         let views = stored.views();
         let mut json = json!(views.first().map(|(_, latest)| latest));

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 
 use super::Inputs;
-use super::desired::Decided;
+use super::desired::Decisions;
 use super::reverts::Reverts;
-use crate::controller::holder::Hold;
-use crate::controller::rehearser::{Rehearsal, Rehearsals};
+use crate::controller::tasks::holder::Hold;
+use crate::controller::tasks::preflight::{Preflight, Preflights};
 use crate::model::stage::Stage;
 use crate::model::standby::{Shared, is_released};
 use crate::model::{Key, annotations};
@@ -26,13 +26,8 @@ pub struct ReadinessMemory {
 /// Replicas try at different times, so one whose result was overwritten waits this long to tell it again.
 const RETELL: Duration = Duration::from_secs(10);
 
-/// Whether some admission policy is asked about writes of webhook configurations.
-pub fn is_policed(inputs: &Inputs<'_>) -> bool {
-    inputs.watched.policies.iter().any(|(_, policy)| policy.judges_configurations())
-}
-
 /// For each configuration that stands by.
-pub fn rehearsals(inputs: &Inputs<'_>, decided: &Decided, desired: &Desired) -> Rehearsals {
+pub fn preflights(inputs: &Inputs<'_>, decisions: &Decisions, desired: &Desired) -> Preflights {
     let cluster = &inputs.configurations;
     let judges =
         inputs.watched.policies.iter().filter(|(_, policy)| policy.judges_configurations());
@@ -40,9 +35,9 @@ pub fn rehearsals(inputs: &Inputs<'_>, decided: &Decided, desired: &Desired) -> 
         &judges.map(|(_, it)| format!("{} {}", it.metadata.uid, it.metadata.generation)).join(" "),
         12,
     );
-    let rehearsal = |(key, intent): (&Key, &Intent)| {
+    let preflight = |(key, intent): (&Key, &Intent)| {
         let (Intent::Protect(spec), Some(Stage::Resting | Stage::Overriding)) =
-            (intent, decided.stages.get(key))
+            (intent, decisions.stages.get(key))
         else {
             return None;
         };
@@ -53,15 +48,15 @@ pub fn rehearsals(inputs: &Inputs<'_>, decided: &Decided, desired: &Desired) -> 
             .collect();
         let versions = pair.values().map(|live| &live.resource_version).join(" ");
         let version = format!("{policies} {} {versions}", spec.stamp);
-        Some((key.clone(), Rehearsal { version, pair, spec: spec.clone() }))
+        Some((key.clone(), Preflight { version, pair, spec: spec.clone() }))
     };
-    let all = desired.intents.iter().filter_map(rehearsal);
+    let all = desired.intents.iter().filter_map(preflight);
     if desired.ca_bundle.is_none() || desired.is_released {
-        return Rehearsals::default();
+        return Preflights::default();
     }
-    Rehearsals {
+    Preflights {
         all: all.collect(),
-        repeats: is_policed(inputs),
+        repeats: inputs.is_policed(),
         ca_bundle: desired.ca_bundle.clone(),
         seed: desired.seed.clone(),
     }
@@ -73,9 +68,9 @@ impl ReadinessMemory {
         &mut self,
         inputs: &Inputs<'_>,
         stored: &Shared,
-        decided: &Decided,
+        decisions: &Decisions,
     ) -> BTreeMap<String, String> {
-        let covered = BTreeSet::from_iter(decided.stages.keys().map(Key::to_string));
+        let covered = BTreeSet::from_iter(decisions.stages.keys().map(Key::to_string));
         let mut refused = stored.refused.clone();
         for (key, result) in &inputs.published.refusals {
             let name = key.to_string();
@@ -91,7 +86,7 @@ impl ReadinessMemory {
             }
         }
         refused.retain(|name, _| covered.contains(name));
-        self.told.retain(|key, _| decided.stages.contains_key(key));
+        self.told.retain(|key, _| decisions.stages.contains_key(key));
         refused
     }
 
@@ -100,7 +95,7 @@ impl ReadinessMemory {
         &mut self,
         inputs: &Inputs<'_>,
         stored: &Shared,
-        decided: &Decided,
+        decisions: &Decisions,
         (reverts, reverted): (&BTreeMap<Key, Reverts>, &[Key]),
     ) -> (BTreeSet<String>, Hold) {
         let cluster = &inputs.configurations;
@@ -109,7 +104,7 @@ impl ReadinessMemory {
             (was_held(key) || reverts.get(key).is_some_and(|it| it.recur(inputs.now)))
                 && cluster.get(key).is_some_and(|live| !is_released(cluster, live))
         };
-        let held = Vec::from_iter(decided.stages.keys().filter(is_held));
+        let held = Vec::from_iter(decisions.stages.keys().filter(is_held));
         self.lapses += u64::from(reverted.iter().any(was_held));
         let mut hold = Hold {
             version: inputs.published.policy_version,

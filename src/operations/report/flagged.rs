@@ -8,11 +8,11 @@ use kube::Client;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::admission::Operation;
+use crate::admission::{Operation, Phase};
 use crate::analysis::{Commands, named};
+use crate::audit::Entry;
 use crate::audit::live_recheck::is_written_object;
 use crate::audit::report::Report;
-use crate::audit::{Entry, webhook_of};
 use crate::k8s::{ApiError, raw};
 use crate::shell::shell_word;
 use crate::telemetry::RecheckResult;
@@ -67,7 +67,7 @@ pub async fn flagged_objects(
             resource: made.resource.clone(),
             namespace: made.namespace.clone(),
             name: made.name.clone(),
-            webhook: made.routes.iter().map(|route| webhook_of(route)).unique().join(" or "),
+            webhook: made.routes.iter().map(|route| route.configuration()).unique().join(" or "),
             result,
             detail: recheck.detail.clone(),
             user: None,
@@ -107,7 +107,7 @@ fn of_bypass(entry: &Entry, live: &Result<Vec<Value>, ApiError>) -> Vec<FlaggedO
         command: String::new(),
     };
     // A static route does not say which kind of webhook it leads to.
-    let may_mutate = subject.route.split('/').nth(1) != Some("validating");
+    let may_mutate = subject.route.phase() != Some(Phase::Validating);
     match live {
         Ok(all) => all
             .iter()

@@ -8,14 +8,15 @@ use kube::Client;
 use serde_json::Value;
 
 use crate::admission::{Envelope, Operation};
-use crate::audit::report::{Gap, GapKind, Made};
+use crate::audit::report::{Gap, GapKind, GapObject};
 use crate::k8s::{ApiError, raw};
 use crate::model::Configurations;
 use crate::model::annotations;
 use crate::model::coverage::Coverage;
 use crate::model::matching::Matcher;
-use crate::model::record::{Mode, Record};
+use crate::model::twin_state::{Mode, TwinState};
 use crate::policy::{Installed, Patterns, Rules};
+use crate::route_name::RouteName;
 
 /// What can run code or grant rights. They are listed beside the kinds that an entry names.
 const NAMESPACED: [&str; 11] = [
@@ -72,7 +73,7 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
                 let created = metadata["creationTimestamp"].as_str()?.parse().ok()?;
                 let (resource, namespace) = (resource.clone(), namespace.clone());
                 let routes = routes.clone();
-                gap.holds(created).then_some(Made {
+                gap.holds(created).then_some(GapObject {
                     resource,
                     namespace,
                     name,
@@ -99,7 +100,7 @@ type Collection = (String, String);
 #[derive(Default)]
 struct Wanted {
     /// The entries that a creation there may have skipped.
-    routes: BTreeMap<Collection, Vec<String>>,
+    routes: BTreeMap<Collection, Vec<RouteName>>,
     passed_over: BTreeSet<&'static str>,
 }
 
@@ -112,10 +113,10 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
     let coverage = Coverage::stored(cluster).map(|(coverage, _)| coverage);
     // What was installed at the time is not known, and listing too much does no harm.
     let installed = Installed::everything();
-    let mut entries = Vec::<(String, Option<Matcher>, Rules)>::new();
+    let mut entries = Vec::<(RouteName, Option<Matcher>, Rules)>::new();
     for live in annotations::originals(cluster) {
         let name = &live.key.name;
-        let twin = Record::of(cluster, &live.key);
+        let twin = TwinState::of(cluster, &live.key);
         let is_covered = coverage
             .as_ref()
             .is_none_or(|it| it.mode(name).is_some_and(|mode| mode != Mode::Observe));
@@ -141,7 +142,7 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
     if entries.is_empty() {
         // The configuration is gone, so what it covered is unknown.
         let rules = Coverage::default().scope("", &installed, &gap.namespaces).rules;
-        entries.push((gap.webhook.clone().unwrap_or_default(), None, rules));
+        entries.push((gap.webhook.as_deref().unwrap_or_default().into(), None, rules));
     }
     let mut wanted = Wanted::default();
     for (route, matcher, rules) in entries {

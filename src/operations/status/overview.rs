@@ -174,8 +174,8 @@ fn webhooks(statuses: &[&Status], impacts: &[Impact<'_>]) -> Vec<Webhook> {
         let (protection, falls_short) = match impact.protection {
             _ if impact.is_blocking() => ("critical requests are NOT getting past it", true),
             Some(protection) => describe(protection),
-            None if impact.route.name.contains('/') => ("watched only", false),
-            None => ("protected by a static route", false),
+            None if impact.route.name.is_static() => ("protected by a static route", false),
+            None => ("watched only", false),
         };
         Webhook { name: impact.name().into(), health: health(impact), protection, falls_short }
     });

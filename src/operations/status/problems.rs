@@ -10,7 +10,7 @@ use serde::{Serialize, Serializer};
 use crate::admin::impact::Impact;
 use crate::admin::{OverrideStatus, Status};
 use crate::analysis::{Commands, Severity};
-use crate::audit::{Listing, webhook_of};
+use crate::audit::Listing;
 use crate::backend::{BackendStatus, CutShort};
 use crate::controller::{ApiserverView, ClusterStatus, Protection, View};
 use crate::plan::State;
@@ -274,8 +274,11 @@ fn of_cluster(status: &Status, cluster: &ClusterStatus, suggestions: &Suggestion
     for view in
         cluster.apiserver.iter().filter(|view| view.state == View::Unreachable && !has_route(view))
     {
-        let text =
-            format!("{}: {}", webhook_of(&view.route), view.cause.as_deref().unwrap_or_default());
+        let text = format!(
+            "{}: {}",
+            view.route.configuration(),
+            view.cause.as_deref().unwrap_or_default()
+        );
         problems.push(Problem::error(text, &suggestions.run("doctor")));
     }
     for protection in &cluster.protection {

@@ -16,7 +16,7 @@ use crate::config::Doctor;
 use crate::k8s::Access;
 use crate::k8s::snapshot::{Progress, Purpose};
 use crate::operations::doctor::{self, Options, Via};
-use crate::operations::home::{self, Found};
+use crate::operations::guards::{self, StoredState};
 
 pub struct Stored {
     /// Those that run come first, and then the one that was heard from last.
@@ -24,7 +24,7 @@ pub struct Stored {
     pub ledger: Listing,
     /// Why the record cannot be read.
     pub record_error: Option<String>,
-    /// Made only where no replica runs, since the stored facts are then old.
+    /// GapObject only where no replica runs, since the stored facts are then old.
     pub live_check: Option<LiveCheck>,
     pub suggestions: Suggestions,
     pub now: Timestamp,
@@ -58,12 +58,11 @@ impl Stored {
         progress: Progress<'_>,
     ) -> Result<Self, Box<dyn Error>> {
         let client = access.connect().await?;
-        let home = home::resolve(&client, guard, namespace).await?;
-        let Found { record, replicas, now } = home::read(&client, &home).await?;
-        let record_error = record
-            .as_ref()
-            .err()
-            .map(|error| format!("{} cannot be read: {error}", home.shown(&home.record_name())));
+        let guard_id = guards::resolve(&client, guard, namespace).await?;
+        let StoredState { record, replicas, now } = guards::read(&client, &guard_id).await?;
+        let record_error = record.as_ref().err().map(|error| {
+            format!("{} cannot be read: {error}", guard_id.shown(&guard_id.record_name()))
+        });
         let record = record.ok().flatten();
         let replicas = replicas.into_iter();
         let mut replicas = Vec::from_iter(
@@ -76,7 +75,7 @@ impl Stored {
         let defaults = Doctor::default();
         let criteria = doctor::criteria(None, defaults.expiry_window.0, access);
         let pods = "-l app.kubernetes.io/name=webhook-guard";
-        let kubectl = |words: String| criteria.commands.kubectl(&home.namespace, &words);
+        let kubectl = |words: String| criteria.commands.kubectl(&guard_id.namespace, &words);
         let suggestions = Suggestions {
             list_guards: kubectl(format!("get pods {pods}")),
             inspect_guard: kubectl(format!("logs {pods} --prefix")),
@@ -87,7 +86,7 @@ impl Stored {
         let mut stored =
             Self { replicas, ledger, record_error, live_check: None, suggestions, now };
         if stored.views().is_empty() {
-            let shown = home.shown(&home.status_name());
+            let shown = guard_id.shown(&guard_id.status_name());
             return Err(if record.is_some() {
                 format!("{shown} holds no status, as after `release --all`; `webhook-guard report` still reads the record")
             } else {

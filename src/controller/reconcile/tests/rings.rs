@@ -25,7 +25,7 @@ fn discovering() -> Replica {
 fn lose_pods(replica: &mut Replica) {
     let spec = json!({"selector": {"app": "hook"}, "ports": [{"port": 443}]});
     replica.service = Some(Arc::new(serde_json::from_value(json!({"spec": spec})).unwrap()));
-    replica.sight = reaches(Some("it has no endpoint"));
+    replica.reachability = reaches(Some("it has no endpoint"));
 }
 
 /// A binding names the account `hook` in `mesh`, and the pods there have this one.
@@ -36,7 +36,7 @@ fn with_account(account: &str) -> Watched {
 
 /// Whether that user's pod in `mesh`, and one in `policy`, is critical at `policy`.
 fn passes(outputs: &Outputs, user: &str) -> [bool; 2] {
-    let route = outputs.routes.iter().find(|route| route.name.starts_with("policy/")).unwrap();
+    let route = outputs.routes.iter().find(|route| route.name.configuration() == "policy").unwrap();
     ["mesh", "policy"].map(|namespace| {
         let critical = route.mounts[0].rules.classify(&Envelope::sample(
             user,

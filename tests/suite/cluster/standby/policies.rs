@@ -144,6 +144,7 @@ fn a_policy_that_would_refuse_the_engagement_is_named_before_any_outage() {
                 drill.code == 1 && drill.stdout.contains("'frozen'")
             });
         }
+        assert!(!guard.traces().contains("PRIVATE"));
         cluster.delete(&format!("{path}ybindings/frozen"));
         cluster.delete(&format!("{path}ies/frozen"));
         guard.await_state("protected");

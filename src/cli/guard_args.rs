@@ -2,12 +2,12 @@
 
 use kube::Client;
 
-use crate::audit::store::Home;
-use crate::operations::home;
+use crate::audit::store::GuardId;
+use crate::operations::guards;
 use crate::shell::shell_word;
 
 #[derive(clap::Args)]
-pub struct Which {
+pub struct GuardArgs {
     /// The guard's cluster.name [default: that of the guard in the cluster, or webhook-guard]
     #[arg(long, value_name = "NAME")]
     pub guard: Option<String>,
@@ -16,7 +16,7 @@ pub struct Which {
     pub namespace: Option<String>,
 }
 
-impl Which {
+impl GuardArgs {
     /// As they were given, each with a space before it.
     pub fn flags(&self) -> String {
         let given = [("--guard", &self.guard), ("--namespace", &self.namespace)].into_iter();
@@ -25,7 +25,7 @@ impl Which {
             .collect()
     }
 
-    pub async fn resolve(&self, client: &Client) -> Result<Home, String> {
-        home::resolve(client, self.guard.as_deref(), self.namespace.as_deref()).await
+    pub async fn resolve(&self, client: &Client) -> Result<GuardId, String> {
+        guards::resolve(client, self.guard.as_deref(), self.namespace.as_deref()).await
     }
 }
