@@ -1,5 +1,5 @@
 # What `status --cluster` and `report` need, for a guard named webhook-guard in kube-system.
-# `report --recheck` needs more; see report.md.
+# `report --recheck` needs more; see reference/security.md.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -65,7 +65,7 @@ apiServer:
   port: 6443
 
 # Turn it off only where the platform forbids it. The guard then needs the CNI, so it cannot start,
-# or be reached, on a cluster whose CNI a dead webhook keeps down. See docs/install.md.
+# or be reached, on a cluster whose CNI a dead webhook keeps down. See docs/how-to/install.md.
 hostNetwork: true
 
 # Ports on the node. Pods of one release share them, so a second release needs ports of its own.

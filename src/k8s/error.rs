@@ -20,7 +20,7 @@ pub enum ApiError {
         "the apiserver has gone silent, so the guard is reconnecting; if this lasts, check the apiserver and any proxy in front of it"
     )]
     SilentWatch,
-    #[error("a permission is missing: {0}; grant it (docs/security.md lists the RBAC)")]
+    #[error("a permission is missing: {0}; grant it (docs/reference/security.md lists the RBAC)")]
     Forbidden(String),
     #[error("someone else changed it first: {0}")]
     Conflict(String),

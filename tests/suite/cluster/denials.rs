@@ -216,7 +216,7 @@ fn after_an_outage_status_tells_the_pods_apart_and_the_audit_log_has_them() {
         alert_fires(&guard, "WebhookGuardRecheckDenied") && !guard.traces().contains("SECRET-BODY")
     );
 
-    let docs = include_str!("../../../docs/bypasses.md");
+    let docs = include_str!("../../../docs/reference/record.md");
     let query = &docs[docs.find("jq -c").unwrap()..];
     let query =
         query[..query.find("```").unwrap()].replace("audit.log", &cluster.folder.path("audit.log"));

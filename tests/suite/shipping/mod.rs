@@ -4,6 +4,7 @@ mod alerts;
 pub mod chart;
 mod incidents;
 mod installed;
+mod manual;
 mod pod_socket;
 pub mod prometheus;
 

@@ -178,7 +178,7 @@ fn a_rule_can_be_added_while_a_webhook_on_everything_is_dead() {
         &["UPGRADE FAILED", "ClusterRole"],
     );
     assert_has(
-        include_str!("../../../../docs/install.md"),
+        include_str!("../../../../docs/how-to/install.md"),
         &["--values my-values.yaml --server-side=false"],
     );
     site.helm("upgrade", &["--set", &values, "--server-side=false"]).success();
