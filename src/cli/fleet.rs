@@ -34,6 +34,8 @@ pub struct Fleet {
 pub struct Checked {
     pub passes: bool,
     pub worst: Option<Severity>,
+    /// It cannot heal by itself, which puts it before other clusters with errors.
+    pub is_blocked: bool,
     /// One line.
     pub summary: String,
     pub text: String,
@@ -136,7 +138,9 @@ impl Fleet {
 
 impl Results {
     pub fn worst_first(&self) -> impl Iterator<Item = &(String, Result<Checked, String>)> {
-        self.0.iter().sorted_by_key(|(_, result)| Reverse(rank(result)))
+        self.0.iter().sorted_by_key(|(_, result)| {
+            Reverse((rank(result), result.as_ref().is_ok_and(|checked| checked.is_blocked)))
+        })
     }
 
     /// One screen: the totals, a line for each cluster, and the command that shows the worst in full.

@@ -61,7 +61,7 @@ impl Heartbeats {
     /// Waits for every answer.
     pub fn finish(self) -> Tally {
         self.task.abort();
-        super::wait_for("all are answered", || {
+        crate::support::wait_for("all are answered", || {
             Some(self.tally()).filter(|it| it.sent == it.allowed + it.bypassed + it.refused)
         })
     }

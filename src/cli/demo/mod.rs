@@ -3,7 +3,7 @@
 mod caller;
 mod webhook;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -27,6 +27,9 @@ pub struct Args {
     /// Leave it running with the webhook broken, and print curl lines to try
     #[arg(long)]
     keep: bool,
+    /// Only be the tutorial's webhook, which denies privileged pods. It serves port 8443 with this folder's tls.crt and tls.key
+    #[arg(long, value_name = "FOLDER", conflicts_with = "keep")]
+    webhook: Option<PathBuf>,
 }
 
 const PODS: [Pod; 2] = [
@@ -36,6 +39,13 @@ const PODS: [Pod; 2] = [
 const HOUR: Duration = Duration::from_secs(3600);
 
 pub async fn run(args: Args) -> CommandResult {
+    if let Some(folder) = &args.webhook {
+        let stop = super::serve::stop_signal()?;
+        let webhook = Webhook::start_in_pod(folder).await?;
+        say(&format!("The example webhook listens on {}.", webhook.address));
+        stop.await;
+        return Ok(true);
+    }
     let folder = tempfile::Builder::new().prefix("webhook-guard-demo").tempdir()?;
     let webhook_ca = authority("gmsa-webhook-ca", 24 * HOUR)?;
     let guard_ca = authority("guard-ca", HOUR)?;

@@ -143,6 +143,7 @@ impl Args {
     fn to_checked(&self, report: Report) -> Checked {
         let report = self.accepting(report);
         Checked {
+            is_blocked: false,
             passes: self.fail_on.passes(report.worst()),
             worst: report.worst(),
             summary: text::verdict(&report),

@@ -76,6 +76,7 @@ pub async fn run(args: Args) -> CommandResult {
         return args.fleet.run(format, async |access| {
             let drill = play(access, &|_| {}).await?;
             Ok(Checked {
+                is_blocked: false,
                 passes: drill.recovers,
                 worst: (!drill.recovers).then_some(Severity::Error),
                 summary: text::verdict(&drill).into(),

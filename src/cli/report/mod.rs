@@ -151,6 +151,7 @@ impl Args {
         json["incidents"] = json!(incidents);
         let worst = summary.worst();
         Ok(Checked {
+            is_blocked: false,
             passes: self.fail_on.passes(worst),
             worst,
             summary: summary.headline(),

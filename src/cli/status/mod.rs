@@ -21,7 +21,7 @@ use crate::analysis::Commands;
 use crate::clock;
 use crate::k8s::Access;
 use crate::k8s::snapshot::Progress;
-use crate::operations::status::overview::Overview;
+use crate::operations::status::overview::{Blocked, Overview};
 use crate::operations::status::problems::Suggestions;
 use crate::operations::status::stored::Stored;
 use crate::shell::program;
@@ -167,6 +167,7 @@ impl Args {
         }
         let worst = overview.worst();
         Checked {
+            is_blocked: matches!(overview.blocked, Blocked::Yes(_)),
             passes: self.fail_on.passes(worst),
             worst,
             summary: text::summary(overview),

@@ -154,6 +154,7 @@ fn a_fleet_of_200_with_three_in_trouble() {
         };
         let summary = text::summary(&overview);
         Ok(Checked {
+            is_blocked: matches!(overview.blocked, Blocked::Yes(_)),
             passes: true,
             worst: overview.worst(),
             summary,

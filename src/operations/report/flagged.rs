@@ -1,6 +1,6 @@
 //! The objects that a webhook would deny or change, and that still exist. Only their metadata is read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map};
 
 use itertools::Itertools;
 use jiff::Timestamp;
@@ -47,16 +47,17 @@ pub async fn flagged_objects(
     for entry in report.listing.bypasses.iter().filter(|entry| entry.is_flagged() && !entry.dry_run)
     {
         let (resource, namespace) = (whole_resource(entry), entry.subject.namespace.as_str());
-        if !listed.contains_key(&(resource, namespace)) {
-            let listing = async {
-                let collection = raw::preferred_collection(client, resource, namespace).await?;
-                raw::list_metadata(client, &collection).await
-            };
-            listed.insert((resource, namespace), listing.await);
-        }
-        flagged.extend(
-            listed.get(&(resource, namespace)).into_iter().flat_map(|live| of_bypass(entry, live)),
-        );
+        let live = match listed.entry((resource, namespace)) {
+            btree_map::Entry::Occupied(known) => known.into_mut(),
+            btree_map::Entry::Vacant(unknown) => {
+                let listing = async {
+                    let collection = raw::preferred_collection(client, resource, namespace).await?;
+                    raw::list_metadata(client, &collection).await
+                };
+                unknown.insert(listing.await)
+            }
+        };
+        flagged.extend(of_bypass(entry, live));
     }
     for made in report.gaps.iter().flat_map(|gap| &gap.objects) {
         let Some(recheck) = &made.recheck else { continue };

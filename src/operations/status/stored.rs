@@ -24,7 +24,7 @@ pub struct Stored {
     pub ledger: Listing,
     /// Why the record cannot be read.
     pub record_error: Option<String>,
-    /// GapObject only where no replica runs, since the stored facts are then old.
+    /// Made only where no replica runs, since the stored facts are then old.
     pub live_check: Option<LiveCheck>,
     pub suggestions: Suggestions,
     pub now: Timestamp,

@@ -15,3 +15,4 @@ mod repair;
 mod ring;
 mod standby;
 mod too_late;
+mod tutorial;

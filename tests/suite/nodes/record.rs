@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use super::lab::{GMSA, Lab, Vendor, pod, scenario};
 use crate::shipping::run;
-use crate::support::assert_has;
 use crate::support::guard::BINARY;
 use crate::support::webhook::Fault;
+use crate::support::{assert_has, flowed};
 
 #[test]
 #[ignore = "needs root and real nodes: run `make e2e`"]
@@ -71,18 +71,17 @@ fn the_report_has_all_that_got_in_although_one_replica_was_killed_and_the_other_
                 && run(BINARY, &["report", "-o", "json"]).contains("replica-lost")
         });
         assert_has(
-            &lab.run("status --cluster", 0),
-            &["running", "CREATE pods kube-system/debug alice"],
+            &lab.run("status --cluster --verbose", 0),
+            &["running", "CREATE pods kube-system/debug", "alice"],
         );
 
-        let report = run(BINARY, &["report", "--recheck"]);
-        lab.note(&report.lines().filter(|it| !it.contains("/map-")).collect::<Vec<_>>().join("\n"));
-        let debug = report.lines().find(|it| it.contains("CREATE pods kube-system/debug")).unwrap();
-        assert_has(debug, &["alice", "denied: no privileged pods"]);
+        let first_screen = lab.run("report --recheck", 0);
         assert_has(
-            &report.split_whitespace().collect::<Vec<_>>().join(" "),
-            &["its last seconds may be missing"],
+            &first_screen,
+            &["pods/debug in kube-system was created by alice", "deny it: no privileged pods"],
         );
+        let report = run(BINARY, &["report", "--all"]);
+        assert_has(&flowed(&report), &["its last seconds may be missing"]);
         let described = lab.kubectl("-n kube-system describe pod debug");
         assert!(
             described.contains("BypassDenied") && !described.contains("no privileged pods"),

@@ -38,7 +38,7 @@ fn gmsa_and_openshift_heal_by_themselves() {
         // The first pod may have come by the lifeline, before the guard was in the path.
         lab.kubectl("-n kube-system delete pod --selector app=cni-agent --field-selector spec.nodeName=node-2");
         lab.wait("the record has the CNI's pod", || {
-            lab.run("report", 0).contains("daemon-set-controller")
+            lab.run("report --all", 0).contains("daemon-set-controller")
         });
         vendor.webhook.cure();
         lab.await_step_back();

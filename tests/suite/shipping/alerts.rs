@@ -21,12 +21,12 @@ fn rules() -> Vec<Value> {
     file[0]["groups"][0]["rules"].as_array().unwrap().clone()
 }
 
-/// Time passes ten times as fast for each alert's wait, and each fault is as long as ever.
-pub fn hurried_prometheus(cluster: &Cluster, guards: &[&Guard]) -> Prometheus {
+/// Time passes `speed` times as fast for each alert's wait, and each fault is as long as ever.
+pub fn hurried_prometheus(cluster: &Cluster, guards: &[&Guard], speed: i64) -> Prometheus {
     let mut rules = rules();
     for rule in rules.iter_mut().filter(|rule| rule["for"].is_string()) {
         let wait: jiff::SignedDuration = rule["for"].as_str().unwrap().parse().unwrap();
-        rule["for"] = json!(format!("{}s", wait.as_secs() / 10));
+        rule["for"] = json!(format!("{}s", wait.as_secs() / speed));
     }
     let rules = json!({"groups": [{"name": "faster", "rules": rules}]}).to_string();
     Prometheus::with_rules(&jobs(cluster, guards), &cluster.folder.write("rules.json", rules))
@@ -104,7 +104,7 @@ fn rollouts_rotations_and_restarts_of_the_apiserver_fire_no_alert() {
     cluster.configure(VALIDATING, "hook", &entries);
     let guards = cluster.default_install();
     guards[0].await_state("protected");
-    let prometheus = hurried_prometheus(&cluster, &guards.each_ref());
+    let prometheus = hurried_prometheus(&cluster, &guards.each_ref(), 10);
     let await_scrapes = || {
         let scrapes = || {
             prometheus

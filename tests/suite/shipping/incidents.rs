@@ -11,7 +11,7 @@ use crate::support::replicas::Replicas;
 use crate::support::webhook::Fault;
 use crate::support::{assert_has, wait_for, wait_until};
 
-/// Waits for `alert`, and then for longer than any other critical alert takes, while `traffic` goes on.
+/// Waits for `alert`, and then for as long as the alerts that might follow it take, while `traffic` goes on.
 #[track_caller]
 fn await_only_page(prometheus: &Prometheus, alert: &str, traffic: impl Fn()) -> String {
     let page = wait_for(&format!("{alert} fires"), || {
@@ -58,7 +58,7 @@ fn paste_rescue(text: &str) {
     println!("{}", output.stdout);
 }
 
-fn default_install_beside_a_webhook() -> (Cluster, Replicas, [Guard; 2], Prometheus) {
+fn default_install_beside_a_webhook(speed: i64) -> (Cluster, Replicas, [Guard; 2], Prometheus) {
     let cluster = Cluster::start();
     let server = Replicas::start(&cluster, "hook", 1);
     for name in ["first", "second"] {
@@ -67,7 +67,7 @@ fn default_install_beside_a_webhook() -> (Cluster, Replicas, [Guard; 2], Prometh
     }
     let guards = cluster.default_install();
     guards[0].await_state("protected");
-    let prometheus = hurried_prometheus(&cluster, &guards.each_ref());
+    let prometheus = hurried_prometheus(&cluster, &guards.each_ref(), speed);
     wait_until("the dashboard shows a healthy cluster", || dashboard(&prometheus) == ["0", "1"]);
     (cluster, server, guards, prometheus)
 }
@@ -75,7 +75,8 @@ fn default_install_beside_a_webhook() -> (Cluster, Replicas, [Guard; 2], Prometh
 #[test]
 #[ignore = "needs helm, kubectl, prometheus and kube-apiserver: run `make test`"]
 fn a_wrong_ca_pages_once_and_status_goes_from_no_problems_to_the_repair_command() {
-    let (cluster, mut server, _guards, prometheus) = default_install_beside_a_webhook();
+    // The guard must have time to engage, on a busy machine too.
+    let (cluster, mut server, _guards, prometheus) = default_install_beside_a_webhook(3);
     let healthy = await_screen(&cluster, "No problems.", 0);
     assert_has(&healthy, &["√ Blocked now: No.", "√ Cold start:  Recovers."]);
 
@@ -97,7 +98,7 @@ fn a_wrong_ca_pages_once_and_status_goes_from_no_problems_to_the_repair_command(
 fn a_ring_pages_once_and_the_pages_command_leads_to_one_that_frees_it() {
     let (cluster, names) = ring(2, [VALIDATING; 2]);
     let guards = cluster.default_install();
-    let prometheus = hurried_prometheus(&cluster, &guards.each_ref());
+    let prometheus = hurried_prometheus(&cluster, &guards.each_ref(), 10);
     let starts =
         || Vec::from_iter(names.iter().map(|name| cluster.try_controllers_pod(name, "p").is_ok()));
     let page = await_only_page(&prometheus, "WebhookGuardClusterBlocked", || drop(starts()));
@@ -119,7 +120,7 @@ fn a_ring_pages_once_and_the_pages_command_leads_to_one_that_frees_it() {
 #[test]
 #[ignore = "needs helm, kubectl, prometheus and kube-apiserver: run `make test`"]
 fn a_power_loss_pages_once_with_every_guard_gone_and_status_shows_no_old_fact() {
-    let (cluster, mut server, guards, prometheus) = default_install_beside_a_webhook();
+    let (cluster, mut server, guards, prometheus) = default_install_beside_a_webhook(10);
     await_screen(&cluster, "2 replicas running", 0);
     drop(guards);
     server.pods[0].inject(Fault::Refused);

@@ -34,7 +34,9 @@ impl Lab {
     pub fn statuses(&self, format: &str) -> Vec<String> {
         let status = |pod: &Value| {
             let name = pod["metadata"]["name"].as_str().unwrap();
-            self.kubectl(&format!("-n kube-system exec {name} -- webhook-guard status -v -o {format}"))
+            self.kubectl(&format!(
+                "-n kube-system exec {name} -- webhook-guard status -v -o {format}"
+            ))
         };
         self.guard_pods().iter().map(status).collect()
     }
