@@ -68,11 +68,6 @@ pub fn unsigned_condition(entry: &Entry) -> Option<&str> {
     entry.condition(CONDITION).filter(|it| !it.trim_end().ends_with(SIGNATURE))
 }
 
-/// Whether it has the form that 164ce1d wrote, and rendered.
-pub fn is_whole_form(condition: &str) -> bool {
-    excluded_by(condition).starts_with(&cel::opening())
-}
-
 /// Whether a policy's condition is a copy of one that a guard or `render` wrote.
 pub fn is_copy(Condition { name, expression, .. }: &Condition) -> bool {
     is_guards(name) || expression.contains(SIGNATURE.trim_start())

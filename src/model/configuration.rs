@@ -20,7 +20,6 @@ use crate::text::excerpt;
 use crate::trust::{Bundle, Problem};
 
 /// The match condition's name, as a guard or `rescue` adds it, and its opposite on a twin.
-/// Release 164ce1d rendered this name too.
 pub const CONDITION: &str = "webhook-guard";
 pub const FIELD_MANAGER: &str = "webhook-guard";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";

@@ -3,6 +3,7 @@
 use super::conditions::{self, RENDERED};
 use super::twin_state::{Maker, TwinState};
 use super::{Configuration, Configurations, Entry, annotations};
+use crate::policy::cel;
 
 /// The one answer to "does the owner ship this condition?"
 pub struct Ownership<'a> {
@@ -25,9 +26,13 @@ impl<'a> Ownership<'a> {
     }
 
     /// Whether the owner ships the condition that has the guard's own name.
+    ///
+    /// Release 164ce1d rendered its condition under that name, unsigned, and owners still have it
+    /// in Git. Any other text that replaces a condition of ours is an edit, which the guard undoes.
     pub fn holds_our_name(&self, entry: &Entry) -> bool {
         let Some(text) = conditions::unsigned_condition(entry) else { return false };
-        let is_edit = self.was_ours && !conditions::is_whole_form(text);
+        let looks_rendered = conditions::excluded_by(text).starts_with(&cel::opening());
+        let is_edit = self.was_ours && !looks_rendered;
         self.has_rendered_twin || self.live.foreign_conditions.contains(&entry.name) && !is_edit
     }
 

@@ -107,9 +107,6 @@ impl LivePair<'_> {
         let is_rescue = intent.spec().is_some_and(|spec| spec.made_by != Maker::Guard);
         let is_skipped =
             self.live.annotations.contains_key(SKIP) || self.desired.skipped.contains(&key);
-        if let Some(signed) = self.signed_after_restore() {
-            return self.only_original(signed, Pending.because("it was restored from a backup"));
-        }
         match intent {
             Intent::Unmark => {
                 return self.only_original(

@@ -34,21 +34,6 @@ pub struct Shape {
 }
 
 impl LivePair<'_> {
-    /// Release 164ce1d signed no condition, and a restore makes each look like the owner's. A twin
-    /// that names an earlier UID shows otherwise, but only until it is collected or rewritten.
-    pub fn signed_after_restore(&self) -> Option<Configuration> {
-        self.twin?.owner.as_ref().filter(|(_, uid)| *uid != self.live.uid)?;
-        let scope = &self.stored.as_ref()?.settings.scope;
-        let mut signed = self.live.clone();
-        for entry in &mut signed.entries {
-            let ours = conditions::excluding(&scope.cel_for(entry));
-            if conditions::unsigned_condition(entry) == Some(&ours) {
-                conditions::set_condition(entry, Some(conditions::signed(&ours)));
-            }
-        }
-        (signed != *self.live).then_some(signed)
-    }
-
     /// Someone else has changed a `clientConfig` that `inline` wrote, now or as `twin_state` remembers.
     pub fn is_inline_abandoned(&self, twin_state: Option<&TwinState>) -> bool {
         self.restored.is_tampered || twin_state.is_some_and(|it| it.inline_abandoned)

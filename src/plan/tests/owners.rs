@@ -36,20 +36,26 @@ fn names(cluster: &Configurations, name: &str) -> Vec<String> {
 
 #[test]
 fn a_restored_condition_takes_new_rules_and_is_released() {
-    let of_164ce1d = edit(&protected(), "h", |live| {
-        let text = conditions::unsigned(live.entries[0].condition(CONDITION).unwrap()).to_owned();
-        set_condition(&mut live.entries[0], Some(text));
-    });
-    for before in [
-        restored(&protected()),
-        without(&restored(&protected()), "h--guard"),
-        restored(&of_164ce1d),
-    ] {
+    for before in [restored(&protected()), without(&restored(&protected()), "h--guard")] {
         let changed = settle(&before, &spec("new", 2, Mode::Split)).1;
         assert!(changed[&key("h")].entries[0].condition(CONDITION).unwrap().contains("\"new\""));
         assert!(is_covered(&changed) && changed[&key("h--guard")].owner.is_some());
         let (_, released, step) = settle(&before, &Intent::Release(Skip::Clear));
         assert_eq!((released.len(), names(&released, "h"), step.warnings), (1, vec![], vec![]));
+    }
+}
+
+#[test]
+fn a_restored_condition_that_is_unsigned_counts_as_the_owners_and_stays_covered() {
+    let unsigned = edit(&protected(), "h", |live| {
+        let text = conditions::unsigned(live.entries[0].condition(CONDITION).unwrap()).to_owned();
+        set_condition(&mut live.entries[0], Some(text));
+    });
+    let before = restored(&unsigned);
+    for intent in [spec("new", 2, Mode::Split), Intent::Release(Skip::Clear)] {
+        let after = settle(&before, &intent).1;
+        assert_eq!(after[&key("h")].entries, before[&key("h")].entries);
+        assert!(is_covered(&after) && after[&key("h--guard")].owner.is_none());
     }
 }
 
