@@ -14,6 +14,7 @@ pub mod inline;
 pub mod installation;
 mod manifests;
 pub mod matching;
+mod migration;
 pub mod objects;
 mod olm;
 pub mod ownership;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::annotations::{self, Address, Inlined, TWIN_STATE, Unreadable};
 use super::installation::{Installation, while_installed};
 use super::stage::{Path, Position, Reason, Stage};
-use super::{ClientConfig, Configuration, Configurations, Entry, Key, ServiceRef};
+use super::{ClientConfig, Configuration, Configurations, Entry, Key, ServiceRef, migration};
 use crate::policy::presets::Awaited;
 use crate::policy::{Rule, Rules, allowance, cel, lifeline, waits};
 
@@ -136,13 +136,22 @@ impl Lifeline {
 }
 
 impl TwinState {
+    /// The result is always in today's format, whichever the twin stores.
     pub fn read(twin: &Configuration) -> Result<Self, Unreadable> {
         let text = annotations::text(twin, TWIN_STATE)?;
-        let mut twin_state: Self = annotations::parse_versioned(text, FORMAT)?;
-        if twin_state.format == 1 {
-            twin_state.position = stage_in_format_1(text, twin_state.made_by).into();
+        match Self::parse(text)? {
+            twin_state if twin_state.format == FORMAT => Ok(twin_state),
+            _ => Self::parse(&migration::twin_state_from_format_1(text)?),
         }
-        Ok(twin_state)
+    }
+
+    /// Whether the twin stores just this state, in today's format.
+    pub fn is_stored_on(&self, twin: &Configuration) -> bool {
+        annotations::text(twin, TWIN_STATE).and_then(Self::parse).as_ref() == Ok(self)
+    }
+
+    fn parse(text: &str) -> Result<Self, Unreadable> {
+        annotations::parse_versioned(text, FORMAT)
     }
 
     /// That of the twin of `original`, where it has one that can be read.
@@ -196,18 +205,6 @@ impl TwinState {
     /// Nothing is left for the twin to do, so the conditions are on their way out.
     pub fn is_stepping_back(&self) -> bool {
         self.position.stage == Stage::Resting && self.settings.lifeline.entries.is_empty()
-    }
-}
-
-/// Format 1 had a key `standby` on a twin that was there only for an outage.
-fn stage_in_format_1(text: &str, made_by: Maker) -> Stage {
-    let standby =
-        serde_json::from_str::<serde_json::Value>(text).unwrap_or_default()["standby"].take();
-    match made_by {
-        _ if standby == "steppingBack" => Stage::Resting,
-        Maker::Rescue => Stage::Rescued,
-        Maker::Guard if standby.is_object() => Stage::Engaged,
-        Maker::Guard | Maker::Render => Stage::Split,
     }
 }
 

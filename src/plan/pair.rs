@@ -9,7 +9,7 @@ use crate::model::conditions::{has_condition, is_guards};
 use crate::model::inline;
 use crate::model::ownership::Ownership;
 use crate::model::stage::Stage;
-use crate::model::twin_state::{FORMAT, Maker, Mode, TwinState};
+use crate::model::twin_state::{Maker, Mode, TwinState};
 use crate::model::{Configuration, Configurations, Key};
 use crate::shell::shell_word;
 
@@ -242,11 +242,10 @@ impl LivePair<'_> {
     /// Marks the twin before the condition goes. Otherwise a replica with an older config would take
     /// the removal for a revert, and put the condition back after the twin is deleted.
     fn announce_withdrawal(&self, stamp: i64) -> DesiredPair {
-        self.annotate_twin(Released.because(UNLISTED), |it| TwinState {
-            format: FORMAT,
+        self.annotate_twin(Released.because(UNLISTED), |stored| TwinState {
             withdrawn: true,
             stamp,
-            ..it
+            ..stored
         })
     }
 

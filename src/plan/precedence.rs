@@ -4,7 +4,7 @@ use super::TwinSpec;
 use crate::model::Configuration;
 use crate::model::conditions::RENDERED;
 use crate::model::installation::Installation;
-use crate::model::twin_state::{FORMAT, Maker, TwinState};
+use crate::model::twin_state::{Maker, TwinState};
 
 /// The error says why this spec may not change the twin. A withdrawn twin gets here only once the spec outranks it.
 pub fn merged(
@@ -17,7 +17,7 @@ pub fn merged(
         inline_abandoned: stored.inline_abandoned,
         ..spec.twin_state(stored.token.clone())
     };
-    let moved = || TwinState { format: FORMAT, position: spec.position.clone(), ..stored.clone() };
+    let moved = || TwinState { position: spec.position.clone(), ..stored.clone() };
     let mut next = match (spec.made_by, stored.made_by) {
         _ if stored.withdrawn => replaced(),
         (Maker::Guard, Maker::Guard) if stored.guard != spec.guard => {

@@ -8,7 +8,7 @@ use crate::model::installation::Installation;
 use crate::model::ownership::Ownership;
 use crate::model::stage::{Path, Stage};
 use crate::model::twin_entry::original_name;
-use crate::model::twin_state::{FORMAT, Maker, Mode, Scope, TwinState};
+use crate::model::twin_state::{Maker, Mode, Scope, TwinState};
 use crate::model::{Configuration, Entry};
 
 pub struct LivePair<'a> {
@@ -55,7 +55,6 @@ impl LivePair<'_> {
             _ if adding.is_none() && covered.iter().all(Vec::is_empty) => {}
             None => twin = self.twin.cloned(),
             Some(mut twin_state) => {
-                twin_state.format = FORMAT;
                 // Narrow the twin only after the original has the new rules. That write changed its
                 // resourceVersion, so no planner with the old rules can still write their condition.
                 // On a step back the original may need no write, so the writer waits between the two.
@@ -142,7 +141,7 @@ impl LivePair<'_> {
             Maker::Render => {
                 stored.settings.scope.installation != twin_state.settings.scope.installation
             }
-            Maker::Guard | Maker::Rescue => stored != twin_state,
+            Maker::Guard | Maker::Rescue => !twin_state.is_stored_on(&next),
         };
         if self.stored.as_ref().is_none_or(is_due) {
             annotations::write(&mut next, TWIN_STATE, twin_state);

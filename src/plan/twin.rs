@@ -41,7 +41,7 @@ pub fn entries(
         timeout_seconds: Some(timeout),
         ..original.clone()
     };
-    // Without the lifeline's rules, as in a state of format 1, all requests are treated as a split's.
+    // Where no rule picks out a cold start's requests, all requests share one time budget, as in a split.
     let lifeline = &twin_state.settings.lifeline;
     if twin_state.position.stage == Stage::Split || lifeline.rules.list.is_empty() {
         return by_resource(&template, Part::Main, &covered);

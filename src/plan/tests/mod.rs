@@ -385,16 +385,3 @@ fn a_twin_from_a_newer_release_or_another_guard_is_left_alone() {
         assert!(writes.is_empty() && step.status.why.contains(why));
     }
 }
-
-/// What format 1 stored must open in every later release.
-#[test]
-fn format_1_twin_states_open() {
-    let stored = r#"{"format":1,"madeBy":"guard","guard":"g","stamp":7,"token":"t","mode":"inline","maxWaitMs":3000,
-        "address":{"service":{"namespace":"n","name":"s","port":443}},"ownNamespace":true,"rules":[{"name":"r","namespaces":["a"]}],
-        "retiring":[{"ownNamespace":false,"rules":[]}],"inlineAbandoned":true,"withdrawn":true,
-        "inlined":{"format":1,"token":"t","address":{"url":"https://g"},"caBundle":"YQ==","saved":{"e":{"url":"https://w"}}}}"#;
-    let twin_state: TwinState = serde_json::from_str(stored).unwrap();
-    let mut opened = serde_json::to_value(twin_state).unwrap();
-    opened.as_object_mut().unwrap().remove("stage");
-    assert_eq!(opened, serde_json::from_str::<serde_json::Value>(stored).unwrap());
-}

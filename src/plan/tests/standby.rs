@@ -174,25 +174,20 @@ fn a_command_that_has_written_the_twin_leaves_it_to_a_guard_and_still_takes_back
 }
 
 #[test]
-fn format_1_is_migrated_once_and_a_rendered_twin_is_left_as_git_has_it() {
-    for (made_by, standby, stage) in [
-        ("guard", json!(null), Stage::Split),
-        ("guard", json!({"engaged": {"beat": 3, "why": "it hangs"}}), Stage::Engaged),
-        ("rescue", json!(null), Stage::Rescued),
-        ("render", json!(null), Stage::Split),
-    ] {
+fn a_migrated_state_is_written_back_unless_git_owns_it() {
+    for (made_by, format) in [("guard", 2), ("rescue", 2), ("render", 1)] {
+        let stored = |twin: &Configuration| -> serde_json::Value {
+            serde_json::from_str(&twin.annotations[TWIN_STATE]).unwrap()
+        };
         let old = edit(&protected(), "h--guard", |twin| {
-            let mut text: serde_json::Value =
-                serde_json::from_str(&twin.annotations[TWIN_STATE]).unwrap();
-            text.as_object_mut().unwrap().remove("stage");
-            (text["format"], text["madeBy"], text["standby"]) = (json!(1), json!(made_by), standby);
-            twin.annotations.insert(TWIN_STATE.into(), text.to_string());
+            let mut state = stored(twin);
+            state.as_object_mut().unwrap().remove("stage");
+            state["format"] = json!(1);
+            state["madeBy"] = json!(made_by);
+            twin.annotations.insert(TWIN_STATE.into(), state.to_string());
         });
-        let migrated = twin_state(&settle(&old, &Intent::Keep).1);
-        assert_eq!(
-            (migrated.position.stage, migrated.format),
-            (stage, if made_by == "render" { 1 } else { 2 })
-        );
+        let after = settle(&old, &Intent::Keep).1;
+        assert_eq!(stored(&after[&key("h--guard")])["format"], format, "{made_by}");
     }
 }
 

@@ -1,0 +1,33 @@
+//! The one migration of stored data: a twin's state, from format 1 to format 2.
+//!
+//! It is applied whenever a state is read, so no other code knows format 1. Everything else that a
+//! release has stored opens as it is, since each key that was added later has a default.
+
+#[cfg(test)]
+mod tests;
+
+use serde_json::{Map, Value};
+
+use super::annotations::Unreadable;
+
+/// Takes the JSON of a twin's state in format 1, and returns the same state in format 2.
+///
+/// Format 1 had no stage, and stored the mode `standby` as `split`. A guard's twin that was there
+/// only for an outage had a key `standby` instead.
+pub fn twin_state_from_format_1(text: &str) -> Result<String, Unreadable> {
+    let mut state: Map<String, Value> =
+        serde_json::from_str(text).map_err(|_| Unreadable::Damaged)?;
+    let standby = state.remove("standby").unwrap_or_default();
+    let stage = match state.get("madeBy").and_then(Value::as_str) {
+        _ if standby == "steppingBack" => "resting",
+        Some("rescue") => "rescued",
+        Some("guard") if standby.is_object() => "engaged",
+        _ => "split",
+    };
+    if stage != "split" && state.get("mode").is_some_and(|mode| mode == "split") {
+        state.insert("mode".into(), "standby".into());
+    }
+    state.insert("stage".into(), stage.into());
+    state.insert("format".into(), 2.into());
+    Ok(Value::Object(state).to_string())
+}
