@@ -27,11 +27,10 @@
 {{- if and (eq $values.placement "controlPlane") $values.affinity (not $values.affinity.nodeAffinity) (not $values.nodeSelector) -}}
   {{- fail "affinity replaces the control plane's selector: give it a nodeAffinity" -}}
 {{- end -}}
-{{- if and (eq $values.placement "controlPlane") (not (include "webhook-guard.isOn" $values.hostNetwork)) -}}
+{{- if and (eq $values.placement "controlPlane") (not $values.hostNetwork) -}}
   {{- fail "placement controlPlane is reached on its node's loopback, so it needs hostNetwork: use placement service" -}}
 {{- end -}}
-{{- $account := $values.serviceAccount | default dict -}}
-{{- if not (or $account.name (include "webhook-guard.isOn" $account.create)) -}}
+{{- if not (or $values.serviceAccount.name $values.serviceAccount.create) -}}
   {{- fail "with serviceAccount.create off, name the account that exists: set serviceAccount.name" -}}
 {{- end -}}
 {{- include "webhook-guard.checkDuration" (list "disengageAfter" $values.disengageAfter "1s" "24h") -}}

@@ -93,7 +93,7 @@ to, and what it reads only `atStart`. One pass makes all, so that every path in 
   {{- with $scope.discovers -}}
     {{- $_ := set $cluster "discover" (dict "mode" . "exclude" (dig "exclude" list ($values.discover | default dict))) -}}
   {{- end -}}
-  {{- if not (include "webhook-guard.isOn" $values.lifeline) -}}
+  {{- if not $values.lifeline -}}
     {{- $_ := set $cluster "lifeline" false -}}
   {{- end -}}
   {{- range $key := list "disengageAfter" "wakeWorkloads" "record" -}}

@@ -10,7 +10,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 
 {{- define "webhook-guard.account" -}}
-{{- (.Values.serviceAccount | default dict).name | default (include "webhook-guard.name" .) -}}
+{{- .Values.serviceAccount.name | default (include "webhook-guard.name" .) -}}
 {{- end -}}
 
 {{- define "webhook-guard.ownLabels" -}}
@@ -38,11 +38,6 @@ name: {{ .name | default (print (include "webhook-guard.name" .root) (.suffix | 
 namespace: {{ .namespace | default .root.Release.Namespace | quote }}
 {{- end }}
 {{ include "webhook-guard.tags" . }}
-{{- end -}}
-
-{{/* "true" unless the value is false. Values from an older chart lack the newer keys. */}}
-{{- define "webhook-guard.isOn" -}}
-{{- if ne (toString .) "false" }}true{{ end -}}
 {{- end -}}
 
 {{/* "true" where Helm talks to a cluster, and so not under `helm template`. */}}

@@ -1,19 +1,18 @@
 {{/* What lets a pod start on a node that has no CNI. The guard and the uninstall hook share it. */}}
 {{- define "webhook-guard.placement" -}}
 {{- $isBeside := eq .Values.placement "controlPlane" -}}
-{{- $hostNetwork := include "webhook-guard.isOn" .Values.hostNetwork -}}
-hostNetwork: {{ not (empty $hostNetwork) }}
+hostNetwork: {{ .Values.hostNetwork }}
 enableServiceLinks: false
 priorityClassName: {{ .Values.priorityClassName | default ($isBeside | ternary "system-node-critical" "system-cluster-critical") | quote }}
 nodeSelector:
   {{- merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector | toYaml | nindent 2 }}
 tolerations:
-  {{- if eq (toString .Values.defaultTolerations) "false" }}
+  {{- if not .Values.defaultTolerations }}
   {{- else if $isBeside }}
   - operator: Exists
   {{- else }}
   {{- /* Not every taint: a replica must leave a node that is drained or gone. */}}
-  {{- if $hostNetwork }}
+  {{- if .Values.hostNetwork }}
   - {key: node.kubernetes.io/not-ready, operator: Exists}
   - {key: node.kubernetes.io/network-unavailable, operator: Exists}
   - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}

@@ -1,4 +1,4 @@
-{{- $options := .Values.networkPolicy | default dict -}}
+{{- $options := .Values.networkPolicy -}}
 {{- if $options.enabled -}}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -1,13 +1,13 @@
 {{- $scope := include "webhook-guard.scope" . | fromJson -}}
 {{- $account := include "webhook-guard.account" . -}}
-{{- $options := .Values.serviceAccount | default dict -}}
-{{- if include "webhook-guard.isOn" $options.create }}
+{{- $options := .Values.serviceAccount -}}
+{{- if $options.create }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "webhook-guard.metadata" (dict "root" . "name" $account "annotations" $options.annotations) | nindent 2 }}
 {{- end }}
-{{- if include "webhook-guard.isOn" (.Values.rbac | default dict).create }}
+{{- if .Values.rbac.create }}
 {{- with include "webhook-guard.clusterRules" . }}
 {{- include "webhook-guard.grant" (dict "root" $ "account" $account "isClusterScoped" true "rules" .) }}
 {{- end }}
@@ -15,7 +15,7 @@ metadata:
 {{- include "webhook-guard.grant" (dict "root" . "account" $account "rules" (include "webhook-guard.ownRules" .)) }}
 {{- end }}
 {{- /* Platforms that forbid hostNetwork may forbid writes in kube-system too, and the ClusterRole covers this. */}}
-{{- if and $scope.watches (or (not $scope.writes) (include "webhook-guard.isOn" .Values.hostNetwork)) }}
+{{- if and $scope.watches (or (not $scope.writes) .Values.hostNetwork) }}
 {{- include "webhook-guard.grant" (dict "root" . "account" $account "suffix" "-events" "namespace" "kube-system" "rules" (include "webhook-guard.eventRules" .)) }}
 {{- end }}
 {{- if .Values.doctor.enabled }}

@@ -6,7 +6,7 @@ metadata:
 spec:
   # A pod counts as not ready once its kubelet stops reporting, though the guard still serves.
   # Off the host's network each new pod has a new address, which would refuse calls until it is ready.
-  publishNotReadyAddresses: {{ not (empty (include "webhook-guard.isOn" .Values.hostNetwork)) }}
+  publishNotReadyAddresses: {{ .Values.hostNetwork }}
   selector:
     {{- include "webhook-guard.selector" . | nindent 4 }}
   ports:

@@ -1,5 +1,5 @@
 {{- /* Not under `helm template`: whatever applies that output would run the hook as a plain Pod. */ -}}
-{{- if and (include "webhook-guard.scope" . | fromJson).writes (include "webhook-guard.isLive" .) (include "webhook-guard.isOn" (.Values.rbac | default dict).create) -}}
+{{- if and (include "webhook-guard.scope" . | fromJson).writes (include "webhook-guard.isLive" .) .Values.rbac.create -}}
 {{- $name := include "webhook-guard.name" . -}}
 {{- /* The rights to delete the canary and the CA exist only while the hook runs. */ -}}
 {{- $hook := dict "helm.sh/hook" "pre-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" -}}

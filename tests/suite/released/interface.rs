@@ -99,7 +99,7 @@ fn chart_values() {
         (serde_json::from_slice(&schema).unwrap(), BTreeSet::new());
     schema_paths(&schema, &schema, "", &mut offered);
     for release in releases() {
-        // `helm upgrade --reuse-values` brings the old defaults along.
+        // Someone's values file may be a copy of that release's defaults.
         let [defaults, every] = ["default-values.yaml", "every-value.yaml"]
             .map(|file| release.join(file).to_str().unwrap().to_owned());
         // The hook needs a cluster, and this one lacks Prometheus Operator's kinds.
