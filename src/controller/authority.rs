@@ -38,7 +38,7 @@ pub fn secret_name(guard: &str) -> String {
 
 pub fn is_ours(secret: &Secret) -> bool {
     secret.annotations().contains_key(FORMAT_ANNOTATION)
-        || secret.labels().get(MANAGED_BY).is_some_and(|it| it == FIELD_MANAGER)
+        || secret.labels().get(MANAGED_BY).is_some_and(|manager| manager == FIELD_MANAGER)
 }
 
 impl Authorities {

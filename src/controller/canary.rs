@@ -67,9 +67,13 @@ impl Reach {
 
     /// Says so where some apiservers reach the guard and others do not.
     pub fn partial_loss(&self) -> Option<String> {
-        let lost = self.by_apiserver.iter().filter(|(_, came_back)| !**came_back).map(|it| it.0);
+        let lost = self
+            .by_apiserver
+            .iter()
+            .filter(|(_, came_back)| !**came_back)
+            .map(|(address, _)| address);
         let who = match lost.format(" and ").to_string() {
-            lost if !lost.is_empty() && self.by_apiserver.values().any(|it| *it) => {
+            lost if !lost.is_empty() && self.by_apiserver.values().any(|came_back| *came_back) => {
                 format!("the apiserver at {lost} does not reach the guard, though others do")
             }
             _ if self.is_intermittent => {

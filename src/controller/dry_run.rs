@@ -28,11 +28,11 @@ impl DryRun<'_> {
     /// Whether its answer has this warning, whatever else it says.
     pub async fn is_warned(&self, client: &Client, cluster: &Cluster, warning: &str) -> bool {
         let sending = async { client.send(self.request(cluster)?.map(Into::into)).await };
-        let has_it =
+        let has_warning =
             |header: &HeaderValue| header.to_str().is_ok_and(|text| text.contains(warning));
         within(self.seconds, sending)
             .await
-            .is_ok_and(|answer| answer.headers().get_all(WARNING).iter().any(has_it))
+            .is_ok_and(|answer| answer.headers().get_all(WARNING).iter().any(has_warning))
     }
 
     fn request(&self, cluster: &Cluster) -> kube::Result<http::Request<Vec<u8>>> {

@@ -29,11 +29,11 @@ impl Reporter {
     }
 
     pub fn report(&mut self, status: &ClusterStatus, reverted: &[Key], cluster: &Configurations) {
-        for problem in status.problems.iter().filter(|it| !self.problems.contains(it)) {
+        for problem in status.problems.iter().filter(|problem| !self.problems.contains(problem)) {
             tracing::warn!(problem, "the guard has a problem in the cluster");
         }
         self.problems = status.problems.clone();
-        for what in status.unseen.iter().filter(|it| !self.unseen.contains(it)) {
+        for what in status.unseen.iter().filter(|what| !self.unseen.contains(what)) {
             tracing::info!(what, "the guard works without something that it cannot see");
         }
         self.unseen = status.unseen.clone();
@@ -44,14 +44,14 @@ impl Reporter {
         for now in &status.protection {
             let key = now.key();
             let before = earlier.remove(&key);
-            let is_passing = now.state == State::Pending;
-            if !is_passing && before.as_ref() != Some(now) {
+            let is_pending = now.state == State::Pending;
+            if !is_pending && before.as_ref() != Some(now) {
                 // A restart that finds everything in order is no news to the cluster.
                 let is_news = before.is_some() || !now.is_fine() || now.engaged;
                 let uid = cluster.get(&key).filter(|_| is_news).map(|live| live.uid.as_str());
                 self.announce(&key, now, uid);
             }
-            self.last.insert(key, before.filter(|_| is_passing).unwrap_or_else(|| now.clone()));
+            self.last.insert(key, before.filter(|_| is_pending).unwrap_or_else(|| now.clone()));
         }
     }
 

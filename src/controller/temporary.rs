@@ -44,13 +44,14 @@ impl Temporary {
         // Bytes that the apiserver has not seen, so that it shakes hands anew.
         let epoch = u8::from_str_radix(&random_seed()?[..2], 16).unwrap_or_default();
         for phase in Phase::BOTH {
-            let own = originals.iter().filter(|it| it.key.phase == phase);
-            let entries = own.flat_map(|it| it.entries.iter().map(move |entry| (&it.key, entry)));
+            let own = originals.iter().filter(|original| original.key.phase == phase);
+            let entries = own.flat_map(|original| {
+                original.entries.iter().map(move |entry| (&original.key, entry))
+            });
             let mut witnesses = BTreeMap::new();
-            for (key, witness) in entries
-                .clone()
-                .filter_map(|(key, it)| Some((key, Witness { epoch, ..Witness::of(phase, it)? })))
-            {
+            for (key, witness) in entries.clone().filter_map(|(key, entry)| {
+                Some((key, Witness { epoch, ..Witness::of(phase, entry)? }))
+            }) {
                 witnesses.insert(witness.id.clone(), witness.clone());
                 self.witnesses.push((key.clone(), witness));
             }
@@ -66,8 +67,8 @@ impl Temporary {
                 continue;
             };
             let copies = entries
-                .filter(|(_, it)| it.side_effects().allow_dry_runs())
-                .map(|(key, it)| self.copy(key, it));
+                .filter(|(_, entry)| entry.side_effects().allow_dry_runs())
+                .map(|(key, entry)| self.copy(key, entry));
             write.object.entries.extend(copies);
             self.made.push(write.object.key.clone());
             apply(&self.client, &write, Effect::Real).await?;

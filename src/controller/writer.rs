@@ -80,7 +80,7 @@ impl Writer {
             // A lost race is no error: the next plan starts from what the other writer left.
             slot.error = result
                 .err()
-                .filter(|it| !matches!(it, ApiError::Conflict(_) | ApiError::NotFound(_)));
+                .filter(|error| !matches!(error, ApiError::Conflict(_) | ApiError::NotFound(_)));
             let is_refused = slot.error.iter().any(|error| !matches!(error, ApiError::Away(_)));
             slot.last = Some((write, now + if is_refused { RETRY_REFUSED } else { RETRY }));
             slot.is_busy = false;

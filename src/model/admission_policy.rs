@@ -66,7 +66,7 @@ impl AdmissionPolicy {
     /// Whether one of its conditions holds the guard's condition on `entry`, under any name.
     pub fn copies(&self, entry: &Entry) -> bool {
         guard_conditions(entry)
-            .any(|ours| self.spec.match_conditions.iter().any(|it| holds(it, ours)))
+            .any(|ours| self.spec.match_conditions.iter().any(|theirs| holds(theirs, ours)))
     }
 
     /// Whether it has a copy of the guard's condition on this configuration, or would take one.

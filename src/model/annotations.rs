@@ -135,7 +135,7 @@ pub fn role(configuration: &Configuration) -> Option<&'static str> {
     let is_our_entry =
         |Entry { name, .. }: &Entry| name.ends_with(".webhook-guard") || Part::of(name).is_some();
     let looks_ours = || {
-        labels.get(MANAGED_BY).is_some_and(|it| it == FIELD_MANAGER)
+        labels.get(MANAGED_BY).is_some_and(|manager| manager == FIELD_MANAGER)
             || entries.is_empty() && name.starts_with("0--") && name.ends_with("-witness")
             || !entries.is_empty() && entries.iter().all(is_our_entry)
     };
@@ -145,8 +145,9 @@ pub fn role(configuration: &Configuration) -> Option<&'static str> {
         Some(rest) if rest.ends_with("-witness") => Some(WITNESS),
         _ => None,
     };
-    let annotated =
-        [TWIN_STATE, CANARY, WITNESS].into_iter().find(|it| annotations.contains_key(*it));
+    let annotated = [TWIN_STATE, CANARY, WITNESS]
+        .into_iter()
+        .find(|annotation| annotations.contains_key(*annotation));
     annotated.or_else(|| by_name().filter(|_| looks_ours()))
 }
 

@@ -131,12 +131,13 @@ impl CallTarget {
     /// A JSON patch of one field of its `config`, which fails if the entries have moved. `None` removes it.
     pub fn patch(&self, field: &str, value: Option<&str>) -> Vec<Value> {
         let entry = self.pointer.strip_suffix("/clientConfig").filter(|_| !self.entry.is_empty());
-        let test = entry
-            .map(|it| json!({"op": "test", "path": format!("{it}/name"), "value": self.entry}));
+        let test = entry.map(
+            |entry| json!({"op": "test", "path": format!("{entry}/name"), "value": self.entry}),
+        );
         let path = format!("{}/{field}", self.pointer);
         let change = value.map_or(
             json!({"op": "remove", "path": path}),
-            |it| json!({"op": "add", "path": path, "value": it}),
+            |value| json!({"op": "add", "path": path, "value": value}),
         );
         test.into_iter().chain([change]).collect()
     }

@@ -16,8 +16,8 @@ pub fn is_guards(name: &str) -> bool {
 
 /// Under either name, whoever wrote them.
 pub fn guard_conditions(entry: &Entry) -> impl Iterator<Item = &str> {
-    let ours = entry.match_conditions.iter().filter(|it| is_guards(&it.name));
-    ours.map(|it| it.expression.as_str())
+    let ours = entry.match_conditions.iter().filter(|condition| is_guards(&condition.name));
+    ours.map(|condition| condition.expression.as_str())
 }
 
 pub fn has_condition(entry: &Entry) -> bool {
@@ -37,7 +37,7 @@ pub fn set_condition(entry: &mut Entry, expression: Option<String>) {
 
 /// Leaves only the owner's own conditions.
 pub fn remove_conditions(entry: &mut Entry) {
-    entry.match_conditions.retain(|it| !is_guards(&it.name));
+    entry.match_conditions.retain(|condition| !is_guards(&condition.name));
 }
 
 /// The condition that keeps the requests in `covered` away from the original.
@@ -65,7 +65,7 @@ pub fn unsigned(condition: &str) -> &str {
 
 /// The one named [`CONDITION`], unless it says that we added it.
 pub fn unsigned_condition(entry: &Entry) -> Option<&str> {
-    entry.condition(CONDITION).filter(|it| !it.trim_end().ends_with(SIGNATURE))
+    entry.condition(CONDITION).filter(|text| !text.trim_end().ends_with(SIGNATURE))
 }
 
 /// Whether a policy's condition is a copy of one that a guard or `render` wrote.

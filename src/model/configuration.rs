@@ -198,12 +198,12 @@ impl Configuration {
             .chain(
                 SOURCES
                     .iter()
-                    .filter_map(|it| annotations.get(*it))
-                    .flat_map(|it| conditioned_in(it)),
+                    .filter_map(|source| annotations.get(*source))
+                    .flat_map(|manifest| conditioned_in(manifest)),
             )
             .collect();
         let mut other_owners = metadata.owner_references.unwrap_or_default();
-        let owner = other_owners.extract_if(.., |it| it.kind == kind(phase)).next();
+        let owner = other_owners.extract_if(.., |owner| owner.kind == kind(phase)).next();
         Self {
             key: Key { phase, name: metadata.name.unwrap_or_default() },
             uid: metadata.uid.unwrap_or_default(),
@@ -232,18 +232,20 @@ impl Entry {
 
     /// The host and port that it calls.
     pub fn server(&self) -> Option<String> {
-        self.client_config.destination().ok().map(|it| it.authority)
+        self.client_config.destination().ok().map(|url| url.authority)
     }
 
     pub fn side_effects(&self) -> SideEffects {
         let declared =
-            self.rest.get("sideEffects").and_then(|it| SideEffects::deserialize(it).ok());
+            self.rest.get("sideEffects").and_then(|value| SideEffects::deserialize(value).ok());
         declared.unwrap_or(SideEffects::Unknown)
     }
 
     /// How often one write may call it. `IfNeeded` is called again even after it has failed open.
     pub fn calls(&self) -> u32 {
-        1 + u32::from(self.rest.get("reinvocationPolicy").is_some_and(|it| it == "IfNeeded"))
+        1 + u32::from(
+            self.rest.get("reinvocationPolicy").is_some_and(|policy| policy == "IfNeeded"),
+        )
     }
 
     pub fn condition(&self, name: &str) -> Option<&str> {
@@ -288,7 +290,7 @@ impl ClientConfig {
         let encoded = self.ca_bundle.as_deref().unwrap_or_default();
         let decoded = BASE64_STANDARD.decode(encoded);
         encoded.starts_with(['$', '<'])
-            || decoded.is_ok_and(|it| matches!(it.trim_ascii(), b"" | b"\\n"))
+            || decoded.is_ok_and(|pem| matches!(pem.trim_ascii(), b"" | b"\\n"))
     }
 
     pub fn encode_bundle(bundle: &Bundle) -> String {
@@ -304,11 +306,14 @@ fn conditioned_by_manager(fields: &Value) -> Vec<String> {
             Some((key["name"].as_str()?.to_owned(), item))
         })
     }
-    let has_it = |entry: &Value| {
+    let has_condition = |entry: &Value| {
         items(&entry["f:matchConditions"])
             .any(|(name, fields)| name == CONDITION && fields.get("f:expression").is_some())
     };
-    items(&fields["f:webhooks"]).filter(|(_, entry)| has_it(entry)).map(|(name, _)| name).collect()
+    items(&fields["f:webhooks"])
+        .filter(|(_, entry)| has_condition(entry))
+        .map(|(name, _)| name)
+        .collect()
 }
 
 /// A client-side apply takes no ownership of a field that it leaves as it is.
@@ -318,7 +323,11 @@ fn conditioned_in(manifest: &str) -> Vec<String> {
         webhooks: Vec<Entry>,
     }
     let Manifest { webhooks } = serde_json::from_str(manifest).unwrap_or_default();
-    webhooks.into_iter().filter(|it| it.condition(CONDITION).is_some()).map(|it| it.name).collect()
+    webhooks
+        .into_iter()
+        .filter(|entry| entry.condition(CONDITION).is_some())
+        .map(|entry| entry.name)
+        .collect()
 }
 
 fn https_port() -> u16 {

@@ -84,14 +84,14 @@ impl Coverage {
     }
 
     pub fn named(&self, name: &str) -> Option<&Named> {
-        best_match(&self.named, |it| &it.name, name)
+        best_match(&self.named, |named| &named.name, name)
     }
 
     /// Discovery only observes what it finds harmless, whatever this says.
     pub fn mode(&self, name: &str) -> Option<Mode> {
         self.named(name)
-            .map(|it| it.mode)
-            .or(self.discover.as_ref().and_then(|it| it.mode_for(name)))
+            .map(|named| named.mode)
+            .or(self.discover.as_ref().and_then(|discover| discover.mode_for(name)))
     }
 
     /// The top-level `critical`, and each name's own.
@@ -136,9 +136,9 @@ impl Coverage {
         for original in originals {
             let name = &original.key.name;
             let rescued = is_rescued(original).then_some(self.own_namespace);
-            let namespaces = original.entries.iter().flat_map(|it| &it.client_config.service);
+            let namespaces = original.entries.iter().flat_map(|entry| &entry.client_config.service);
             let namespaces = namespaces.map(|service| service.namespace.clone());
-            match self.named(name).map(|it| it.own_namespace).or(rescued) {
+            match self.named(name).map(|named| named.own_namespace).or(rescued) {
                 Some(true) => {
                     webhook_namespaces.extend(namespaces.map(|namespace| (namespace, name.clone())))
                 }
@@ -147,8 +147,9 @@ impl Coverage {
                 None => {}
             }
         }
-        webhook_namespaces
-            .retain(|(it, _)| !shared.contains(it) && !SYSTEM_NAMESPACES.contains(&it.as_str()));
+        webhook_namespaces.retain(|(namespace, _)| {
+            !shared.contains(namespace) && !SYSTEM_NAMESPACES.contains(&namespace.as_str())
+        });
         WebhookNamespaces(webhook_namespaces)
     }
 }
@@ -166,8 +167,9 @@ impl WebhookNamespaces {
         let others: BTreeSet<_> = others.map(|(namespace, _)| namespace.clone()).collect();
         let can_hold_up = || {
             original.entries.iter().map(super::Entry::matcher).any(|matcher| {
-                let meets =
-                    |it: &&str| [Create, Update].iter().any(|op| matcher.meets(Some(it), *op));
+                let meets = |resource: &&str| {
+                    [Create, Update].iter().any(|op| matcher.meets(Some(resource), *op))
+                };
                 NEEDED_TO_START.iter().any(meets)
             })
         };
@@ -214,8 +216,8 @@ pub fn is_rescued(cluster: &Configurations, original: &Configuration) -> bool {
 
 /// The item with the exact name, or else with the longest prefix.
 pub fn best_match<'a, T>(items: &'a [T], name_of: fn(&T) -> &String, name: &str) -> Option<&'a T> {
-    let matching = items.iter().filter(|it| names(name_of(it), name));
-    matching.max_by_key(|it| (name_of(it) == name, name_of(it).len()))
+    let matching = items.iter().filter(|item| names(name_of(item), name));
+    matching.max_by_key(|item| (name_of(item) == name, name_of(item).len()))
 }
 
 /// Whether an item of `protect` covers this name.

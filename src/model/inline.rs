@@ -67,7 +67,7 @@ pub fn obstacle(
     let configs = || original.entries.iter().map(|entry| &entry.client_config);
     let by_url = matches!(address, Address::Url(_));
     let size = |entry: &Entry| {
-        entry.name.len() + serde_json::to_string(&entry.client_config).map_or(0, |it| it.len())
+        entry.name.len() + serde_json::to_string(&entry.client_config).map_or(0, |json| json.len())
     };
     let theirs = original.annotations.iter().map(|(key, value)| key.len() + value.len()).sum();
     let saved: usize = original.entries.iter().map(size).sum();

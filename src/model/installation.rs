@@ -37,7 +37,7 @@ impl Installation {
     pub fn named_in(condition: &str) -> Option<Self> {
         let literals = condition.rsplit_once(CALL)?.1.split('"').skip(1).step_by(2);
         let [namespace, account, _, _, guard] = literals.take(5).collect_array()?;
-        Self::new([namespace, account, guard]).filter(|it| condition.contains(&it.cel()))
+        Self::new([namespace, account, guard]).filter(|named| condition.contains(&named.cel()))
     }
 
     pub fn all_in(entry: &Entry) -> impl Iterator<Item = Self> {
@@ -47,7 +47,7 @@ impl Installation {
     /// Whether the condition of that name, on any entry, asks about the guard with this `cluster.name`.
     pub fn is_asked_about(live: &Configuration, condition: &str, guard: &str) -> bool {
         let conditions = live.entries.iter().filter_map(|entry| entry.condition(condition));
-        conditions.filter_map(Self::named_in).any(|it| it.guard == guard)
+        conditions.filter_map(Self::named_in).any(|named| named.guard == guard)
     }
 
     pub fn user(&self) -> String {
@@ -57,14 +57,14 @@ impl Installation {
     /// CEL fails on any other name.
     fn new(names: [&str; 3]) -> Option<Self> {
         let is_plain = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b"-.".contains(&b);
-        let are_names = names.iter().all(|it| !it.is_empty() && it.bytes().all(is_plain));
+        let are_names = names.iter().all(|name| !name.is_empty() && name.bytes().all(is_plain));
         let [namespace, account, guard] = names.map(str::to_owned);
         are_names.then_some(Self { namespace, account, guard })
     }
 
     fn cel(&self) -> String {
         let [namespace, account, guard] =
-            [&self.namespace, &self.account, &self.guard].map(|it| quote(it));
+            [&self.namespace, &self.account, &self.guard].map(|name| quote(name));
         format!(
             r#"{CALL}{namespace}, {account}).group("{GROUP}").resource("{RESOURCE}").name({guard}).check("get").allowed()"#
         )
@@ -85,9 +85,9 @@ mod tests {
 
     #[test]
     fn a_condition_names_its_installation_and_a_look_alike_names_none() {
-        let it = Installation::of_user("system:serviceaccount:ns:sa", "g");
-        let condition = while_installed("true".into(), it.as_ref());
-        assert!(it.is_some() && Installation::named_in(&condition) == it);
+        let installation = Installation::of_user("system:serviceaccount:ns:sa", "g");
+        let condition = while_installed("true".into(), installation.as_ref());
+        assert!(installation.is_some() && Installation::named_in(&condition) == installation);
         for other in [condition.replace("\"get\"", "\"list\""), "true".into(), CALL.into()] {
             assert_eq!(Installation::named_in(&other), None, "{other}");
         }

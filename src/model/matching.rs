@@ -50,7 +50,7 @@ impl Entry {
         let written = self.rest.get("rules").and_then(Value::as_array).into_iter().flatten();
         let mut narrowed = Vec::new();
         for (rule, written) in self.matcher().rules.iter().zip(written) {
-            let has_group = rule.api_groups.iter().any(|it| it == "*" || it == group);
+            let has_group = rule.api_groups.iter().any(|listed| listed == "*" || listed == group);
             // One rule each, since the apiserver refuses patterns that overlap in one list.
             for pattern in rule.resources.iter().filter(|_| has_group) {
                 let Some(rest) = pattern.strip_prefix('*').or(pattern.strip_prefix(resource))
@@ -80,7 +80,7 @@ impl Matcher {
     /// Whether its rules match any such request. The resource is spelled as the guard's rules do.
     pub fn meets(&self, resource: Option<&str>, operation: Operation) -> bool {
         let Some((whole, subresource)) = resource.map(split_subresource) else {
-            let allows = |it: &String| ["*", operation.as_str()].contains(&it.as_str());
+            let allows = |listed: &String| ["*", operation.as_str()].contains(&listed.as_str());
             return self.rules.iter().any(|rule| rule.operations.iter().any(allows));
         };
         let (resource, group) = whole.split_once('.').unwrap_or((whole, ""));
@@ -114,7 +114,7 @@ impl OperationRule {
         let resources = self
             .api_groups
             .iter()
-            .flat_map(|group| self.resources.iter().map(move |it| spell(group, it)));
+            .flat_map(|group| self.resources.iter().map(move |pattern| spell(group, pattern)));
         (&self.operations, resources.collect())
     }
 

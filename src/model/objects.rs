@@ -231,11 +231,11 @@ impl Pod {
     pub fn sources(&self) -> impl Iterator<Item = (&'static str, &Source)> {
         let PodSpec { volumes, containers, init_containers, .. } = &self.spec;
         let variables = containers.iter().chain(init_containers).flat_map(|container| {
-            container.env.iter().map(|it| &it.value_from).chain(&container.env_from)
+            container.env.iter().map(|variable| &variable.value_from).chain(&container.env_from)
         });
-        let nested = volumes.iter().flat_map(|it| &it.projected.sources).chain(variables);
-        let mounted = volumes.iter().map(|it| (&it.config_map, &it.secret));
-        let pairs = mounted.chain(nested.map(|it| (&it.config_map, &it.secret)));
+        let nested = volumes.iter().flat_map(|volume| &volume.projected.sources).chain(variables);
+        let mounted = volumes.iter().map(|volume| (&volume.config_map, &volume.secret));
+        let pairs = mounted.chain(nested.map(|sources| (&sources.config_map, &sources.secret)));
         let all = pairs.flat_map(|(map, secret)| [("configmaps", map), ("secrets", secret)]);
         all.filter(|(_, source)| !source.name.is_empty())
     }
@@ -244,7 +244,7 @@ impl Pod {
     pub fn needs(&self) -> BTreeSet<(&'static str, &str)> {
         let required = self.sources().filter(|(_, source)| !source.optional);
         let account =
-            Some(&*self.spec.service_account_name).filter(|it| !["", "default"].contains(it));
+            Some(&*self.spec.service_account_name).filter(|name| !["", "default"].contains(name));
         let all = required.map(|(resource, source)| (resource, &*source.name));
         all.chain(account.map(|name| ("serviceaccounts", name))).collect()
     }
@@ -347,8 +347,9 @@ impl ClusterRoleBinding {
 
 impl ClusterRole {
     pub fn may_register_webhooks(&self) -> bool {
-        let has =
-            |list: &[String], wanted: &str| list.iter().any(|it| it == "*" || it.ends_with(wanted));
+        let has = |list: &[String], wanted: &str| {
+            list.iter().any(|item| item == "*" || item.ends_with(wanted))
+        };
         self.rules.iter().any(|grant| {
             has(&grant.api_groups, "admissionregistration.k8s.io")
                 && has(&grant.resources, "webhookconfigurations")

@@ -11,10 +11,10 @@ pub const CAVEAT: &str =
 /// Its Deployments, and a configuration and a Service for each admission webhook.
 pub fn objects(csv: &Value) -> Vec<Value> {
     let items = |list: &'_ Value| list.as_array().cloned().unwrap_or_default().into_iter();
-    let namespace = csv["metadata"]["namespace"].as_str().filter(|it| *it != "placeholder");
+    let namespace = csv["metadata"]["namespace"].as_str().filter(|name| *name != "placeholder");
     let namespace = namespace.unwrap_or(NAMESPACE);
     let deployments = Vec::from_iter(items(&csv["spec"]["install"]["spec"]["deployments"]));
-    let deployment = |it: &Value| json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"namespace": namespace, "name": it["name"]}, "spec": it["spec"]});
+    let deployment = |deployment: &Value| json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"namespace": namespace, "name": deployment["name"]}, "spec": deployment["spec"]});
     let mut objects = Vec::from_iter(deployments.iter().map(deployment));
     for mut entry in items(&csv["spec"]["webhookdefinitions"]).filter(Value::is_object) {
         let kind = match entry["type"].as_str() {
@@ -23,7 +23,9 @@ pub fn objects(csv: &Value) -> Vec<Value> {
             _ => continue,
         };
         let service = format!("{}-service", entry["deploymentName"].as_str().unwrap_or_default());
-        if let Some(own) = deployments.iter().find(|it| it["name"] == entry["deploymentName"]) {
+        if let Some(own) =
+            deployments.iter().find(|deployment| deployment["name"] == entry["deploymentName"])
+        {
             let target = entry.get("targetPort").or(entry.get("containerPort"));
             let spec = json!({"selector": own["spec"]["selector"]["matchLabels"], "ports": [{"port": 443, "targetPort": target}]});
             objects.push(json!({"kind": "Service", "metadata": {"namespace": namespace, "name": service}, "spec": spec}));

@@ -33,7 +33,7 @@ impl TryFrom<LabelSelector> for Selector {
     type Error = String;
 
     fn try_from(selector: LabelSelector) -> Result<Self, Self::Error> {
-        if selector.match_expressions.iter().flatten().any(|it| it.key.is_empty()) {
+        if selector.match_expressions.iter().flatten().any(|expression| expression.key.is_empty()) {
             return Err("one of its matchExpressions has no `key`".into());
         }
         let cure = "use In or NotIn with values, or Exists or DoesNotExist without";

@@ -50,16 +50,19 @@ impl ServiceRef {
         };
         let mut endpoints = BTreeSet::new();
         for slice in slices {
-            let named = slice.ports.iter().find(|its| its.name == port.name);
-            let Some(number) = named.and_then(|its| u16::try_from(its.port?).ok()) else {
+            let named = slice.ports.iter().find(|listed| listed.name == port.name);
+            let Some(number) = named.and_then(|listed| u16::try_from(listed.port?).ok()) else {
                 continue;
             };
-            let ready = slice.endpoints.iter().filter(|e| e.conditions.ready != Some(false));
+            let ready =
+                slice.endpoints.iter().filter(|endpoint| endpoint.conditions.ready != Some(false));
             endpoints.extend(ready.filter_map(|endpoint| self.endpoint(endpoint, number)));
         }
         // A dual-stack Service lists each pod twice, and its ClusterIP leads to the first family.
         let family = service.spec.ip_families.first();
-        let is_first = |e: &Endpoint| family.is_none_or(|it| e.address.is_ipv4() == (it == "IPv4"));
+        let is_first = |endpoint: &Endpoint| {
+            family.is_none_or(|family| endpoint.address.is_ipv4() == (family == "IPv4"))
+        };
         let cluster_ip = service.spec.cluster_ip.parse::<IpAddr>().ok();
         // A headless one may name both families, and have endpoints only in the second.
         if cluster_ip.is_some() || endpoints.iter().any(is_first) {

@@ -109,14 +109,16 @@ impl Snapshot {
 
     /// False where that is not known.
     pub fn has_no_endpoint(&self, service: &ServiceRef) -> bool {
-        self.backend(service).is_some_and(|it| {
-            it.service.is_none() || it.ready_endpoints(service).is_some_and(|it| it.is_empty())
+        self.backend(service).is_some_and(|backend| {
+            backend.service.is_none()
+                || backend.ready_endpoints(service).is_some_and(|ready| ready.is_empty())
         })
     }
 
     /// Whether this condition asks about a guard that is known to be uninstalled.
     pub fn has_lapsed(&self, condition: &str) -> bool {
-        Installation::named_in(condition).and_then(|it| self.installations.get(&it)) == Some(&false)
+        Installation::named_in(condition).and_then(|named| self.installations.get(&named))
+            == Some(&false)
     }
 
     /// Whether no configuration has an entry of this name. Our own come and go, and do not count.

@@ -97,7 +97,7 @@ impl Shared {
 /// Whether guards leave it alone.
 pub fn is_released(cluster: &Configurations, live: &Configuration) -> bool {
     live.annotations.contains_key(SKIP)
-        || Shared::all(cluster).any(|it| it.released.contains(&live.key.to_string()))
+        || Shared::all(cluster).any(|shared| shared.released.contains(&live.key.to_string()))
 }
 
 impl Fallback {

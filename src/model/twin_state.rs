@@ -210,7 +210,7 @@ impl TwinState {
 
 impl Settings {
     pub fn max_wait(&self) -> Option<Duration> {
-        Some(Duration::from_millis(self.max_wait_ms)).filter(|it| *it < waits::MAX_TIMEOUT)
+        Some(Duration::from_millis(self.max_wait_ms)).filter(|wait| *wait < waits::MAX_TIMEOUT)
     }
 }
 
@@ -241,7 +241,7 @@ impl Scope {
 
     pub fn rules_cel_for(&self, entry: &Entry) -> String {
         let compiled = |rules: &Rules| match self.per_entry.then(|| entry.matcher()) {
-            Some(matcher) => cel::critical_among(rules, |it, op| matcher.meets(it, op)),
+            Some(matcher) => cel::critical_among(rules, |resource, op| matcher.meets(resource, op)),
             None => cel::critical(rules),
         };
         let now = compiled(&self.rules_for(&entry.client_config));
@@ -255,14 +255,14 @@ impl Scope {
         let is_whole = |rule: &&Rule| {
             [&rule.users, &rule.groups, &rule.resources, &rule.operations]
                 .iter()
-                .all(|it| it.is_none())
+                .all(|list| list.is_none())
         };
         self.rules
             .list
             .iter()
             .filter(is_whole)
             .flat_map(|rule| &rule.namespaces)
-            .any(|it| it.matches(namespace))
+            .any(|pattern| pattern.matches(namespace))
     }
 
     /// The namespaces of this webhook's Services, but for those that are critical already, or never can be.

@@ -34,7 +34,7 @@ pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
         for entry in own {
             let traffic = match Part::of(&entry.name) {
                 Some((Part::Main, name))
-                    if twin_state.as_ref().is_some_and(|it| !it.is_budgeted(name)) =>
+                    if twin_state.as_ref().is_some_and(|state| !state.is_budgeted(name)) =>
                 {
                     continue;
                 }
@@ -51,8 +51,9 @@ pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
     }
     let named = || entries.iter().flat_map(|(_, (matcher, _), _)| matcher.resources());
     // One rule's `*` may meet another's: groups `*` on deployments, and the group `apps` on `*`.
-    let in_any_group: Vec<_> = named().filter(|(group, _)| *group == "*").map(|it| it.1).collect();
-    let whole_groups = named().filter(|(_, resource)| *resource == "*").map(|it| it.0);
+    let in_any_group: Vec<_> =
+        named().filter(|(group, _)| *group == "*").map(|(_, resource)| resource).collect();
+    let whole_groups = named().filter(|(_, resource)| *resource == "*").map(|(group, _)| group);
     let named = named().chain(whole_groups.cartesian_product(in_any_group));
     let (mut caps, mut overruns) = (Vec::new(), Vec::new());
     let resources = named.chain([LEASES, NODES]).collect::<BTreeSet<_>>();
@@ -108,7 +109,7 @@ mod tests {
         (group, resource): (&str, &str),
         phases: &[Phase],
     ) -> (Vec<u32>, Vec<Overrun>) {
-        let apart = timeouts::SET_APART.iter().find(|(it, _)| *it == (group, resource));
+        let apart = timeouts::SET_APART.iter().find(|(apart, _)| *apart == (group, resource));
         let name = apart.map_or("e", |(_, part)| part.prefix());
         let entry = json!({"name": name, "reinvocationPolicy": policy, "timeoutSeconds": 30, "rules": [{"apiGroups": [group], "resources": [resource]}]});
         let twin = |(at, phase): (usize, &Phase)| Configuration {

@@ -200,7 +200,7 @@ impl LivePair<'_> {
             return (spec, None);
         };
         // While the rules change, the state holds the old ones too.
-        let twin_state = 2 * serde_json::to_string(&spec.settings).map_or(0, |it| it.len());
+        let twin_state = 2 * serde_json::to_string(&spec.settings).map_or(0, |json| json.len());
         let obstacle = inline::obstacle(&self.restored.original, address, twin_state);
         let is_abandoned = self.is_inline_abandoned(self.stored.as_ref());
         match obstacle {
@@ -297,9 +297,12 @@ impl LivePair<'_> {
     fn release(&self, skip: Skip, spec: Option<&TwinSpec>, why: &str) -> DesiredPair {
         let twin_state = self.stored.clone().or_else(|| self.fallback(spec?));
         let mut pair = self.shaped(twin_state, Conditions::Remove, Released.because(why));
-        let left =
-            pair.original.iter().flat_map(|it| &it.entries).flat_map(|it| &it.match_conditions);
-        if let Some(name) = left.map(|it| &it.name).find(|name| is_guards(name)) {
+        let left = pair
+            .original
+            .iter()
+            .flat_map(|original| &original.entries)
+            .flat_map(|entry| &entry.match_conditions);
+        if let Some(name) = left.map(|condition| &condition.name).find(|name| is_guards(name)) {
             pair.warnings.push(format!("its owner ships the guard's match condition, so that and the fail-open copy stay, and critical requests can skip the webhook whenever no guard is running; remove the match condition {name} from the owner's source (or with `kubectl edit`), then release it again"));
         }
         pair.original = pair.original.map(|mut original| match skip {

@@ -36,7 +36,7 @@ pub struct Shape {
 impl LivePair<'_> {
     /// Someone else has changed a `clientConfig` that `inline` wrote, now or as `twin_state` remembers.
     pub fn is_inline_abandoned(&self, twin_state: Option<&TwinState>) -> bool {
-        self.restored.is_tampered || twin_state.is_some_and(|it| it.inline_abandoned)
+        self.restored.is_tampered || twin_state.is_some_and(|state| state.inline_abandoned)
     }
 
     pub fn shape(&self, twin_state: Option<TwinState>, conditions: Conditions) -> Shape {
@@ -97,8 +97,9 @@ impl LivePair<'_> {
             // One that asks about another installation may have lapsed, so ours goes beside it.
             let needs_ours = |scope: &&Scope| {
                 let ours = scope.installation.as_ref();
-                rendered
-                    .is_none_or(|it| Installation::named_in(it).is_some_and(|it| Some(&it) != ours))
+                rendered.is_none_or(|text| {
+                    Installation::named_in(text).is_some_and(|named| Some(&named) != ours)
+                })
             };
             let desired = scope
                 .as_ref()
@@ -109,8 +110,9 @@ impl LivePair<'_> {
                 Vec::from_iter(conditions::guard_conditions(entry).map(conditions::excluded_by));
             is_any_shipped |= self.ownership.ships(entry);
             if !self.ownership.holds_our_name(entry) && conditions != Conditions::Leave {
-                let ours =
-                    desired.as_deref().map(|it| conditions::signed(&conditions::excluding(it)));
+                let ours = desired
+                    .as_deref()
+                    .map(|covered| conditions::signed(&conditions::excluding(covered)));
                 conditions::set_condition(entry, ours);
                 expressions.extend(desired);
             }

@@ -87,15 +87,17 @@ fn by_resource(template: &Entry, rest: Part, covered: &str) -> Vec<Entry> {
     let matcher = template.matcher();
     let mut others = String::new();
     let mut apart = Vec::new();
-    for ((group, resource), kind) in SET_APART.into_iter().filter(|(it, _)| matcher.covers(*it)) {
-        let is_it = format!(
+    for ((group, resource), kind) in
+        SET_APART.into_iter().filter(|(resource, _)| matcher.covers(*resource))
+    {
+        let is_resource = format!(
             r#"request.resource.group == "{group}" && request.resource.resource == "{resource}""#
         );
-        let mut own = part(template, kind, format!("{is_it} && ({covered})"));
+        let mut own = part(template, kind, format!("{is_resource} && ({covered})"));
         // The apiserver then evaluates its condition for no other request.
         own.rest.insert("rules".into(), template.rules_on((group, resource)));
         apart.push(own);
-        others += &format!("!({is_it}) && ");
+        others += &format!("!({is_resource}) && ");
     }
     let expression =
         if others.is_empty() { covered.to_owned() } else { format!("{others}({covered})") };

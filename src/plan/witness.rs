@@ -55,7 +55,7 @@ impl Witness {
 
     /// With the public CAs there are no bytes to change.
     pub fn can_refresh(&self) -> bool {
-        self.client_config.ca_bundle.as_ref().is_some_and(|it| !it.is_empty())
+        self.client_config.ca_bundle.as_ref().is_some_and(|bundle| !bundle.is_empty())
     }
 
     pub fn refresh(&mut self) {
@@ -91,7 +91,8 @@ pub fn write(
     witnesses: &BTreeMap<String, Witness>,
     live: Option<&Configuration>,
 ) -> Option<Write> {
-    let labels: Vec<_> = witnesses.values().map(|it| label(&it.id, it.epoch)).collect();
+    let labels: Vec<_> =
+        witnesses.values().map(|witness| label(&witness.id, witness.epoch)).collect();
     let selector =
         json!({"matchExpressions": [{"key": SENTINEL_LABEL, "operator": "In", "values": labels}]});
     let nowhere = Address::nowhere().client_config(UNUSED_PATH, None);
@@ -101,8 +102,9 @@ pub fn write(
         live.cloned().unwrap_or_else(|| Configuration::new(Witnesses::key(guard, phase)));
     let entries = witnesses.values().filter_map(|witness| witness.entry(phase, namespace));
     (object.entries, object.undecodable) = (entries.chain(sentinel).collect(), None);
-    let epochs = witnesses.values().map(|it| (it.id.clone(), it.epoch)).collect();
-    let wanted_until = witnesses.values().map(|it| (it.id.clone(), it.wanted_until)).collect();
+    let epochs = witnesses.values().map(|witness| (witness.id.clone(), witness.epoch)).collect();
+    let wanted_until =
+        witnesses.values().map(|witness| (witness.id.clone(), witness.wanted_until)).collect();
     let stored = Witnesses { format: Witnesses::FORMAT, guard: guard.into(), epochs, wanted_until };
     annotations::write(&mut object, WITNESS, &stored);
     object.annotations.insert(AKS_OPT_OUT.into(), "true".into());

@@ -153,7 +153,7 @@ impl Case<'_> {
         decisions
             .desired
             .shortfalls
-            .extend(self.shortfall(&facts, stage, is_fighting).map(|it| (key.clone(), it)));
+            .extend(self.shortfall(&facts, stage, is_fighting).map(|status| (key.clone(), status)));
         decisions.stages.insert(key.clone(), stage);
         let Some(hold) = hold else { return Intent::Protect(Arc::new(spec)) };
         // A split is still repaired, and so is still protection. Standby is, unless it could not engage for good.
@@ -172,13 +172,17 @@ impl Case<'_> {
         to_store: &mut Vec<Fallback>,
     ) -> Vec<Fallback> {
         let Self { inputs, sources, live, evidence, .. } = *self;
-        let stored =
-            Vec::from_iter(sources.shared.fallbacks.iter().filter(|it| it.is_for(&live.key)));
+        let stored = Vec::from_iter(
+            sources.shared.fallbacks.iter().filter(|fallback| fallback.is_for(&live.key)),
+        );
         let mut in_force = Vec::from_iter(stored.iter().copied().cloned());
         if sources.stamp.is_some() {
             let is_contested =
                 self.twin_state.is_some_and(|twin_state| twin_state.position.stage == Stage::Split)
-                    && memory.reverts.get(&live.key).is_some_and(|it| it.is_contested(inputs.now));
+                    && memory
+                        .reverts
+                        .get(&live.key)
+                        .is_some_and(|reverts| reverts.is_contested(inputs.now));
             let fingerprint = sources.fingerprint;
             let case =
                 findings::Case { live, stored, evidence, is_shipped, is_contested, fingerprint };
@@ -195,17 +199,19 @@ impl Case<'_> {
 
     fn facts(&self, scope: &Scope, is_shipped: bool, fallbacks: &[Fallback]) -> Facts {
         let Inputs { config, published, seed, wall_clock, .. } = self.inputs;
-        let has = |reason| fallbacks.iter().any(|it| it.reason == reason);
+        let has = |reason| fallbacks.iter().any(|fallback| fallback.reason == reason);
         let of_entry = |entry: &Entry| {
             let Evidence { health, access, .. } = self.evidence.get(&entry.name)?.clone();
-            let locks_out = |it: &Fallback| {
-                it.reason == FallbackReason::CannotCall
-                    && it.entry.iter().all(|name| *name == entry.name)
+            let locks_out = |fallback: &Fallback| {
+                fallback.reason == FallbackReason::CannotCall
+                    && fallback.entry.iter().all(|name| *name == entry.name)
             };
             let access =
                 if fallbacks.iter().any(locks_out) { Access::OnlyApiserver } else { access };
-            let mut overrides = config.overrides.iter().filter(|it| !it.is_expired(*wall_clock));
-            let has_override = overrides.any(|it| can_apply(it, &self.live.key, entry, scope));
+            let mut overrides =
+                config.overrides.iter().filter(|lifting| !lifting.is_expired(*wall_clock));
+            let has_override =
+                overrides.any(|lifting| can_apply(lifting, &self.live.key, entry, scope));
             Some((entry.name.clone(), EntryFacts { health, access, has_override }))
         };
         Facts {
@@ -228,7 +234,7 @@ impl Case<'_> {
 
     fn may_work(&self) -> bool {
         self.choice.mode == Mode::Standby
-            && self.evidence.values().all(|it| !matches!(it.health, Health::Failing(_)))
+            && self.evidence.values().all(|evidence| !matches!(evidence.health, Health::Failing(_)))
     }
 
     /// Whether the twin leads to a guard at another address than the config has now.
@@ -271,7 +277,7 @@ impl Case<'_> {
         let has_lifeline = config
             .cluster
             .listed(&key.name)
-            .and_then(|it| it.lifeline)
+            .and_then(|protect| protect.lifeline)
             .unwrap_or(config.cluster.lifeline);
         let is_resting = matches!(stage, Stage::Resting | Stage::Overriding);
         let tried = self.inputs.published.refusals.get(key);
@@ -322,7 +328,9 @@ fn can_apply(lifting: &Override, key: &Key, entry: &Entry, scope: &Scope) -> boo
             .any(|operation| matcher.meets(resource, operation))
     };
     let is_any_met = |resources: &Patterns| {
-        resources.iter().any(|it| is_met(it.prefix().is_none().then_some(it.as_str())))
+        resources
+            .iter()
+            .any(|pattern| is_met(pattern.prefix().is_none().then_some(pattern.as_str())))
     };
     lifting.is_for_route(&key.route_name(&entry.name))
         && lifting.overlaps(&scope.rules_for(&entry.client_config))

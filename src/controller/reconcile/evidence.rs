@@ -96,7 +96,7 @@ pub fn combine(sources: &Sources<'_>, failing: &mut Option<FailureStreak>) -> Ev
             (evidence.access, evidence.is_witnessed) = (Access::Untried, false);
         }
         (Reachability::Rejected(refusal), Some(_))
-            if success.is_some_and(|it| fares_better(&it.outcome, *refusal)) =>
+            if success.is_some_and(|result| fares_better(&result.outcome, *refusal)) =>
         {
             let why = format!("it gets HTTP {}", refusal.status);
             evidence.guard_only_failure =

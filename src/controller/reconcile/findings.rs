@@ -40,9 +40,14 @@ pub fn next(
     removals: &mut BTreeMap<String, FallbackRemoval>,
 ) -> Vec<Fallback> {
     let Case { live, fingerprint, .. } = *case;
-    let is_current = |it: &Fallback| it.uid == live.uid && it.fingerprint == fingerprint;
+    let is_current =
+        |fallback: &Fallback| fallback.uid == live.uid && fallback.fingerprint == fingerprint;
     let held = |reason| {
-        case.stored.iter().copied().find(|it| it.reason == reason && is_current(it)).cloned()
+        case.stored
+            .iter()
+            .copied()
+            .find(|fallback| fallback.reason == reason && is_current(fallback))
+            .cloned()
     };
     let new = |reason, detail: String| Fallback {
         kind: live.key.phase,
@@ -65,12 +70,12 @@ pub fn next(
     });
     let mut earlier = std::mem::take(removals);
     let cannot_call = |(name, evidence): (&String, &Evidence)| {
-        let is_about_it = |it: &&Fallback| {
-            it.reason == Reason::CannotCall
-                && it.entry.iter().all(|entry| entry == name)
-                && (!it.hidden_from_probes || is_current(it))
+        let is_about_entry = |fallback: &&Fallback| {
+            fallback.reason == Reason::CannotCall
+                && fallback.entry.iter().all(|entry| entry == name)
+                && (!fallback.hidden_from_probes || is_current(fallback))
         };
-        let found = match case.stored.iter().copied().find(is_about_it) {
+        let found = match case.stored.iter().copied().find(is_about_entry) {
             Some(stored) => {
                 let removal = removals
                     .entry(name.clone())

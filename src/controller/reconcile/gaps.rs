@@ -48,8 +48,8 @@ impl Gaps {
                 let faulty = evidence
                     .get(key)
                     .and_then(|all| all.get(name))
-                    .filter(|it| it.health.is_faulty() && it.guard_only_failure.is_none());
-                if let Some(first_failure) = faulty.and_then(|it| it.probes_fail_since)
+                    .filter(|entry| entry.health.is_faulty() && entry.guard_only_failure.is_none());
+                if let Some(first_failure) = faulty.and_then(|entry| entry.probes_fail_since)
                     && twin_state.path(name) == Path::Direct
                 {
                     let route = routes.iter().find(|route| route.name == key.route_name(name));

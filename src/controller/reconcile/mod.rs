@@ -179,7 +179,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let chosen: Vec<_> = choices.keys().filter_map(|key| Some(&**originals.get(key)?)).collect();
     let witness_round = witnesses::evaluate(inputs, &chosen, &choices, &mut memory.witnesses);
     let healths =
-        || witness_round.evidence.values().flat_map(BTreeMap::values).map(|it| &it.health);
+        || witness_round.evidence.values().flat_map(BTreeMap::values).map(|entry| &entry.health);
     memory.revision.is_needed = healths().any(Health::is_faulty);
     outputs.reverted = reverts::observe(&mut memory.desired.reverts, inputs, specs.keys());
     let write_error = inputs.writes.errors.get(&Canary::key(&config.cluster.name));
@@ -213,11 +213,11 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let is_any_engaged = decisions.stages.values().any(|stage| stage.is_engaged());
     let is_under_way = is_any_engaged
         || inputs.is_stopping
-        || planned.iter().any(|it| it.write.is_some())
+        || planned.iter().any(|step| step.write.is_some())
         || routing.is_lingering
         || memory.revision.has_rival()
         || !gaps.failed_open.is_empty()
-        || decisions.to_store.iter().any(|it| it.doubted)
+        || decisions.to_store.iter().any(|fallback| fallback.doubted)
         || healths().any(|health| matches!(health, Health::Unknown(_)));
     let reverts = (&memory.desired.reverts, &outputs.reverted[..]);
     let (held, hold) = memory.readiness.hold(inputs, &stored.shared, &decisions, reverts);
@@ -269,7 +269,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
                 .watched
                 .bindings
                 .as_ref()
-                .map_or(0, |it| it.evidence.signs.cluster_role_bindings.len()),
+                .map_or(0, |found| found.evidence.signs.cluster_role_bindings.len()),
             is_denied: matches!(inputs.cache_error, Some(ApiError::Forbidden(_))),
             hold: if is_released { Hold { configurations: BTreeMap::new(), ..hold } } else { hold },
             preflights: Arc::new(readiness::preflights(inputs, &decisions, &desired)),
@@ -285,8 +285,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
             },
             entry_names: chosen
                 .iter()
-                .flat_map(|it| &it.entries)
-                .map(|it| it.name.clone())
+                .flat_map(|original| &original.entries)
+                .map(|entry| entry.name.clone())
                 .collect(),
             event_namespaces: surveyed
                 .survey
@@ -354,9 +354,9 @@ fn wake(
         matches!(status.state, State::Protected | State::Partial | State::Contested)
             && twin_states.contains_key(key)
             && (decisions.stages.get(key).is_some_and(|stage| stage.is_engaged())
-                || entries.any(|it| it.health.is_faulty()))
+                || entries.any(|entry| entry.health.is_faulty()))
     };
-    let outages = planned.iter().filter(is_outage).map(|it| it.key.clone());
+    let outages = planned.iter().filter(is_outage).map(|step| step.key.clone());
     Wake::of(&inputs.configurations, outages.filter(|_| inputs.config.cluster.wake_workloads))
 }
 

@@ -32,7 +32,9 @@ pub fn preflights(inputs: &Inputs<'_>, decisions: &Decisions, desired: &Desired)
     let judges =
         inputs.watched.policies.iter().filter(|(_, policy)| policy.judges_configurations());
     let policies = digest(
-        &judges.map(|(_, it)| format!("{} {}", it.metadata.uid, it.metadata.generation)).join(" "),
+        &judges
+            .map(|(_, policy)| format!("{} {}", policy.metadata.uid, policy.metadata.generation))
+            .join(" "),
         12,
     );
     let preflight = |(key, intent): (&Key, &Intent)| {
@@ -101,7 +103,7 @@ impl ReadinessMemory {
         let cluster = &inputs.configurations;
         let was_held = |key: &Key| stored.held.contains(&key.to_string());
         let is_held = |key: &&Key| {
-            (was_held(key) || reverts.get(key).is_some_and(|it| it.recur(inputs.now)))
+            (was_held(key) || reverts.get(key).is_some_and(|reverts| reverts.recur(inputs.now)))
                 && cluster.get(key).is_some_and(|live| !is_released(cluster, live))
         };
         let held = Vec::from_iter(decisions.stages.keys().filter(is_held));

@@ -30,65 +30,72 @@ pub fn protection(
     steps.extend(Vec::from_iter(observed.map(|key| Planned::observed(key.clone(), cluster))));
     let reported = |step: Planned| {
         let (key, choice) = (step.key.clone(), choices.get(&step.key));
-        let mut it = Protection::of(step, cluster)?;
-        let own =
-            decisions.in_force.get(&key).into_iter().flatten().unique_by(|it| it.reason as u8);
+        let mut protection = Protection::of(step, cluster)?;
+        let own = decisions
+            .in_force
+            .get(&key)
+            .into_iter()
+            .flatten()
+            .unique_by(|fallback| fallback.reason as u8);
         let is_shipped =
             cluster.get(&key).is_some_and(|live| Ownership::of(cluster, live).ships_the_split());
         let is_conditioned = cluster
             .get(&key)
             .is_some_and(|live| live.entries.iter().any(conditions::has_condition));
         let twin_state = TwinState::of(cluster, &key);
-        let rescued = twin_state.iter().flat_map(|it| &it.settings.scope.rescued);
-        let warning =
-            |it| format!("`rescue` made the namespace {it} critical, until the webhook recovers");
-        it.warnings.extend(rescued.map(warning));
-        let allowed = twin_state.iter().flat_map(|it| &it.settings.scope.allowed);
+        let rescued = twin_state.iter().flat_map(|state| &state.settings.scope.rescued);
+        let warning = |namespace| {
+            format!("`rescue` made the namespace {namespace} critical, until the webhook recovers")
+        };
+        protection.warnings.extend(rescued.map(warning));
+        let allowed = twin_state.iter().flat_map(|state| &state.settings.scope.allowed);
         let warning =
             |name| format!("`rescue` also lets through {name}, until the webhook recovers");
-        it.warnings.extend(allowed.map(|rule| &rule.name).unique().map(warning));
-        if it.state == State::Refused && is_conditioned && twin_state.is_none() {
-            it.warnings.push(format!(
+        protection.warnings.extend(allowed.map(|rule| &rule.name).unique().map(warning));
+        if protection.state == State::Refused && is_conditioned && twin_state.is_none() {
+            protection.warnings.push(format!(
                 "it has the guard's match condition and no fail-open copy, so critical requests can skip it even while it is healthy; list it under `protect`, or run `webhook-guard release {}`",
                 shell_word(&key.name)
             ));
         }
-        it.stage = twin_state
+        protection.stage = twin_state
             .as_ref()
             .map(|twin_state| twin_state.position.stage)
             .or(decisions.stages.get(&key).copied());
-        it.lifeline = cluster
+        protection.lifeline = cluster
             .get(&key)
             .and_then(|live| has_lifeline(inputs, live, twin_state.as_ref(), survey));
-        it.mode = choice.map(|choice| choice.mode);
-        it.harmless = inputs.published.surveyed.of.configurations.contains_key(&key)
+        protection.mode = choice.map(|choice| choice.mode);
+        protection.harmless = inputs.published.surveyed.of.configurations.contains_key(&key)
             && !survey.risky.contains(&key);
         let entries = cluster.get(&key).into_iter().flat_map(|live| &live.entries);
         let fail_open = entries.filter(|entry| entry.failure_policy.as_deref() == Some("Ignore"));
-        it.fail_open = fail_open.map(|entry| entry.name.clone()).collect();
-        it.engaged =
+        protection.fail_open = fail_open.map(|entry| entry.name.clone()).collect();
+        protection.engaged =
             is_conditioned && twin_state.is_some_and(|state| state.position.stage.is_engaged());
-        it.fallbacks = own.clone().map(|fallback| fallback.reason).collect();
+        protection.fallbacks = own.clone().map(|fallback| fallback.reason).collect();
         if matches!(
-            it.state,
+            protection.state,
             State::Protected | State::Partial | State::Observed | State::Contested
         ) {
-            it.why.extend(choice.and_then(|choice| choice.note).map(|note| format!("; {note}")));
+            protection
+                .why
+                .extend(choice.and_then(|choice| choice.note).map(|note| format!("; {note}")));
         }
         for fallback in own {
             match explanation(fallback) {
-                why if is_shipped => it.warnings.push(format!(
+                why if is_shipped => protection.warnings.push(format!(
                     "{why}. It cannot fall back to standby while its owner ships the condition"
                 )),
-                why if it.mode == Some(Mode::Standby)
+                why if protection.mode == Some(Mode::Standby)
                     || fallback.reason == FallbackReason::Contested =>
                 {
-                    it.why += &format!("; {why}")
+                    protection.why += &format!("; {why}")
                 }
-                why => it.warnings.push(format!("it has fallen back to standby: {why}")),
+                why => protection.warnings.push(format!("it has fallen back to standby: {why}")),
             }
         }
-        Some(it)
+        Some(protection)
     };
     let unmatched = selection::unmatched_patterns(&inputs.config.cluster, originals);
     let unmatched = unmatched.map(|pattern| {
@@ -127,7 +134,7 @@ fn has_lifeline(
 pub fn unseen(inputs: &Inputs<'_>, no_witness: Option<String>) -> Vec<String> {
     let refused = inputs.watched.unseen.iter().chain(&inputs.published.suspicions.unseen);
     let inconclusive =
-        inputs.published.witness_statuses.values().find_map(|it| it.inconclusive.as_ref());
+        inputs.published.witness_statuses.values().find_map(|status| status.inconclusive.as_ref());
     let no_witness = no_witness.or(inconclusive.map(|(why, _)| why.clone()));
     let no_witness =
         no_witness.map(|why| format!("whether the apiserver itself can call a webhook: {why}"));

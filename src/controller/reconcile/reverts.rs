@@ -50,15 +50,16 @@ pub fn observe<'a>(
                 .conditions
                 .retain(|name, _| scope.entries.iter().all(|kept| kept.contains(name)));
         }
-        if twin_state.is_some_and(|it| it.withdrawn || it.is_stepping_back()) {
+        if twin_state.is_some_and(|state| state.withdrawn || state.is_stepping_back()) {
             (reverts.conditions, reverts.unseen_write) = Default::default();
             return false;
         }
         let written = writes.written.iter().find(|written| written.key == live.key);
         reverts.unseen_write = written.cloned().or(reverts.unseen_write.take());
         // The watch may show our write and its undoing as one change, so start from what we wrote.
-        if let Some(written) =
-            reverts.unseen_write.take_if(|it| it.resource_version != live.resource_version)
+        if let Some(written) = reverts
+            .unseen_write
+            .take_if(|written| written.resource_version != live.resource_version)
         {
             reverts.conditions.clear();
             reverts.observe(&written, *now);
@@ -71,7 +72,8 @@ pub fn observe<'a>(
 impl Reverts {
     /// Says whether someone else has just removed or rewritten a condition.
     fn observe(&mut self, live: &Configuration, now: Instant) -> bool {
-        let condition = |it: &Entry| Some((it.name.clone(), it.condition(CONDITION)?.to_owned()));
+        let condition =
+            |entry: &Entry| Some((entry.name.clone(), entry.condition(CONDITION)?.to_owned()));
         let current: BTreeMap<_, _> = live.entries.iter().filter_map(condition).collect();
         let is_lost = |name: &String| match (self.conditions.get(name), current.get(name)) {
             (Some(_), None) => true,
@@ -79,7 +81,10 @@ impl Reverts {
             (None, _) => false,
         };
         let is_revert = !live.annotations.contains_key(SKIP)
-            && live.entries.iter().any(|it| is_lost(&it.name) && it.condition(RENDERED).is_none());
+            && live
+                .entries
+                .iter()
+                .any(|entry| is_lost(&entry.name) && entry.condition(RENDERED).is_none());
         if current.len() > self.conditions.len() {
             self.added_at = Some(now);
         }

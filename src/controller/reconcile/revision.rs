@@ -43,9 +43,9 @@ impl Revision {
             let stamps = twin_states
                 .values()
                 .map(|twin_state| twin_state.stamp)
-                .chain(canary.map(|it| it.stamp));
+                .chain(canary.map(|canary| canary.stamp));
             let stamp = stamps
-                .map(|it| it.saturating_add(1))
+                .map(|stamp| stamp.saturating_add(1))
                 .fold(inputs.wall_clock.as_millisecond(), i64::max);
             *self = Self { fingerprint, stamp, ..Self::default() };
         }

@@ -59,7 +59,8 @@ pub fn build(
 ) -> Routing {
     let Sources { originals, choices, twin_states, specs, seed } = *sources;
     let mut routing = Routing::default();
-    let entries = specs.keys().filter_map(|key| originals.get(key)).flat_map(|it| &it.entries);
+    let entries =
+        specs.keys().filter_map(|key| originals.get(key)).flat_map(|original| &original.entries);
     let servers = entries.filter_map(Entry::server).unique();
     let usual = Probe::default().interval * if servers.count() > MANY_SERVERS { 2 } else { 1 };
     lingering.0.retain(|key, (_, gone_at)| {
@@ -71,7 +72,7 @@ pub fn build(
     routing.is_lingering = is_lingering;
     for live in originals
         .values()
-        .filter(|it| choices.contains_key(&it.key) || twin_states.contains_key(&it.key))
+        .filter(|live| choices.contains_key(&live.key) || twin_states.contains_key(&live.key))
     {
         let (key, twin_state) = (&live.key, twin_states.get(&live.key));
         for service in live.entries.iter().flat_map(|entry| &entry.client_config.service) {
@@ -89,7 +90,7 @@ pub fn build(
             // Served ahead of the twin, which another replica may make before this one sees it.
             let expected =
                 specs.get(key).map(|spec| spec.twin_state(annotations::token(seed, key)));
-            let is_slow = choices.get(key).is_some_and(|it| it.mode == Mode::Observe);
+            let is_slow = choices.get(key).is_some_and(|choice| choice.mode == Mode::Observe);
             let interval = if is_slow { SLOW_PROBES } else { usual };
             let own = routes(inputs, live, twin_state.or(expected.as_ref()), interval);
             lingering.0.extend(twin_state.map(|_| (key.clone(), (own.clone(), None))));
@@ -100,8 +101,8 @@ pub fn build(
         match routing.routes.iter_mut().find(|route| route.name == old.name) {
             None => routing.routes.push(old.clone()),
             Some(route)
-                if route.mounts.first().map(|it| &it.prefix)
-                    != old.mounts.first().map(|it| &it.prefix) =>
+                if route.mounts.first().map(|mount| &mount.prefix)
+                    != old.mounts.first().map(|mount| &mount.prefix) =>
             {
                 route.mounts.extend(old.mounts.clone())
             }
@@ -117,7 +118,7 @@ impl Routing {
     fn observe_other_servers(&mut self, inputs: &Inputs<'_>) {
         let is_chosen = |name: &str| inputs.config.cluster.discovers(name).is_some();
         let mut servers = Vec::new();
-        for crd in inputs.watched.crds.iter().filter(|it| is_chosen(&it.metadata.name)) {
+        for crd in inputs.watched.crds.iter().filter(|crd| is_chosen(&crd.metadata.name)) {
             servers.push((
                 RouteName::of_conversion(&crd.metadata.name),
                 crd.spec.conversion.webhook.client_config.clone(),
@@ -127,12 +128,12 @@ impl Routing {
             .watched
             .api_services
             .iter()
-            .filter(|it| it.spec.service.is_some() && is_chosen(&it.metadata.name))
+            .filter(|api| api.spec.service.is_some() && is_chosen(&api.metadata.name))
         {
             let route = RouteName::of_api_service(&api.metadata.name);
-            let cause = api.outage().map(|it| {
+            let cause = api.outage().map(|outage| {
                 crate::text::excerpt(
-                    &format!("it is not available: {}: {}", it.reason, it.message),
+                    &format!("it is not available: {}: {}", outage.reason, outage.message),
                     300,
                 )
             });
@@ -152,7 +153,7 @@ impl Routing {
         }
         for (name, config) in servers {
             self.services.extend(config.service.iter().map(ServiceRef::key));
-            if config.service.iter().all(|it| inputs.services.resolve(it).is_some()) {
+            if config.service.iter().all(|service| inputs.services.resolve(service).is_some()) {
                 self.routes.push(probed(inputs, name, &config));
             }
         }
@@ -174,7 +175,7 @@ fn routes(
     let route = |entry: &Entry| {
         let mut route = probed(inputs, key.route_name(&entry.name), &entry.client_config);
         route.webhook.identity =
-            protect.and_then(|it| inputs.config.identities.get(&it.name)).cloned();
+            protect.and_then(|protect| inputs.config.identities.get(&protect.name)).cloned();
         let probe = match protect {
             Some(protect) => (&protect.probe).into(),
             None => Probe { interval: discovered_interval, ..Probe::default() },
@@ -227,7 +228,7 @@ fn probed(inputs: &Inputs<'_>, name: RouteName, config: &ClientConfig) -> Route 
 /// The inline path is served in every mode, since another replica may switch to `inline` first.
 fn mounts(entry: &Entry, twin_state: &TwinState) -> Vec<Mount> {
     let scopes = [&twin_state.settings.scope].into_iter().chain(&twin_state.retiring);
-    let critical = scopes.map(|it| it.rules_for(&entry.client_config)).reduce(Rules::widened);
+    let critical = scopes.map(|scope| scope.rules_for(&entry.client_config)).reduce(Rules::widened);
     let mount = |kind, rules| Mount {
         prefix: annotations::path(kind, &twin_state.token, &entry.name),
         rules: Arc::new(rules),

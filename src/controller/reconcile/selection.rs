@@ -42,8 +42,9 @@ pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, surveyed: &Survey
     let cluster = &inputs.config.cluster;
     let plain = |mode| Choice { mode, note: None, is_undecided: false };
     let exact = cluster.protect.iter().filter(|protect| !protect.name.ends_with('*'));
-    let mut choices: Choices =
-        exact.flat_map(|it| Key::both(&it.name).map(|key| (key, plain(it.mode)))).collect();
+    let mut choices: Choices = exact
+        .flat_map(|protect| Key::both(&protect.name).map(|key| (key, plain(protect.mode))))
+        .collect();
     for original @ Configuration { key, .. } in originals.values().map(Arc::as_ref) {
         let is_undecided = !surveyed.of.configurations.contains_key(key);
         let discovered = cluster.discovers(&key.name).map(|mode| match mode {
@@ -61,7 +62,7 @@ pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, surveyed: &Survey
         choices.extend(listed.or(discovered).map(|choice| (key.clone(), choice)));
     }
     for live in originals.values().filter(|live| relies_on_this_guard(inputs, live)) {
-        if choices.get(&live.key).is_none_or(|it| it.mode == Mode::Observe) {
+        if choices.get(&live.key).is_none_or(|choice| choice.mode == Mode::Observe) {
             choices.insert(
                 live.key.clone(),
                 Choice { note: Some(RENDERED_FOR_US), ..plain(Mode::Standby) },
@@ -76,9 +77,9 @@ pub fn own_twin_states(inputs: &Inputs<'_>, choices: &Choices) -> TwinStates {
     let cluster = &inputs.configurations;
     let is_own = |key: &Key, twin_state: &TwinState| match twin_state.made_by {
         Maker::Guard => twin_state.guard.as_ref() == Some(&inputs.config.cluster.name),
-        Maker::Rescue | Maker::Render => {
-            choices.get(key).is_some_and(|it| it.mode != Mode::Observe && !it.is_undecided)
-        }
+        Maker::Rescue | Maker::Render => choices
+            .get(key)
+            .is_some_and(|choice| choice.mode != Mode::Observe && !choice.is_undecided),
     };
     let own = |key| {
         TwinState::of(cluster, &key)
@@ -91,17 +92,21 @@ pub fn own_twin_states(inputs: &Inputs<'_>, choices: &Choices) -> TwinStates {
 /// Critical requests would skip it for good, if the guard only observed it.
 fn relies_on_this_guard(inputs: &Inputs<'_>, live: &Configuration) -> bool {
     let cluster = &inputs.config.cluster;
-    let twin =
-        TwinState::of(&inputs.configurations, &live.key).filter(|it| it.made_by == Maker::Render);
+    let twin = TwinState::of(&inputs.configurations, &live.key)
+        .filter(|state| state.made_by == Maker::Render);
     cluster.advertise.is_some()
         && (Installation::is_asked_about(live, RENDERED, &cluster.name)
-            || twin.is_some_and(|it| it.settings.address == cluster.address()))
+            || twin.is_some_and(|state| state.settings.address == cluster.address()))
 }
 
 pub fn unmatched_patterns<'a>(
     cluster: &'a Cluster,
     originals: &'a Configurations,
 ) -> impl Iterator<Item = &'a str> {
-    let patterns = cluster.protect.iter().map(|it| it.name.as_str()).filter(|it| it.ends_with('*'));
+    let patterns = cluster
+        .protect
+        .iter()
+        .map(|protect| protect.name.as_str())
+        .filter(|name| name.ends_with('*'));
     patterns.filter(|pattern| !originals.keys().any(|key| names(pattern, &key.name)))
 }

@@ -109,8 +109,9 @@ impl<'a> Stored<'a> {
         } else {
             is_news.then(|| State::Pending.because("the guard is recording what it covers"))
         };
-        let refusal =
-            found.and_then(|it| it.error).filter(|it| matches!(it, ApiError::Forbidden(_)));
+        let refusal = found
+            .and_then(|found| found.error)
+            .filter(|error| matches!(error, ApiError::Forbidden(_)));
         Agreement {
             stamp_in_force: self.claim.as_ref().filter(is_in_force).map(|stored| stored.stamp),
             claim: Some(claim),
@@ -143,7 +144,7 @@ impl<'a> Stored<'a> {
             }
         }
         // An owner's sync would have removed both annotations.
-        for live in marked_as_released(inputs).filter(|it| !it.annotations.contains_key(SKIP)) {
+        for live in marked_as_released(inputs).filter(|live| !live.annotations.contains_key(SKIP)) {
             shared.released.remove(&live.key.to_string());
         }
         match annotations::read::<Shared>(canary, SHARED) {

@@ -52,12 +52,13 @@ impl Signer {
         let names = callers.iter().filter_map(|caller| caller.name.clone());
         let names = names.chain(own_name).chain(config.names.clone()).collect();
         let bundles: Vec<_> =
-            callers.iter().map(|it| it.bundle.clone().unwrap_or_default()).collect();
+            callers.iter().map(|caller| caller.bundle.clone().unwrap_or_default()).collect();
         let signing =
             self.choose(own, &bundles, *now).map(|authority| Signing { authority, names });
 
         // Without a `caBundle` an entry trusts the public CAs, which must not be copied into it.
-        let entry = canary.filter(|it| it.ca_bundle().is_some()).and_then(|it| it.entries.first());
+        let entry =
+            canary.filter(|live| live.ca_bundle().is_some()).and_then(|live| live.entries.first());
         let trusted = entry.and_then(|entry| entry.client_config.bundle().ok()).unwrap_or_default();
         (signing, Some(self.bundle(&trusted, own, *now)))
     }

@@ -24,9 +24,9 @@ pub fn of(
 ) -> BTreeMap<Key, TwinSpec> {
     let (survey, bound) = (&inputs.published.surveyed.survey, survey::bound(inputs));
     let coverage = inputs.config.coverage();
-    let is_rescued = |it: &_| coverage::is_rescued(&inputs.configurations, it);
+    let is_rescued = |original: &_| coverage::is_rescued(&inputs.configurations, original);
     let webhook_namespaces =
-        coverage.webhook_namespaces(originals.values().map(|it| &**it), is_rescued);
+        coverage.webhook_namespaces(originals.values().map(|original| &**original), is_rescued);
     let exists = |namespace: &String| {
         if inputs.services.has_any_in(namespace) {
             return Some(true);
@@ -37,11 +37,13 @@ pub fn of(
     let spec = |(key, choice): (&Key, &Choice)| {
         let original = originals.get(key);
         let stored = twin_states.get(key).map(|twin_state| &twin_state.settings.scope);
-        let rule = stored.and_then(|it| it.rules.list.iter().find(|rule| rule.name == PEERS));
+        let rule = stored.and_then(|scope| scope.rules.list.iter().find(|rule| rule.name == PEERS));
         // A replica that has just started must not take away what another has seen.
-        let was_critical =
-            |name: &str| rule.iter().flat_map(|it| &it.namespaces).any(|it| it.names(name));
-        let mut peers = original.map(|it| webhook_namespaces.gated_by(it)).unwrap_or_default();
+        let was_critical = |name: &str| {
+            rule.iter().flat_map(|rule| &rule.namespaces).any(|pattern| pattern.names(name))
+        };
+        let mut peers =
+            original.map(|original| webhook_namespaces.gated_by(original)).unwrap_or_default();
         peers.retain(|namespace| exists(namespace).unwrap_or_else(|| was_critical(namespace)));
         let installation = match &inputs.published.installation {
             // Otherwise a twin that is made again meanwhile would take the check off its condition.
@@ -49,11 +51,11 @@ pub fn of(
                 let asked = originals
                     .get(key)
                     .into_iter()
-                    .flat_map(|it| &it.entries)
+                    .flat_map(|original| &original.entries)
                     .flat_map(Installation::all_in);
                 let mut known =
-                    stored.and_then(|it| it.installation.clone()).into_iter().chain(asked);
-                known.find(|it| it.guard == inputs.config.cluster.name)
+                    stored.and_then(|scope| scope.installation.clone()).into_iter().chain(asked);
+                known.find(|known| known.guard == inputs.config.cluster.name)
             }
             Some(own) => own.in_force().cloned(),
         };
@@ -65,9 +67,9 @@ pub fn of(
                 .map(|twin_state| rescued(twin_state, original, &scope))
                 .unwrap_or_default();
             scope.allowed = stored.map(|stored| stored.allowed.clone()).unwrap_or_default();
-            scope.starting = survey
-                .rings
-                .starting(original, &coverage, &bound, |it| inputs.services.has_no_pod(it));
+            scope.starting = survey.rings.starting(original, &coverage, &bound, |service| {
+                inputs.services.has_no_pod(service)
+            });
         }
         let lifeline = survey.lifeline(&coverage, key, installed);
         let cluster = &inputs.config.cluster;
@@ -83,7 +85,7 @@ pub fn of(
         };
         (key.clone(), spec)
     };
-    let protected = choices.iter().filter(|(_, it)| it.mode != Mode::Observe);
+    let protected = choices.iter().filter(|(_, choice)| choice.mode != Mode::Observe);
     protected.map(spec).collect()
 }
 

@@ -84,34 +84,37 @@ pub fn evaluate(
         let live = inputs.configurations.get(&key).map(|live| &**live);
         let stored = live.map(Witnesses::read);
         let obstacle = obstacle(inputs, &key, stored.as_ref(), memory);
-        let (stored_epochs, stored_until) =
-            stored.and_then(Result::ok).map(|it| (it.epochs, it.wanted_until)).unwrap_or_default();
+        let (stored_epochs, stored_until) = stored
+            .and_then(Result::ok)
+            .map(|stored| (stored.epochs, stored.wanted_until))
+            .unwrap_or_default();
         let mut witnesses = PhaseWitnesses {
             stored_epochs,
             stored_until,
             now: inputs.wall_clock.as_second(),
             next: BTreeMap::new(),
         };
-        for original in chosen.iter().filter(|it| it.key.phase == phase) {
+        for original in chosen.iter().filter(|original| original.key.phase == phase) {
             let mode = choices.get(&original.key).map(|choice| choice.mode).unwrap_or_default();
             let mut all = BTreeMap::new();
             for entry in &original.entries {
                 let route = original.key.route_name(&entry.name);
                 let witness = Witness::of(phase, entry)
-                    .inspect(|it| witnesses.add(it))
+                    .inspect(|witness| witnesses.add(witness))
                     .filter(|_| obstacle.is_none());
-                let label = witness.as_ref().and_then(|it| witnesses.label(&it.id));
-                let input =
-                    witness.as_ref().map(|it| context.input(it, label.as_deref(), original));
+                let label = witness.as_ref().and_then(|witness| witnesses.label(&witness.id));
+                let input = witness
+                    .as_ref()
+                    .map(|witness| context.input(witness, label.as_deref(), original));
                 let mut failing = was_failing.remove(&route);
                 let evidence = context.evidence(&route, entry, mode, input, &mut failing);
-                memory.failing.extend(failing.map(|it| (route.clone(), it)));
+                memory.failing.extend(failing.map(|streak| (route.clone(), streak)));
                 let suspected_at = inputs.published.suspicions.at(phase, &entry.name);
                 let is_failing = suspected_at.is_some_and(|at| now < at + FAILING_SHOWN);
                 let has_answered =
                     inputs.published.suspicions.answered.contains(&(phase, entry.name.clone()));
                 round.views.push(view(route.clone(), &evidence, input, (is_failing, has_answered)));
-                round.ids.extend(witness.as_ref().map(|it| it.id.clone()));
+                round.ids.extend(witness.as_ref().map(|witness| witness.id.clone()));
 
                 if let Some(Witness { id, .. }) = witness.filter(|_| needs_witness(&evidence)) {
                     witnesses.want(&id);
@@ -142,7 +145,7 @@ pub fn evaluate(
         if is_of_use && (obstacle.is_none() || is_retry) {
             let write =
                 witness::write((&cluster.name, &cluster.namespace), phase, &witnesses.next, live);
-            memory.refused.retain(|it, _| *it != phase || write.is_some());
+            memory.refused.retain(|refused, _| *refused != phase || write.is_some());
             round.writes.extend(write);
         }
         round.unavailable = round.unavailable.or(obstacle.filter(|_| !chosen.is_empty()));
@@ -158,11 +161,11 @@ impl Context<'_> {
         original: &Configuration,
     ) -> WitnessInput<'a> {
         let status = self.inputs.published.witness_statuses.get(&witness.id);
-        let inconclusive = status.and_then(|it| it.inconclusive.as_ref());
+        let inconclusive = status.and_then(|status| status.inconclusive.as_ref());
         WitnessInput {
             label,
             can_refresh: witness.can_refresh(),
-            last_result: status.and_then(|it| it.last_result.as_ref()),
+            last_result: status.and_then(|status| status.last_result.as_ref()),
             inconclusive: inconclusive.map(|(why, _)| why.as_str()),
             has_own_failure: inconclusive.is_some_and(|(why, _)| names_an_entry(why, original)),
         }
@@ -177,7 +180,7 @@ impl Context<'_> {
         failing: &mut Option<FailureStreak>,
     ) -> Evidence {
         let reachability = self.inputs.reachabilities.get(route).unwrap_or(&Reachability::Unprobed);
-        let suspected_at = entry.server().and_then(|it| self.suspected.get(&it).copied());
+        let suspected_at = entry.server().and_then(|server| self.suspected.get(&server).copied());
         let calm = self.inputs.config.cluster.disengage_after.0;
         let is_split = mode != Mode::Standby;
         evidence::combine(
@@ -202,8 +205,10 @@ impl PhaseWitnesses {
     }
 
     fn want(&mut self, id: &str) {
-        if let Some(witness) =
-            self.next.get_mut(id).filter(|it| it.wanted_until < self.now + STAY_SECONDS / 2)
+        if let Some(witness) = self
+            .next
+            .get_mut(id)
+            .filter(|witness| witness.wanted_until < self.now + STAY_SECONDS / 2)
         {
             witness.wanted_until = self.now + STAY_SECONDS;
         }
@@ -233,7 +238,9 @@ fn needs_witness(evidence: &Evidence) -> bool {
 
 /// A request ends at the first entry that fails it, which hides the server's other entries.
 fn suspected_servers(inputs: &Inputs<'_>, chosen: &[&Configuration]) -> BTreeMap<String, Instant> {
-    let entries = chosen.iter().flat_map(|it| it.entries.iter().map(|entry| (it.key.phase, entry)));
+    let entries = chosen
+        .iter()
+        .flat_map(|original| original.entries.iter().map(|entry| (original.key.phase, entry)));
     let suspected = |(phase, entry): (_, &Entry)| {
         Some((inputs.published.suspicions.at(phase, &entry.name)?, entry.server()?))
     };
@@ -244,7 +251,7 @@ fn suspected_servers(inputs: &Inputs<'_>, chosen: &[&Configuration]) -> BTreeMap
 fn names_an_entry(error: &str, original: &Configuration) -> bool {
     original.entries.iter().any(|entry| {
         message::failure_of(error, &entry.name).is_some()
-            && entry.server().is_some_and(|it| error.contains(&format!("\"https://{it}")))
+            && entry.server().is_some_and(|server| error.contains(&format!("\"https://{server}")))
     })
 }
 
@@ -257,7 +264,7 @@ fn obstacle(
 ) -> Option<String> {
     if let Some(why) = writes.refusals.get(key) {
         memory.refused.insert(key.phase, (why.clone(), *now + RETRY));
-    } else if writes.written.iter().any(|it| it.key == *key) {
+    } else if writes.written.iter().any(|written| written.key == *key) {
         memory.refused.remove(&key.phase);
     }
     match stored {
@@ -282,7 +289,7 @@ fn view(
     (is_failing, has_answered): (bool, bool),
 ) -> ApiserverView {
     let (result, inconclusive) =
-        witness.map_or((None, None), |it| (it.last_result, it.inconclusive));
+        witness.map_or((None, None), |input| (input.last_result, input.inconclusive));
     let (state, cause) = match (result, &evidence.guard_only_failure) {
         _ if let Health::Failing(why) = &evidence.health
             && witness.is_some()

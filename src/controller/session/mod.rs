@@ -160,10 +160,11 @@ impl Session {
 
     /// The configurations with an entry of this name, which is all that the apiserver's errors show.
     pub fn holders_of_entry(&self, entry: &str) -> BTreeSet<String> {
-        let has_it =
-            |live: &&Configuration| live.entries.iter().any(|it| it.name == original_name(entry));
+        let has_entry = |live: &&Configuration| {
+            live.entries.iter().any(|known| known.name == original_name(entry))
+        };
         annotations::originals(&self.cluster)
-            .filter(has_it)
+            .filter(has_entry)
             .map(|live| live.key.name.clone())
             .collect()
     }
@@ -180,9 +181,11 @@ impl Session {
         let effect = if self.is_dry_run { Effect::DryRun } else { Effect::Real };
         let mut made = Vec::<Write>::new();
         for _ in 0..MAX_ROUNDS {
-            let is_new = |it: &Write| made.iter().all(|done| done.object.key != it.object.key);
-            let writes =
-                Vec::from_iter(self.cluster.values().filter_map(|it| change(it)).filter(is_new));
+            let is_new =
+                |write: &Write| made.iter().all(|done| done.object.key != write.object.key);
+            let writes = Vec::from_iter(
+                self.cluster.values().filter_map(|live| change(live)).filter(is_new),
+            );
             if writes.is_empty() {
                 return Ok(made);
             }

@@ -42,20 +42,23 @@ impl Session {
 
     fn belongs_to(&self, guard: &str, key: &Key) -> bool {
         let twin_state = self.twin_state(key);
-        if let Some(holder) = twin_state.as_ref().and_then(|it| it.guard.as_ref()) {
+        if let Some(holder) = twin_state.as_ref().and_then(|state| state.guard.as_ref()) {
             return holder == guard;
         }
         let pair = [key, &annotations::twin_key(key)].map(|key| self.cluster.get(key));
-        let mut asked =
-            pair.into_iter().flatten().flat_map(|it| &it.entries).flat_map(Installation::all_in);
+        let mut asked = pair
+            .into_iter()
+            .flatten()
+            .flat_map(|live| &live.entries)
+            .flat_map(Installation::all_in);
         let canary = self.cluster.get(&Canary::key(guard));
-        let listed = canary.and_then(|it| annotations::read::<Canary>(it, CANARY).ok());
-        let coverage = canary.and_then(|it| annotations::read::<Coverage>(it, COVERAGE).ok());
-        let is_covered = |mode: Option<_>| mode.is_some_and(|it| it != Mode::Observe);
-        asked.any(|it| it.guard == guard)
-            || listed.is_some_and(|it| it.protects.iter().any(|item| names(item, &key.name)))
+        let listed = canary.and_then(|live| annotations::read::<Canary>(live, CANARY).ok());
+        let coverage = canary.and_then(|live| annotations::read::<Coverage>(live, COVERAGE).ok());
+        let is_covered = |mode: Option<_>| mode.is_some_and(|mode| mode != Mode::Observe);
+        asked.any(|installation| installation.guard == guard)
+            || listed.is_some_and(|canary| canary.protects.iter().any(|item| names(item, &key.name)))
             // A twin from `rescue` that discovery never adopted is not the guard's.
-            || twin_state.is_none() && coverage.is_some_and(|it| is_covered(it.mode(&key.name)))
+            || twin_state.is_none() && coverage.is_some_and(|coverage| is_covered(coverage.mode(&key.name)))
     }
 
     /// Notes on each canary whether these are released, where no owner's sync can remove it.
@@ -114,8 +117,8 @@ impl Session {
             (CANARY, "the canary, for test calls to the guard"),
         ] {
             let delete = |live: &Configuration| {
-                let is_it = annotations::role(live) == Some(role) && is_of(guard, live);
-                is_it.then(|| Write { action: Action::Delete, object: live.clone(), summary })
+                let is_target = annotations::role(live) == Some(role) && is_of(guard, live);
+                is_target.then(|| Write { action: Action::Delete, object: live.clone(), summary })
             };
             made.extend(self.change_each(delete).await?);
         }
@@ -126,12 +129,13 @@ impl Session {
     pub fn leftovers(&self, desired: &Desired, guard: Option<&str>) -> BTreeSet<Key> {
         let mut desired = desired.clone();
         desired.intents.extend(self.release(self.touched(guard), Skip::Clear).intents);
-        let writes = plan::simulate(&self.cluster, &desired).0.into_iter().map(|it| it.object.key);
+        let writes =
+            plan::simulate(&self.cluster, &desired).0.into_iter().map(|write| write.object.key);
         let is_own = |live: &Configuration| {
             matches!(annotations::role(live), Some(CANARY | WITNESS)) && is_of(guard, live)
         };
         writes
-            .chain(self.cluster.values().filter(|it| is_own(it)).map(|it| it.key.clone()))
+            .chain(self.cluster.values().filter(|live| is_own(live)).map(|live| live.key.clone()))
             .collect()
     }
 }

@@ -60,7 +60,8 @@ impl Session {
         let file = file.map(|file| file.placed_like(canary.as_ref()));
         // Of several guards, the one that covers these.
         let stored = Coverage::all_stored(&self.cluster).map(|(coverage, _)| coverage);
-        let stored = stored.min_by_key(|it| keys.iter().all(|key| it.mode(&key.name).is_none()));
+        let stored =
+            stored.min_by_key(|coverage| keys.iter().all(|key| coverage.mode(&key.name).is_none()));
         let coverage = file.as_ref().map(File::coverage).or(stored).unwrap_or_default();
         let (installed, mut unread) = self.installed(&coverage).await;
         let has_file = file.is_some();
@@ -94,7 +95,10 @@ impl Session {
             let original = match self.cluster.get(key) {
                 Some(live) => restored(live),
                 // Only the twin of this kind is left, and the other kind is what was meant.
-                None if Key::both(&key.name).iter().any(|it| self.cluster.contains_key(it)) => {
+                None if Key::both(&key.name)
+                    .iter()
+                    .any(|other| self.cluster.contains_key(other)) =>
+                {
                     continue;
                 }
                 None => return Err(self.unknown(&key.name)),
@@ -119,7 +123,8 @@ impl Session {
                         .as_ref()
                         .is_some_and(|twin_state| twin_state.made_by == Maker::Guard);
                     let stored = stored.filter(|_| is_guards || !has_file);
-                    let is_kept = stored.as_ref().is_some_and(|it| !it.settings.scope.is_detected);
+                    let is_kept =
+                        stored.as_ref().is_some_and(|state| !state.settings.scope.is_detected);
                     let mut settings = basis.settings(key, stored, &BTreeSet::new());
                     let scope = &mut settings.scope;
                     if !is_kept {
@@ -140,7 +145,9 @@ impl Session {
                         None => scope.own_namespace = true,
                     }
                     widen(scope, &(&peers | also));
-                    for rule in allowances.iter().flat_map(|it| it.rules(&basis.installed)) {
+                    for rule in
+                        allowances.iter().flat_map(|allowance| allowance.rules(&basis.installed))
+                    {
                         if !scope.allowed.contains(&rule) {
                             scope.allowed.push(rule);
                         }
@@ -268,7 +275,10 @@ fn step(twin_state: Option<&TwinState>, actor: Actor) -> Position {
 /// Says whether any of these was not critical yet.
 fn widen(scope: &mut Scope, namespaces: &BTreeSet<String>) -> bool {
     let new = Vec::from_iter(
-        namespaces.iter().filter(|it| !scope.covers(it) && !scope.rescued.contains(*it)).cloned(),
+        namespaces
+            .iter()
+            .filter(|name| !scope.covers(name) && !scope.rescued.contains(*name))
+            .cloned(),
     );
     let is_any = !new.is_empty();
     scope.rescued.extend(new);

@@ -28,8 +28,8 @@ impl Context {
         loop {
             let hold = self.requests.borrow().hold.clone();
             let error = self.write_policies(&hold, &mut written).await.err();
-            self.published.send_if_modified(|it| {
-                std::mem::replace(&mut it.hold_error, error.clone()) != error
+            self.published.send_if_modified(|published| {
+                std::mem::replace(&mut published.hold_error, error.clone()) != error
             });
             let change = self.wait_for(|requests| (requests.hold != hold).then_some(()));
             let _ = timeout(if error.is_some() { RETRY } else { Duration::MAX }, change).await;

@@ -166,20 +166,22 @@ impl Context {
     async fn keep_authorities(mut self) -> Infallible {
         let mut current = None;
         loop {
-            let (validity, bundle) =
-                self.wait_for(|it| Some((it.ca_validity?, it.ca_bundle.clone()))).await;
+            let (validity, bundle) = self
+                .wait_for(|requests| Some((requests.ca_validity?, requests.ca_bundle.clone())))
+                .await;
             let refreshed =
                 authority::refresh(&self.client, &self.cluster, current.as_ref(), validity).await;
             current = refreshed.or(current);
             self.published.send_if_modified(|published| {
                 let last = std::mem::replace(&mut published.authorities, current.clone());
-                last.as_ref().map(|it| (&it.all, &it.unsaved))
-                    != current.as_ref().map(|it| (&it.all, &it.unsaved))
+                last.as_ref().map(|cas| (&cas.all, &cas.unsaved))
+                    != current.as_ref().map(|cas| (&cas.all, &cas.unsaved))
             });
             sleep(if current.is_some() { STEADY } else { SOON }).await;
             // Another replica's new CA shows in the canary's bundle.
-            let is_saved = current.as_ref().is_some_and(|it| it.unsaved.is_none());
-            let change = self.wait_for(|it| (!is_saved || it.ca_bundle != bundle).then_some(()));
+            let is_saved = current.as_ref().is_some_and(|cas| cas.unsaved.is_none());
+            let change =
+                self.wait_for(|requests| (!is_saved || requests.ca_bundle != bundle).then_some(()));
             let _ = timeout((validity / 100).min(CA_AGAIN), change).await;
         }
     }
@@ -189,8 +191,9 @@ impl Context {
         let mut denials = Denials::default();
         loop {
             let bindings = self
-                .wait_for(|it| {
-                    (it.wants_platforms || it.wants_installation).then_some(it.binding_count)
+                .wait_for(|requests| {
+                    (requests.wants_platforms || requests.wants_installation)
+                        .then_some(requests.binding_count)
                 })
                 .await;
             let (found, version) = tokio::join!(
@@ -205,19 +208,20 @@ impl Context {
                 }
                 Some(_) => {}
             }
-            let is_passing = found
+            let should_retry = found
                 .error
                 .iter()
                 .chain(version.as_ref().err())
-                .any(|it| !matches!(it, ApiError::Forbidden(_)));
-            self.published.send_if_modified(|it| {
-                let version = version.unwrap_or(it.policy_version);
-                let is_news = std::mem::replace(&mut it.policy_version, version) != version;
-                it.platforms.replace(found.clone()) != Some(found) || is_news
+                .any(|error| !matches!(error, ApiError::Forbidden(_)));
+            self.published.send_if_modified(|published| {
+                let version = version.unwrap_or(published.policy_version);
+                let is_news = std::mem::replace(&mut published.policy_version, version) != version;
+                published.platforms.replace(found.clone()) != Some(found) || is_news
             });
             sleep(STEADY).await;
-            let change =
-                self.wait_for(|it| (is_passing || it.binding_count != bindings).then_some(()));
+            let change = self.wait_for(|requests| {
+                (should_retry || requests.binding_count != bindings).then_some(())
+            });
             let _ = timeout(PLATFORMS_AGAIN, change).await;
         }
     }
@@ -243,11 +247,11 @@ impl Context {
                 continue;
             }
             failures = found.as_ref().map_or(failures.saturating_add(1), |_| 0);
-            self.published.send_if_modified(|it| {
+            self.published.send_if_modified(|published| {
                 // Protection waits for a first answer, but not for ever.
                 let given_up = (failures >= TRIES).then_some(OwnInstallation::Unknown);
-                let next = found.clone().or(it.installation.clone()).or(given_up);
-                std::mem::replace(&mut it.installation, next) != it.installation
+                let next = found.clone().or(published.installation.clone()).or(given_up);
+                std::mem::replace(&mut published.installation, next) != published.installation
             });
             sleep(if (1..TRIES).contains(&failures) { AFTER_LOSS } else { STEADY }).await;
             match found {
@@ -263,7 +267,7 @@ impl Context {
     /// The check itself ends in an error either way, so it waits for a sign that its answer has changed.
     async fn await_change(&mut self, is_held: bool) {
         loop {
-            let is_denied = |it: &Requests| it.is_denied.then_some(());
+            let is_denied = |requests: &Requests| requests.is_denied.then_some(());
             if timeout(REVIEW_GAP, self.wait_for(is_denied)).await.is_ok()
                 || installation::is_denied(&self.client, &self.cluster.name).await == is_held
             {
@@ -273,8 +277,12 @@ impl Context {
     }
 
     async fn wait_for<T>(&mut self, field: impl Fn(&Requests) -> Option<T>) -> T {
-        let value =
-            self.requests.wait_for(|it| field(it).is_some()).await.ok().and_then(|it| field(&it));
+        let value = self
+            .requests
+            .wait_for(|requests| field(requests).is_some())
+            .await
+            .ok()
+            .and_then(|requests| field(&requests));
         match value {
             Some(value) => value,
             // The loop is gone, and this task is about to be dropped.

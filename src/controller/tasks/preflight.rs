@@ -59,7 +59,8 @@ impl Context {
                 })
             };
             let Some((key, preflight)) = wanted.all.iter().find(is_due) else {
-                let change = self.wait_for(|it| (it.preflights != wanted).then_some(()));
+                let change =
+                    self.wait_for(|requests| (requests.preflights != wanted).then_some(()));
                 let _ = timeout(AGAIN / 6, change).await;
                 continue;
             };
@@ -73,8 +74,8 @@ impl Context {
                 ) => Some(without_its_text(&error)),
                 Err(_) => continue,
             };
-            self.published.send_if_modified(|it| {
-                let before = it.refusals.insert(key.clone(), refusal.clone());
+            self.published.send_if_modified(|published| {
+                let before = published.refusals.insert(key.clone(), refusal.clone());
                 // Hundreds of first results need not each wake the loop.
                 before.as_ref() != Some(&refusal) && (wanted.repeats || before.flatten() != refusal)
             });

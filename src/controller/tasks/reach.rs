@@ -32,9 +32,11 @@ impl Context {
             let (since, mut pause, mut last) = (Instant::now(), SOON, (CanaryUrgency::Idle, false));
             loop {
                 let is_idle = |urgency| urgency == CanaryUrgency::Idle;
-                let is_news =
-                    |it: &Requests| has_moved(it) || is_idle(it.canary_urgency) != is_idle(last.0);
-                let _ = timeout(pause, self.wait_for(|it| is_news(it).then_some(()))).await;
+                let is_news = |requests: &Requests| {
+                    has_moved(requests) || is_idle(requests.canary_urgency) != is_idle(last.0)
+                };
+                let _ =
+                    timeout(pause, self.wait_for(|requests| is_news(requests).then_some(()))).await;
                 let urgency = self.requests.borrow().canary_urgency;
                 if has_moved(&self.requests.borrow()) {
                     break;
@@ -98,8 +100,8 @@ impl Context {
             let has_loss = results.values().any(|came_back| !came_back);
             self.publish_reach(|reach| reach.by_apiserver = results);
             sleep(EACH_APISERVER).await;
-            let is_needed = |it: &Requests| {
-                (has_loss || it.canary_urgency != CanaryUrgency::Idle).then_some(())
+            let is_needed = |requests: &Requests| {
+                (has_loss || requests.canary_urgency != CanaryUrgency::Idle).then_some(())
             };
             let _ = timeout(EACH_APISERVER_SELDOM, self.wait_for(is_needed)).await;
         }
@@ -107,8 +109,9 @@ impl Context {
 
     /// Wakes the loop only for news.
     fn publish_reach(&self, change: impl FnOnce(&mut Reach)) {
-        let gist =
-            |it: &Reach| (it.reached.clone(), it.last.clone(), it.partial_loss(), it.is_stale);
+        let gist = |reach: &Reach| {
+            (reach.reached.clone(), reach.last.clone(), reach.partial_loss(), reach.is_stale)
+        };
         self.published.send_if_modified(|Published { reach, .. }| {
             let before = gist(reach);
             change(reach);

@@ -53,11 +53,12 @@ impl SurveyResult {
         let coverage = &input.coverage;
         let survey = Survey::of(&snapshot, coverage);
         // Without discovery, the webhooks that are not named are none of this guard's business.
-        let cycles = if coverage.discover.as_ref().is_some_and(|it| it.mode != Mode::Observe) {
-            analysis::cycles_left(&snapshot, coverage, &survey, &input.bound)
-        } else {
-            Vec::new()
-        };
+        let cycles =
+            if coverage.discover.as_ref().is_some_and(|discover| discover.mode != Mode::Observe) {
+                analysis::cycles_left(&snapshot, coverage, &survey, &input.bound)
+            } else {
+                Vec::new()
+            };
         Self { of: input, survey, cycles }
     }
 }
@@ -70,7 +71,9 @@ impl Context {
             let input = self.wait_for(|requests| requests.survey.clone().filter(is_new)).await;
             last = Some(input.clone());
             match tokio::task::spawn_blocking(|| SurveyResult::new(input)).await {
-                Ok(surveyed) => self.published.send_modify(|it| it.surveyed = Arc::new(surveyed)),
+                Ok(surveyed) => {
+                    self.published.send_modify(|published| published.surveyed = Arc::new(surveyed))
+                }
                 Err(error) => tracing::error!(%error, "the analysis of the webhooks failed"),
             }
         }

@@ -59,7 +59,7 @@ impl Suspicions {
 
 impl Context {
     pub(super) async fn gather_suspicions(mut self) -> Infallible {
-        self.wait_for(|it| (!it.entry_names.is_empty()).then_some(())).await;
+        self.wait_for(|requests| (!requests.entry_names.is_empty()).then_some(())).await;
         let (mut events, mut denials) = (BTreeMap::new(), Denials::default());
         let mut last = LruCache::<String, (Counters, Instant)>::new(APISERVERS);
         loop {
@@ -87,7 +87,7 @@ impl Context {
             }
             sleep(MIN_GAP).await;
             let names = self.requests.borrow().entry_names.clone();
-            self.published.send_if_modified(|it| {
+            self.published.send_if_modified(|published| {
                 let unseen = [
                     ("failed calls, in the apiserver's metrics", error),
                     (
@@ -97,21 +97,23 @@ impl Context {
                 ];
                 let unseen: BTreeMap<_, _> =
                     unseen.into_iter().filter_map(|(what, error)| Some((what, error?))).collect();
-                it.suspicions.last.retain(|name, _| names.contains(name));
-                it.suspicions
+                published.suspicions.last.retain(|name, _| names.contains(name));
+                published
+                    .suspicions
                     .failed_open
                     .retain(|(_, name), _| names.contains(original_name(name)));
-                answered.extend(it.suspicions.answered.iter().cloned());
+                answered.extend(published.suspicions.answered.iter().cloned());
                 answered.retain(|(_, name)| names.contains(name));
-                let has_news = answered != it.suspicions.answered || unseen != it.suspicions.unseen;
-                it.suspicions.answered = answered;
-                it.suspicions.unseen = unseen;
+                let has_news = answered != published.suspicions.answered
+                    || unseen != published.suspicions.unseen;
+                published.suspicions.answered = answered;
+                published.suspicions.unseen = unseen;
                 has_news
             });
             sleep(denials.pause(Instant::now()).unwrap_or(ENGAGED_GAP - MIN_GAP)).await;
             let _ = timeout(
                 SCRAPE_GAP - ENGAGED_GAP,
-                self.wait_for(|it| it.is_any_engaged.then_some(())),
+                self.wait_for(|requests| requests.is_any_engaged.then_some(())),
             )
             .await;
         }
@@ -128,15 +130,17 @@ impl Context {
     fn note_failures(&self, phase: Phase, entry: &str, since: Instant) {
         self.suspect(phase, original_name(entry));
         if Part::of(entry).is_some() {
-            self.published.send_modify(|it| {
-                it.suspicions.add_failed_open(phase, entry, since..Instant::now())
+            self.published.send_modify(|published| {
+                published.suspicions.add_failed_open(phase, entry, since..Instant::now())
             });
         }
     }
 
     fn suspect(&self, phase: Phase, entry: &str) {
         if self.requests.borrow().entry_names.contains(entry) {
-            self.published.send_if_modified(|it| it.suspicions.add(phase, entry, Instant::now()));
+            self.published.send_if_modified(|published| {
+                published.suspicions.add(phase, entry, Instant::now())
+            });
         }
     }
 }

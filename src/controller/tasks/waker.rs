@@ -37,10 +37,12 @@ impl Wake {
 impl Context {
     pub(super) async fn wake_workloads(mut self) -> Infallible {
         loop {
-            self.wait_for(|it| it.wake.clone()).await;
+            self.wait_for(|requests| requests.wake.clone()).await;
             sleep(SETTLE).await;
             // The outage may be over by now, and the guard released.
-            let Some(wake) = self.wait_for(|it| Some(it.wake.clone())).await else { continue };
+            let Some(wake) = self.wait_for(|requests| Some(requests.wake.clone())).await else {
+                continue;
+            };
             // Each still retries by itself, so this is only a warning.
             if let Err(error) = self.wake(&wake).await {
                 tracing::warn!(%error, "cannot wake the workloads that are backing off");
@@ -48,7 +50,9 @@ impl Context {
             let token = wake.token();
             let _ = timeout(
                 AGAIN,
-                self.wait_for(|it| it.wake.as_ref().map(Wake::token).filter(|it| *it != token)),
+                self.wait_for(|requests| {
+                    requests.wake.as_ref().map(Wake::token).filter(|next| *next != token)
+                }),
             )
             .await;
         }

@@ -79,11 +79,14 @@ impl Context {
             let Requests { witness_requests: all, witness_ids, .. } =
                 self.requests.borrow_and_update().clone();
             let now = Instant::now();
-            schedules.retain(|id, it| all.get(id).is_some_and(|request| request.label == it.label));
-            self.published.send_if_modified(|it| {
+            schedules.retain(|id, schedule| {
+                all.get(id).is_some_and(|request| request.label == schedule.label)
+            });
+            self.published.send_if_modified(|published| {
                 // A success is kept after its witness has gone, or a webhook that only the apiserver can call would be asked for ever.
-                it.witness_statuses.retain(|id, _| witness_ids.contains(id));
-                let idle = it.witness_statuses.iter_mut().filter(|(id, _)| !all.contains_key(*id));
+                published.witness_statuses.retain(|id, _| witness_ids.contains(id));
+                let idle =
+                    published.witness_statuses.iter_mut().filter(|(id, _)| !all.contains_key(*id));
                 for (_, status) in idle {
                     status.inconclusive = None;
                     // An old failure would count as proof when the witness is next needed.
@@ -102,8 +105,10 @@ impl Context {
                     running: 0,
                     is_in_force: false,
                 };
-                let it = schedules.entry(id.clone()).or_insert_with(fresh);
-                let is_settling = !it.is_in_force && it.running == 0 && now < it.first + SETTLING;
+                let schedule = schedules.entry(id.clone()).or_insert_with(fresh);
+                let is_settling = !schedule.is_in_force
+                    && schedule.running == 0
+                    && now < schedule.first + SETTLING;
                 let gap = if is_settling {
                     SOON
                 } else if is_urgent {
@@ -111,15 +116,16 @@ impl Context {
                 } else {
                     ROUTINE
                 };
-                let has_room = if is_urgent && it.last.is_some() {
-                    it.running < MAX_OVERLAP
+                let has_room = if is_urgent && schedule.last.is_some() {
+                    schedule.running < MAX_OVERLAP
                 } else {
-                    it.running == 0 && running.len() < MAX_RUNNING * (1 + usize::from(is_urgent))
+                    schedule.running == 0
+                        && running.len() < MAX_RUNNING * (1 + usize::from(is_urgent))
                 };
-                let due = it.last.map_or(now, |last| last + gap);
+                let due = schedule.last.map_or(now, |last| last + gap);
                 if has_room && due <= now {
-                    (it.last, it.running) = (Some(now), it.running + 1);
-                    running.push(caller.call_witness(id, label, it.is_in_force, now));
+                    (schedule.last, schedule.running) = (Some(now), schedule.running + 1);
+                    running.push(caller.call_witness(id, label, schedule.is_in_force, now));
                 }
                 next = next.min(if due > now { due } else { now + gap });
             }
@@ -127,11 +133,11 @@ impl Context {
                 () = tokio::time::sleep_until(next.into()) => {}
                 Ok(()) = self.requests.changed() => {}
                 Some((id, label, attempt)) = running.next() => {
-                    if let Some(it) = schedules.get_mut(&id).filter(|it| it.label == label) {
-                        it.running = it.running.saturating_sub(1);
-                        it.is_in_force |= attempt.is_ok();
+                    if let Some(schedule) = schedules.get_mut(&id).filter(|schedule| schedule.label == label) {
+                        schedule.running = schedule.running.saturating_sub(1);
+                        schedule.is_in_force |= attempt.is_ok();
                         // A new witness takes a moment, which is no news.
-                        let is_early = attempt.as_ref().is_err_and(|(why, at)| why == NOT_IN_FORCE && *at < it.first + SETTLING);
+                        let is_early = attempt.as_ref().is_err_and(|(why, at)| why == NOT_IN_FORCE && *at < schedule.first + SETTLING);
                         self.published.send_if_modified(|all| !is_early && all.witness_statuses.entry(id).or_default().add(attempt));
                     }
                 }
@@ -169,7 +175,7 @@ pub async fn ask(
     let mut refusal = send(WITNESS).await;
     if refusal.is_none() && !is_in_force {
         let sentinel = send(SENTINEL_LABEL).await;
-        if !sentinel.is_some_and(|it| it.to_string().contains(&format!("\"{SENTINEL}\""))) {
+        if !sentinel.is_some_and(|error| error.to_string().contains(&format!("\"{SENTINEL}\""))) {
             return Err(NOT_IN_FORCE.into());
         }
         refusal = send(WITNESS).await;
@@ -180,14 +186,16 @@ pub async fn ask(
 impl WitnessStatus {
     /// Returns whether the loop should be woken for it.
     fn add(&mut self, attempt: Result<WitnessResult, (String, Instant)>) -> bool {
-        let gist = |it: &WitnessResult| (it.label.clone(), std::mem::discriminant(&it.outcome));
+        let gist = |result: &WitnessResult| {
+            (result.label.clone(), std::mem::discriminant(&result.outcome))
+        };
         let before = (self.last_result.as_ref().map(gist), self.inconclusive.is_some());
         match attempt {
             Ok(result)
-                if self.last_result.as_ref().is_some_and(|it| it.started > result.started) => {}
+                if self.last_result.as_ref().is_some_and(|last| last.started > result.started) => {}
             Ok(result) => *self = Self { last_result: Some(result), inconclusive: None },
             Err((_, started))
-                if self.last_result.as_ref().is_some_and(|it| it.started > started) => {}
+                if self.last_result.as_ref().is_some_and(|last| last.started > started) => {}
             Err(why) => self.inconclusive = Some(why),
         }
         before != (self.last_result.as_ref().map(gist), self.inconclusive.is_some())

@@ -31,7 +31,11 @@ fn rendered(cluster: &Configurations, covered: &str) -> Configurations {
 }
 
 fn names(cluster: &Configurations, name: &str) -> Vec<String> {
-    cluster[&key(name)].entries[0].match_conditions.iter().map(|it| it.name.clone()).collect()
+    cluster[&key(name)].entries[0]
+        .match_conditions
+        .iter()
+        .map(|condition| condition.name.clone())
+        .collect()
 }
 
 #[test]
@@ -120,7 +124,7 @@ fn inline_gives_way_to_split_where_the_owner_could_not_apply_or_nothing_could_be
     ] {
         let after =
             expect(&before, &intent, &["Create h--guard", "Update h"], State::Protected, why);
-        let config = |it: &Configurations| it[&key("h")].entries[0].client_config.clone();
+        let config = |cluster: &Configurations| cluster[&key("h")].entries[0].client_config.clone();
         assert_eq!(config(&after), config(&before));
     }
 }
@@ -150,12 +154,13 @@ fn fields_of_a_later_kubernetes_survive_every_write() {
     for intent in [by(Maker::Rescue, split()), inline_by_service(), Intent::Release(Skip::Set)] {
         let writes;
         (writes, state, _) = settle(&state, &intent);
-        let entry =
-            json!(writes.iter().rfind(|it| it.object.key == key("h")).unwrap().object.entries[0]);
+        let entry = json!(
+            writes.iter().rfind(|write| write.object.key == key("h")).unwrap().object.entries[0]
+        );
         let found =
             ["/clientConfig/service/later", "/clientConfig/later", "/matchConditions/0/later"];
         assert_eq!(
-            found.map(|at| entry.pointer(at).and_then(|it| it.as_u64())),
+            found.map(|at| entry.pointer(at).and_then(|value| value.as_u64())),
             [1, 2, 3].map(Some)
         );
     }

@@ -46,7 +46,9 @@ fn parts(cluster: &Configurations) -> Vec<(&str, bool, u32)> {
     let direct = &cluster[&key("h")].entries[0].client_config;
     let entries = cluster[&key("h--guard")].entries.iter();
     entries
-        .map(|it| (it.name.split('.').next().unwrap(), it.client_config == *direct, it.timeout()))
+        .map(|entry| {
+            (entry.name.split('.').next().unwrap(), entry.client_config == *direct, entry.timeout())
+        })
         .collect()
 }
 
@@ -139,8 +141,8 @@ fn a_suspicion_shortens_no_wait_and_a_failure_brings_the_budget() {
             &twin_state(&cluster),
         );
         (
-            Vec::from_iter(parts(&cluster).iter().map(|it| it.2)),
-            [waits.for_others, waits.for_lifeline].map(|it| it.rest.as_millis()),
+            Vec::from_iter(parts(&cluster).iter().map(|part| part.2)),
+            [waits.for_others, waits.for_lifeline].map(|waits| waits.rest.as_millis()),
         )
     };
     assert_eq!(parts_at(Stage::Resting, None).0, [4]);

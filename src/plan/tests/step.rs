@@ -89,14 +89,14 @@ fn only_the_failed_entry_goes_through_the_guard_and_only_until_it_recovers() {
     replica.after(7, &mut stored);
     replica.recover();
     assert_eq!(replica.after(0, &mut stored), DIRECT);
-    assert_eq!([CALM - 1, 1].map(|it| replica.after(it, &mut stored)), [DIRECT, RESTING]);
+    assert_eq!([CALM - 1, 1].map(|seconds| replica.after(seconds, &mut stored)), [DIRECT, RESTING]);
 }
 
 #[test]
 fn it_does_not_step_back_while_an_entry_is_unknown() {
     let (mut replica, mut stored) = (on_standby().0, at(Stage::Engaged));
     replica.a().health = Health::Unknown("not probed".into());
-    assert_eq!([0, 10 * CALM].map(|it| replica.after(it, &mut stored)), [DIRECT; 2]);
+    assert_eq!([0, 10 * CALM].map(|seconds| replica.after(seconds, &mut stored)), [DIRECT; 2]);
 }
 
 #[test]
@@ -138,7 +138,7 @@ fn replicas_that_disagree_settle_and_the_mark_of_one_that_is_gone_lapses() {
     }
     assert_eq!(writes, 600 / 15);
     assert_eq!(
-        [0, CALM - 1, 1].map(|it| content.after(it, &mut stored)),
+        [0, CALM - 1, 1].map(|seconds| content.after(seconds, &mut stored)),
         [PROXIED, PROXIED, RESTING]
     );
 }
@@ -226,9 +226,9 @@ fn a_split_waits_until_the_guard_can_take_every_call_and_then_stays() {
 #[test]
 fn a_split_falls_back_for_each_reason_unless_its_owner_ships_it() {
     let reasons: [fn(&mut Replica); 3] = [
-        |it| it.facts.is_contested = true,
-        |it| it.facts.is_copied = true,
-        |it| it.a().access = Access::OnlyApiserver,
+        |replica| replica.facts.is_contested = true,
+        |replica| replica.facts.is_copied = true,
+        |replica| replica.a().access = Access::OnlyApiserver,
     ];
     for reason in reasons {
         let (mut replica, mut stored) = (Replica::new("one", Mode::Inline), at(Stage::Split));
@@ -243,7 +243,7 @@ fn a_split_falls_back_for_each_reason_unless_its_owner_ships_it() {
 fn a_split_that_becomes_standby_leaves_by_way_of_the_calm_period() {
     let (mut replica, mut stored) = (on_standby().0, at(Stage::Split));
     assert_eq!(
-        [0, CALM - 1, 1].map(|it| replica.after(it, &mut stored)),
+        [0, CALM - 1, 1].map(|seconds| replica.after(seconds, &mut stored)),
         [DIRECT, DIRECT, RESTING]
     );
 }
@@ -259,7 +259,11 @@ fn what_a_rescue_made_critical_stays_until_a_verdict_that_came_after_it() {
         replica.get_verdict();
         replica.after(1, &mut stored);
         (stored.position, stored.settings.scope.rescued) = (stage.into(), ["net".into()].into());
-        assert!([0, 10 * CALM].iter().all(|it| replica.after(*it, &mut stored).1 == Path::Guard));
+        assert!(
+            [0, 10 * CALM]
+                .iter()
+                .all(|seconds| replica.after(*seconds, &mut stored).1 == Path::Guard)
+        );
         replica.get_verdict();
         replica.suspect();
         replica.after(0, &mut stored);
@@ -288,7 +292,7 @@ fn a_rescue_ends_after_the_calm_where_it_added_nothing_or_no_verdict_can_be_seen
         (replica.a().access, replica.facts.reach) = (access, reach);
         stored.settings.scope.rescued.extend(is_widened.then(|| "net".into()));
         assert_eq!(
-            [0, CALM - 1, 1].map(|it| replica.after(it, &mut stored).0),
+            [0, CALM - 1, 1].map(|seconds| replica.after(seconds, &mut stored).0),
             [Stage::Rescued, Stage::Rescued, Stage::Resting]
         );
         assert_eq!(replica.after(0, &mut stored), RESTING);
@@ -305,7 +309,7 @@ fn rescue_is_direct_and_only_a_person_ends_one_despite_denials() {
         person.facts.actor = Actor::Rescue { despite_denials: true };
         person.after(0, &mut stored);
         assert_eq!(
-            [0, 10 * CALM].map(|it| guard.after(it, &mut stored)),
+            [0, 10 * CALM].map(|seconds| guard.after(seconds, &mut stored)),
             [(Stage::Skipped, Path::Nowhere); 2]
         );
         person.facts.actor = Actor::UndoRescue;

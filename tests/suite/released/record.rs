@@ -21,7 +21,8 @@ fn an_upgrade_in_an_outage_refuses_no_critical_request_and_keeps_the_record() {
         capture_an_outage();
     }
     // The first release kept no record.
-    let releases = Vec::from_iter(releases().into_iter().filter(|it| !it.ends_with("164ce1d")));
+    let releases =
+        Vec::from_iter(releases().into_iter().filter(|release| !release.ends_with("164ce1d")));
     assert!(!releases.is_empty());
     for release in releases {
         let read = |file| std::fs::read_to_string(release.join(file)).unwrap();
@@ -109,7 +110,10 @@ fn assert_opens(objects: &str, reported: &Value) {
             )
         };
         let (before, now) = (items(reported), items(&report));
-        assert!(!before.is_empty() && before.iter().all(|it| now.contains(it)), "{list}: {now:?}");
+        assert!(
+            !before.is_empty() && before.iter().all(|item| now.contains(item)),
+            "{list}: {now:?}"
+        );
     };
     holds("bypasses", &["route", "name", "user", "first"]);
     holds("outages", &["webhook", "from"]);

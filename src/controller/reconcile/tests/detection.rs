@@ -22,7 +22,10 @@ fn a_namespace_is_critical_for_as_long_as_its_binding_is_there_or_cannot_be_read
         let outputs = replica.settle(&mut cluster).1;
         let is_critical = |namespace| condition(&cluster).contains(namespace);
         assert_eq!(["kube-flannel", "calico-system"].map(is_critical), expected, "step {at}");
-        assert_eq!(outputs.status.problems.iter().any(|it| it.contains("which CNI")), at == 2);
+        assert_eq!(
+            outputs.status.problems.iter().any(|problem| problem.contains("which CNI")),
+            at == 2
+        );
     }
 }
 
@@ -51,7 +54,8 @@ fn a_failure_is_answered_while_a_survey_is_under_way_and_only_a_new_webhook_wait
     live.extend(cluster(&["new"]));
     replica.reachability = reaches(Some("it hangs"));
     let outputs = replica.settle(&mut live).1;
-    let engaged = outputs.status.protection.iter().map(|it| (it.state, it.engaged));
+    let engaged =
+        outputs.status.protection.iter().map(|protection| (protection.state, protection.engaged));
     assert_eq!(Vec::from_iter(engaged), [(State::Protected, true), (State::Pending, false)]);
 }
 

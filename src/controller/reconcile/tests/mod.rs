@@ -85,7 +85,9 @@ fn names(writes: &[(Key, Write)]) -> Vec<String> {
 }
 
 fn states(outputs: &Outputs) -> Vec<String> {
-    let line = |it: &Protection| format!("{} {}: {}", it.configuration, it.state.as_ref(), it.why);
+    let line = |protection: &Protection| {
+        format!("{} {}: {}", protection.configuration, protection.state.as_ref(), protection.why)
+    };
     outputs.status.protection.iter().map(line).collect()
 }
 
@@ -189,8 +191,10 @@ impl Replica {
     }
 
     fn with_inputs<T>(&self, cluster: &Configurations, work: impl FnOnce(&Inputs<'_>) -> T) -> T {
-        let services =
-            cluster.values().flat_map(|it| &it.entries).flat_map(|it| &it.client_config.service);
+        let services = cluster
+            .values()
+            .flat_map(|live| &live.entries)
+            .flat_map(|entry| &entry.client_config.service);
         let lookup = services.filter_map(|service| {
             let listed = self.service_lookup.clone()?;
             Some((service.key(), listed.map(|()| (self.service.clone(), Vec::new()))))
@@ -200,7 +204,8 @@ impl Replica {
         let reachability =
             |key: &Key| (format!("{}/validating/e", key.name).into(), self.reachability.clone());
         let mut watched = (self.watched)();
-        watched.namespaces = self.namespaces.clone().zip(watched.namespaces.map(|it| it.1));
+        watched.namespaces =
+            self.namespaces.clone().zip(watched.namespaces.map(|(_, listed)| listed));
         work(&Inputs {
             watched,
             reachabilities: cluster.keys().map(reachability).collect(),
@@ -247,10 +252,10 @@ impl Replica {
 }
 
 fn adds_or_drops_witnesses(write: &Write, cluster: &Configurations) -> bool {
-    let epochs = |it: &Configuration| Witnesses::read(it).ok().map(|stored| stored.epochs);
+    let epochs = |live: &Configuration| Witnesses::read(live).ok().map(|stored| stored.epochs);
     let before = cluster.get(&write.object.key).and_then(|live| epochs(live)).unwrap_or_default();
     epochs(&write.object).is_some_and(|after| {
-        after.iter().all(|(id, epoch)| before.get(id).is_none_or(|it| it == epoch))
+        after.iter().all(|(id, epoch)| before.get(id).is_none_or(|was| was == epoch))
     })
 }
 

@@ -41,19 +41,25 @@ fn a_steady_state_has_a_route_for_the_twin_a_certificate_and_no_write() {
 fn each_missing_precondition_holds_new_protection_back_and_leaves_old_protection_alone() {
     type Change = fn(&mut Replica);
     let holds: [(Change, &str); 6] = [
-        (|it| it.published.reach = Default::default(), "pending: the guard is finding out whether"),
         (
-            |it| it.watched = || Watched { namespaces: None, ..listed() },
+            |replica| replica.published.reach = Default::default(),
+            "pending: the guard is finding out whether",
+        ),
+        (
+            |replica| replica.watched = || Watched { namespaces: None, ..listed() },
             "pending: the guard is working out",
         ),
-        (|it| it.published.platforms = None, "pending: the guard is finding out which CNI"),
         (
-            |it| it.watched = || Watched { bindings: None, ..listed() },
+            |replica| replica.published.platforms = None,
             "pending: the guard is finding out which CNI",
         ),
-        (|it| it.service_lookup = None, "pending: its Service is being looked up"),
         (
-            |it| it.service_lookup = Some(Err(ApiError::Forbidden("no".into()))),
+            |replica| replica.watched = || Watched { bindings: None, ..listed() },
+            "pending: the guard is finding out which CNI",
+        ),
+        (|replica| replica.service_lookup = None, "pending: its Service is being looked up"),
+        (
+            |replica| replica.service_lookup = Some(Err(ApiError::Forbidden("no".into()))),
             "refused: its Service cannot be looked up",
         ),
     ];
@@ -234,7 +240,7 @@ fn an_undecodable_original_is_left_alone_and_an_undecodable_twin_or_canary_is_re
         let (made, outputs) = replica.settle(&mut cluster);
         assert_eq!(
             (made, outputs.routes.len()),
-            (writes.iter().map(|it| it.to_string()).collect(), 1)
+            (writes.iter().map(|write| write.to_string()).collect(), 1)
         );
         assert!(states(&outputs)[0].starts_with(state), "{:?}", states(&outputs));
     }

@@ -48,7 +48,7 @@ fn is_in_force(replica: &mut Replica, cluster: &Configurations) -> bool {
 fn the_claim_of_a_replica_that_is_gone_lapses_and_holds_again_if_it_returns() {
     let (mut older, mut newer, mut cluster) = rivals();
     older.suspect();
-    assert_eq!([3, 1, 3].map(|it| older.after(it, &mut cluster).len()), [0, 1, 0]);
+    assert_eq!([3, 1, 3].map(|seconds| older.after(seconds, &mut cluster).len()), [0, 1, 0]);
     assert!(older.after(1, &mut cluster).ends_with(&ENGAGE.map(String::from)));
     assert!(is_in_force(&mut older, &cluster));
 

@@ -44,7 +44,7 @@ fn passes(outputs: &Outputs, user: &str) -> [bool; 2] {
             "pods",
             namespace,
         ));
-        assert!(critical.is_none_or(|it| !it.beyond_tenants));
+        assert!(critical.is_none_or(|critical| !critical.beyond_tenants));
         critical.is_some()
     })
 }
@@ -60,7 +60,7 @@ fn a_discovered_webhooks_namespace_is_critical_only_for_controllers_and_while_it
         [[false, true], [false; 2]]
     );
     assert!(
-        states(&outputs).iter().all(|it| it.contains(" partial: "))
+        states(&outputs).iter().all(|state| state.contains(" partial: "))
             && outputs.status.cycles.len() == 1
     );
     assert!(outputs.wanted.accounts_behind.is_empty(), "no binding names an account there");

@@ -196,8 +196,11 @@ fn a_webhook_that_has_just_come_back_is_no_case_of_cannot_call() {
 fn where_the_guard_cannot_call_the_twin_stays_direct_even_in_an_outage() {
     let (mut replica, mut cluster) = running("split");
     assert_eq!(replica.lose_path(&mut cluster), [&[SHARE][..], &STEP_BACK].concat());
-    let it = protection(&mut replica, &cluster);
-    assert_eq!((it.state, it.fallbacks), (State::Protected, vec![FallbackReason::CannotCall]));
+    let reported = protection(&mut replica, &cluster);
+    assert_eq!(
+        (reported.state, reported.fallbacks),
+        (State::Protected, vec![FallbackReason::CannotCall])
+    );
     replica.suspect();
     replica.answer_witnesses(failed(), &mut cluster);
     assert!(replica.after(1, &mut cluster) == ENGAGE && !calls_guard(&cluster));
@@ -221,7 +224,7 @@ fn a_replica_that_can_call_never_splits_over_one_that_cannot() {
     for _ in 0..600 {
         made.extend([reaching.after(1, &mut cluster), cut_off.after(1, &mut cluster)].concat())
     }
-    assert!(made.iter().all(|it| it == SHARE) && made.len() <= 22, "{made:?}");
+    assert!(made.iter().all(|write| write == SHARE) && made.len() <= 22, "{made:?}");
 }
 
 #[test]
@@ -283,7 +286,9 @@ fn the_fifth_revert_falls_back_until_the_config_or_the_uid_changes() {
     replica
         .successor(json!([{"name": "hook"}]), json!([{"namespaces": ["a"]}]))
         .settle(&mut reconfigured);
-    assert!([recreated, reconfigured].iter().all(|it| it.contains_key(&key("hook--guard"))));
+    assert!(
+        [recreated, reconfigured].iter().all(|cluster| cluster.contains_key(&key("hook--guard")))
+    );
 
     // Against an owner that is still alive, it keeps trying.
     restarted.reachability = reaches(Some("it hangs"));
@@ -360,7 +365,7 @@ fn the_longest_match_wins_and_discovery_judges_the_rest_by_what_they_gate() {
     ];
     assert!(
         listed.len() == expected.len()
-            && listed.iter().zip(expected).all(|(it, start)| it.starts_with(start)),
+            && listed.iter().zip(expected).all(|(line, start)| line.starts_with(start)),
         "{listed:#?}"
     );
 
@@ -378,8 +383,8 @@ fn with_lifeline() -> (Replica, Configurations) {
 }
 
 fn lifeline_and_state(replica: &mut Replica, cluster: &Configurations) -> (Option<bool>, State) {
-    let it = protection(replica, cluster);
-    (it.lifeline, it.state)
+    let reported = protection(replica, cluster);
+    (reported.lifeline, reported.state)
 }
 
 #[test]
@@ -470,7 +475,7 @@ fn a_gap_opens_from_the_last_good_probe_until_the_guard_is_in_the_path_and_when_
 {
     let (mut replica, mut cluster) = with_lifeline();
     let gap = |replica: &mut Replica, cluster: &Configurations| {
-        replica.pass(cluster).status.gaps.failed_open.get("hook").map(|it| it.as_second())
+        replica.pass(cluster).status.gaps.failed_open.get("hook").map(|since| since.as_second())
     };
     replica.fail_probe(true);
     assert_eq!(gap(&mut replica, &cluster), None);
