@@ -27,7 +27,11 @@ impl ControllerConfig {
             cluster: config.file.cluster.clone()?,
             policy: config.file.policy(),
             overrides: config.file.overrides.clone(),
-            ca_bundle: config.tls.ca_bundle.clone().filter(|_| config.tls.identity.is_some()),
+            ca_bundle: if config.tls.identity.is_some() {
+                config.tls.ca_bundle.clone()
+            } else {
+                None
+            },
             names: config.file.tls.names.clone(),
             identities: config.protect_identities.clone(),
         })

@@ -48,10 +48,15 @@ impl Reporter {
             if !is_pending && before.as_ref() != Some(now) {
                 // A restart that finds everything in order is no news to the cluster.
                 let is_news = before.is_some() || !now.is_fine() || now.engaged;
-                let uid = cluster.get(&key).filter(|_| is_news).map(|live| live.uid.as_str());
+                let uid =
+                    if is_news { cluster.get(&key).map(|live| live.uid.as_str()) } else { None };
                 self.announce(&key, now, uid);
             }
-            self.last.insert(key, before.filter(|_| is_pending).unwrap_or_else(|| now.clone()));
+            let last = match before {
+                Some(before) if is_pending => before,
+                _ => now.clone(),
+            };
+            self.last.insert(key, last);
         }
     }
 
@@ -66,7 +71,10 @@ impl Reporter {
         } else {
             tracing::warn!(configuration = %key, state, why, "protection changed")
         }
-        let Some(uid) = uid.filter(|_| self.events.allows(Instant::now())) else { return };
+        let Some(uid) = uid else { return };
+        if !self.events.allows(Instant::now()) {
+            return;
+        }
         let id = digest(&format!("{uid} {why} {}", clock::now().as_second() / 30), 20);
         let event = json!({
             "involvedObject": {"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind(key.phase), "name": key.name, "uid": uid},

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use super::ApiError;
 
 /// The run of denials of one call that the guard can do without.
-#[derive(Default)]
 pub struct Denials {
+    grace: Duration,
     has_worked: bool,
     since: Option<Instant>,
 }
@@ -17,19 +17,35 @@ const GRACE: Duration = Duration::from_secs(15);
 const MIN_PAUSE: Duration = Duration::from_secs(1);
 const MAX_PAUSE: Duration = Duration::from_secs(60);
 
+impl Default for Denials {
+    fn default() -> Self {
+        Self::with_grace(GRACE)
+    }
+}
+
 impl Denials {
+    pub fn with_grace(grace: Duration) -> Self {
+        Self { grace, has_worked: false, since: None }
+    }
+
     /// Takes each error. True for a denial that is too young to report, of a call that used to work.
     pub fn is_passing(&mut self, error: &ApiError, now: Instant) -> bool {
         if !matches!(error, ApiError::Forbidden(_) | ApiError::NotFound(_)) {
             self.since = None;
             return false;
         }
+        self.is_within_grace(now)
+    }
+
+    /// Notes a denial. True while it is too young to report, if the call used to work.
+    pub fn is_within_grace(&mut self, now: Instant) -> bool {
         let since = *self.since.get_or_insert(now);
-        self.has_worked && now < since + GRACE
+        self.has_worked && now < since + self.grace
     }
 
     pub fn end(&mut self) {
-        *self = Self { has_worked: true, since: None };
+        self.has_worked = true;
+        self.since = None;
     }
 
     /// How long to wait before the next try, which grows with the run. `None` where there is no run.

@@ -148,7 +148,10 @@ pub fn role(configuration: &Configuration) -> Option<&'static str> {
     let annotated = [TWIN_STATE, CANARY, WITNESS]
         .into_iter()
         .find(|annotation| annotations.contains_key(*annotation));
-    annotated.or_else(|| by_name().filter(|_| looks_ours()))
+    annotated.or_else(|| {
+        let role = by_name()?;
+        looks_ours().then_some(role)
+    })
 }
 
 /// Reads an annotation that carries a format version.
@@ -231,8 +234,11 @@ impl Address {
         let (url, service) = match self.clone() {
             Self::Url(base) => (Some(format!("{base}{path}")), None),
             Self::Service { namespace, name, port } => {
-                let (path, unknown) = (Some(path.into()), Default::default());
-                (None, Some(ServiceRef { namespace, name, path, port, unknown }))
+                let path = Some(path.into());
+                (
+                    None,
+                    Some(ServiceRef { namespace, name, path, port, unknown: Default::default() }),
+                )
             }
         };
         ClientConfig { url, service, ca_bundle: ca_bundle.map(str::to_owned), ..Default::default() }

@@ -130,7 +130,8 @@ impl From<&Key> for Object {
 impl CallTarget {
     /// A JSON patch of one field of its `config`, which fails if the entries have moved. `None` removes it.
     pub fn patch(&self, field: &str, value: Option<&str>) -> Vec<Value> {
-        let entry = self.pointer.strip_suffix("/clientConfig").filter(|_| !self.entry.is_empty());
+        let entry =
+            if self.entry.is_empty() { None } else { self.pointer.strip_suffix("/clientConfig") };
         let test = entry.map(
             |entry| json!({"op": "test", "path": format!("{entry}/name"), "value": self.entry}),
         );

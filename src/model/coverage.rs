@@ -132,7 +132,8 @@ impl Coverage {
         originals: impl IntoIterator<Item = &'a Configuration>,
         is_rescued: impl Fn(&Configuration) -> bool,
     ) -> WebhookNamespaces {
-        let (mut webhook_namespaces, mut shared) = (BTreeSet::new(), BTreeSet::new());
+        let mut webhook_namespaces = BTreeSet::new();
+        let mut shared = BTreeSet::new();
         for original in originals {
             let name = &original.key.name;
             let rescued = is_rescued(original).then_some(self.own_namespace);
@@ -195,14 +196,13 @@ impl Default for Discover {
 
 impl Default for Coverage {
     fn default() -> Self {
-        let (policy, named, discover) = Default::default();
         Self {
             format: annotations::FORMAT,
-            policy,
+            policy: Policy::default(),
             own_namespace: true,
             lifeline: true,
-            named,
-            discover,
+            named: Vec::new(),
+            discover: None,
         }
     }
 }

@@ -97,7 +97,8 @@ fn restore_entry(entry: &mut Entry, was: &Inlined) -> bool {
     let live = &mut entry.client_config;
     let is_tampered = *live != written;
     if (&live.url, &live.service) == (&written.url, &written.service) {
-        (live.url, live.service) = (saved.url.clone(), saved.service.clone());
+        live.url = saved.url.clone();
+        live.service = saved.service.clone();
     } else if let (Some(live), Some(written), Some(saved)) =
         (&mut live.service, &written.service, &saved.service)
         && live.path == written.path
@@ -123,7 +124,8 @@ fn without_ours(
     let read = |config: &ClientConfig| {
         Bundle::from_ca_bundle(&BASE64_STANDARD.decode(config.ca_bundle.as_ref()?).ok()?).ok()
     };
-    let (live, ours) = (read(live)?, read(written)?);
+    let live = read(live)?;
+    let ours = read(written)?;
     let (merged, theirs): (Vec<_>, Vec<_>) =
         live.certificates().iter().cloned().partition(|ca| ours.certificates().contains(ca));
     let before = read(saved).unwrap_or_default().certificates().to_vec();

@@ -51,8 +51,11 @@ impl Entry {
         let mut narrowed = Vec::new();
         for (rule, written) in self.matcher().rules.iter().zip(written) {
             let has_group = rule.api_groups.iter().any(|listed| listed == "*" || listed == group);
+            if !has_group {
+                continue;
+            }
             // One rule each, since the apiserver refuses patterns that overlap in one list.
-            for pattern in rule.resources.iter().filter(|_| has_group) {
+            for pattern in &rule.resources {
                 let Some(rest) = pattern.strip_prefix('*').or(pattern.strip_prefix(resource))
                 else {
                     continue;
@@ -84,7 +87,8 @@ impl Matcher {
             return self.rules.iter().any(|rule| rule.operations.iter().any(allows));
         };
         let (resource, group) = whole.split_once('.').unwrap_or((whole, ""));
-        let (subresource, operation) = (Some(subresource), Some(operation));
+        let subresource = Some(subresource);
+        let operation = Some(operation);
         // Under `matchPolicy: Equivalent`, a rule on either group of events matches both.
         let groups = if resource == "events" { [group, "", "events.k8s.io"] } else { [group; 3] };
         groups.into_iter().any(|group| {

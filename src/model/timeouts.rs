@@ -108,7 +108,7 @@ pub fn twin_waits(
     twin: Option<&Configuration>,
     twin_state: &TwinState,
 ) -> TwinWaits {
-    let twin = twin.filter(|_| twin_state.path(&original.name) == Path::Guard);
+    let twin = if twin_state.path(&original.name) == Path::Guard { twin } else { None };
     let wait = |part| wait(original, twin?, twin_state, part);
     let main = wait(Part::Main).unwrap_or(Timeout::of_seconds(original.timeout()).whole());
     let [leases, nodes, rest] =

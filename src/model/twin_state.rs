@@ -278,10 +278,12 @@ impl Scope {
 
     pub fn rules_for(&self, webhook: &ClientConfig) -> Rules {
         let service = webhook.service.as_ref();
-        let own_namespace =
-            service.filter(|_| self.own_namespace).map(|service| &service.namespace);
-        let own =
-            own_namespace.and_then(|namespace| Rule::for_namespace("webhook-namespace", namespace));
+        let own = match service {
+            Some(service) if self.own_namespace => {
+                Rule::for_namespace("webhook-namespace", &service.namespace)
+            }
+            _ => None,
+        };
         let starting = service.and_then(|service| self.starting.get(&ServiceRef::id(service)));
         let starting = lifeline::webhook_start(starting.into_iter().flatten().map(String::as_str));
         let rescued =

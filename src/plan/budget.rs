@@ -55,7 +55,8 @@ pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
         named().filter(|(group, _)| *group == "*").map(|(_, resource)| resource).collect();
     let whole_groups = named().filter(|(_, resource)| *resource == "*").map(|(group, _)| group);
     let named = named().chain(whole_groups.cartesian_product(in_any_group));
-    let (mut caps, mut overruns) = (Vec::new(), Vec::new());
+    let mut caps = Vec::new();
+    let mut overruns = Vec::new();
     let resources = named.chain([LEASES, NODES]).collect::<BTreeSet<_>>();
     for (resource, callers) in
         resources.into_iter().cartesian_product([Traffic::Lifeline, Traffic::Others])

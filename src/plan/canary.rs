@@ -31,7 +31,8 @@ pub fn object(
         "reinvocationPolicy": "Never",
     });
     let mut object = live.cloned().unwrap_or_else(|| Configuration::new(Canary::key(guard)));
-    (object.entries, object.undecodable) = (vec![serde_json::from_value(entry).ok()?], None);
+    object.entries = vec![serde_json::from_value(entry).ok()?];
+    object.undecodable = None;
     object.annotations.insert(AKS_OPT_OUT.into(), "true".into());
     // By value, so that two releases in one rollout do not rewrite each other's text for ever.
     if annotations::read(&object, CANARY).as_ref() != Ok(canary) {

@@ -140,7 +140,8 @@ pub fn simulate(
     cluster: &Configurations,
     desired: &Desired,
 ) -> (Vec<Write>, Configurations, Vec<Planned>) {
-    let (mut cluster, mut writes) = (cluster.clone(), Vec::new());
+    let mut cluster = cluster.clone();
+    let mut writes = Vec::new();
     for _ in 0..MAX_ROUNDS {
         let next: Vec<_> =
             plan(&cluster, desired).into_iter().filter_map(|step| step.write).collect();

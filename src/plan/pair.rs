@@ -257,7 +257,8 @@ impl LivePair<'_> {
         let mut pair = DesiredPair::frozen(self.live.key.clone(), status);
         if let (Some(mut twin), Some(stored)) = (self.twin.cloned(), self.stored.clone()) {
             annotations::write(&mut twin, TWIN_STATE, &change(stored));
-            (pair.twin, pair.is_frozen) = (Some(twin), false);
+            pair.twin = Some(twin);
+            pair.is_frozen = false;
         }
         pair
     }

@@ -33,9 +33,11 @@ pub fn merged(
         (Maker::Guard, Maker::Rescue) => replaced(),
         // A guard keeps its twin and its rules, and takes on what `rescue` adds to them.
         (Maker::Rescue, Maker::Guard) => {
-            let (mut next, asked) = (moved(), &spec.settings.scope);
+            let mut next = moved();
+            let asked = &spec.settings.scope;
             let scope = &mut next.settings.scope;
-            (scope.rescued, scope.starting) = (asked.rescued.clone(), asked.starting.clone());
+            scope.rescued = asked.rescued.clone();
+            scope.starting = asked.starting.clone();
             scope.allowed = asked.allowed.clone();
             scope.installation = asked.installation.clone();
             next

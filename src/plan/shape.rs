@@ -41,7 +41,7 @@ impl LivePair<'_> {
 
     pub fn shape(&self, twin_state: Option<TwinState>, conditions: Conditions) -> Shape {
         let mut original = self.restored.original.clone();
-        let adding = twin_state.as_ref().filter(|_| conditions == Conditions::Add);
+        let adding = if conditions == Conditions::Add { twin_state.as_ref() } else { None };
         let (mut covered, is_any_shipped) = self.set_conditions(&mut original, conditions, adding);
         let mut pairs = original.entries.iter().zip(&self.live.entries);
         let is_settled = pairs.all(|(next, live)| next.match_conditions == live.match_conditions);
@@ -68,8 +68,8 @@ impl LivePair<'_> {
                     && twin_state.position.stage == Stage::Split;
                 twin_state.inline_abandoned = twin_state.settings.mode == Mode::Inline
                     && self.is_inline_abandoned(Some(&twin_state));
-                twin_state.inlined =
-                    self.restored.was.clone().filter(|_| self.restored.original != *self.live);
+                let is_inlined_now = self.restored.original != *self.live;
+                twin_state.inlined = if is_inlined_now { self.restored.was.clone() } else { None };
                 twin = Some(self.twin_for(&twin_state, &covered, is_any_shipped));
                 if let Some(address) = &twin_state.settings.address
                     && is_inline
@@ -90,7 +90,8 @@ impl LivePair<'_> {
         conditions: Conditions,
         adding: Option<&TwinState>,
     ) -> (Vec<Vec<String>>, bool) {
-        let (mut covered, mut is_any_shipped) = (Vec::new(), false);
+        let mut covered = Vec::new();
+        let mut is_any_shipped = false;
         let scope = adding.map(TwinState::in_force);
         for entry in &mut original.entries {
             let rendered = entry.condition(RENDERED);

@@ -68,7 +68,8 @@ impl Witness {
             let newlines = b"\n".repeat(usize::from(self.epoch) + 1);
             Some(BASE64_STANDARD.encode([BASE64_STANDARD.decode(encoded).ok()?, newlines].concat()))
         };
-        let ca_bundle = self.client_config.ca_bundle.as_deref().filter(|_| self.can_refresh());
+        let ca_bundle =
+            if self.can_refresh() { self.client_config.ca_bundle.as_deref() } else { None };
         let config =
             ClientConfig { ca_bundle: ca_bundle.and_then(padded), ..self.client_config.clone() };
         let selector = json!({"matchLabels": {WITNESS: label(&self.id, self.epoch)}});
@@ -96,12 +97,16 @@ pub fn write(
     let selector =
         json!({"matchExpressions": [{"key": SENTINEL_LABEL, "operator": "In", "values": labels}]});
     let nowhere = Address::nowhere().client_config(UNUSED_PATH, None);
-    let sentinel =
-        entry(SENTINEL, &nowhere, selector, 1, (phase, namespace)).filter(|_| !labels.is_empty());
+    let sentinel = if labels.is_empty() {
+        None
+    } else {
+        entry(SENTINEL, &nowhere, selector, 1, (phase, namespace))
+    };
     let mut object =
         live.cloned().unwrap_or_else(|| Configuration::new(Witnesses::key(guard, phase)));
     let entries = witnesses.values().filter_map(|witness| witness.entry(phase, namespace));
-    (object.entries, object.undecodable) = (entries.chain(sentinel).collect(), None);
+    object.entries = entries.chain(sentinel).collect();
+    object.undecodable = None;
     let epochs = witnesses.values().map(|witness| (witness.id.clone(), witness.epoch)).collect();
     let wanted_until =
         witnesses.values().map(|witness| (witness.id.clone(), witness.wanted_until)).collect();

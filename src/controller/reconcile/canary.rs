@@ -42,12 +42,12 @@ pub fn plan(
     };
     let callers = signer::callers(stored.live, &inputs.configurations, twin_states);
     let (signing, bundle) = signer.plan(inputs, &address, &callers, stored.live);
-    let writable = bundle.as_ref().filter(|_| !stored.is_taken && !is_released);
+    let writable = if stored.is_taken || is_released { None } else { bundle.as_ref() };
     let object = writable.and_then(|bundle| {
         plan::canary::object(claim, stored.live, Some(&ClientConfig::encode_bundle(bundle)))
     });
     let address = writable.and(stored.claim.as_ref()).map(|stored| stored.address.clone());
-    let reach = published.reach.last.as_ref().filter(|_| address.is_some());
+    let reach = if address.is_some() { published.reach.last.as_ref() } else { None };
     let partial = reach.and_then(|_| published.reach.partial_loss());
     let problems = [
         partial.clone().or(reach.and_then(|reach| reach.clone().err())),

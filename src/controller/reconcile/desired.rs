@@ -125,7 +125,8 @@ impl Case<'_> {
         memory: &mut DesiredMemory,
         decisions: &mut Decisions,
     ) -> Intent {
-        let (key, now) = (&self.live.key, self.inputs.now);
+        let key = &self.live.key;
+        let now = self.inputs.now;
         let is_shipped = Ownership::of(&self.inputs.configurations, self.live).ships_the_split();
         let fallbacks = self.fallbacks(is_shipped, memory, &mut decisions.to_store);
         let facts = self.facts(&spec.settings.scope, is_shipped, &fallbacks);
@@ -272,8 +273,9 @@ impl Case<'_> {
     /// What is reported instead of `protected`.
     fn shortfall(&self, facts: &Facts, stage: Stage, is_fighting: bool) -> Option<Status> {
         let SurveyResult { survey, cycles, .. } = self.sources.surveyed;
-        let (key, config) = (&self.live.key, self.inputs.config);
-        let need = survey.lifelines.get(key).filter(|_| stage != Stage::Split);
+        let key = &self.live.key;
+        let config = self.inputs.config;
+        let need = if stage == Stage::Split { None } else { survey.lifelines.get(key) };
         let has_lifeline = config
             .cluster
             .listed(&key.name)
@@ -317,7 +319,8 @@ fn strays(inputs: &Inputs<'_>) -> impl Iterator<Item = Key> {
 
 /// False where no critical request that the entry meets can match the override.
 fn can_apply(lifting: &Override, key: &Key, entry: &Entry, scope: &Scope) -> bool {
-    let (rule, matcher) = (&lifting.rule, entry.matcher());
+    let rule = &lifting.rule;
+    let matcher = entry.matcher();
     let is_met = |resource: Option<&str>| {
         let is_listed = |operation: &Operation| {
             rule.operations.iter().all(|list| list.matches(operation.as_str()))

@@ -93,7 +93,8 @@ pub fn combine(sources: &Sources<'_>, failing: &mut Option<FailureStreak>) -> Ev
     match (reachability, witness) {
         (Reachability::Unprobed, _) => {
             evidence.health = Health::Unknown("the guard has not probed it yet".into());
-            (evidence.access, evidence.is_witnessed) = (Access::Untried, false);
+            evidence.access = Access::Untried;
+            evidence.is_witnessed = false;
         }
         (Reachability::Rejected(refusal), Some(_))
             if success.is_some_and(|result| fares_better(&result.outcome, *refusal)) =>

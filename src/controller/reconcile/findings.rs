@@ -93,7 +93,7 @@ pub fn next(
         };
         Some(Fallback { entry: Some(name.clone()), ..found })
     };
-    let contested = contested.filter(|_| !case.is_shipped);
+    let contested = if case.is_shipped { None } else { contested };
     contested
         .into_iter()
         .chain(case.evidence.iter().filter_map(cannot_call))

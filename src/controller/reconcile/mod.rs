@@ -184,7 +184,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     outputs.reverted = reverts::observe(&mut memory.desired.reverts, inputs, specs.keys());
     let write_error = inputs.writes.errors.get(&Canary::key(&config.cluster.name));
     let is_unsettled = stamp.is_none() || agreement.hold.is_some();
-    let refusal = write_error.filter(|_| is_unsettled).map(|why| State::Refused.because(why));
+    let refusal =
+        if is_unsettled { write_error.map(|why| State::Refused.because(why)) } else { None };
     let sources = desired::Sources {
         choices: &choices,
         twin_states: &twin_states,
@@ -227,8 +228,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         stored.write_into(&mut object, inputs, &agreement, findings);
         plan::canary::write(object, stored.live)
     });
-    let write_error = write_error.filter(|_| canary_write.is_some());
-    let witnesses = witness_round.writes.into_iter().filter(|_| stamp.is_some() && !is_released);
+    let write_error = if canary_write.is_some() { write_error } else { None };
+    let witnesses = if stamp.is_some() && !is_released { witness_round.writes } else { Vec::new() };
     let mut writes = in_order(canary_write.into_iter().chain(witnesses), &mut planned, cluster);
     writes.retain(|(key, write)| is_due(inputs, &decisions, &memory.desired, key, write));
 
@@ -349,6 +350,9 @@ fn wake(
     evidence: &BTreeMap<Key, BTreeMap<String, Evidence>>,
     twin_states: &TwinStates,
 ) -> Option<Wake> {
+    if !inputs.config.cluster.wake_workloads {
+        return None;
+    }
     let is_outage = |Planned { key, status, .. }: &&Planned| {
         let mut entries = evidence.get(key).into_iter().flat_map(BTreeMap::values);
         matches!(status.state, State::Protected | State::Partial | State::Contested)
@@ -357,7 +361,7 @@ fn wake(
                 || entries.any(|entry| entry.health.is_faulty()))
     };
     let outages = planned.iter().filter(is_outage).map(|step| step.key.clone());
-    Wake::of(&inputs.configurations, outages.filter(|_| inputs.config.cluster.wake_workloads))
+    Wake::of(&inputs.configurations, outages)
 }
 
 /// The canary and the witnesses, then repairs, then new protection.

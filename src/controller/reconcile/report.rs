@@ -29,7 +29,8 @@ pub fn protection(
     let observed = choices.keys().filter(|key| steps.iter().all(|step| step.key != **key));
     steps.extend(Vec::from_iter(observed.map(|key| Planned::observed(key.clone(), cluster))));
     let reported = |step: Planned| {
-        let (key, choice) = (step.key.clone(), choices.get(&step.key));
+        let key = step.key.clone();
+        let choice = choices.get(&step.key);
         let mut protection = Protection::of(step, cluster)?;
         let own = decisions
             .in_force

@@ -51,7 +51,8 @@ pub fn observe<'a>(
                 .retain(|name, _| scope.entries.iter().all(|kept| kept.contains(name)));
         }
         if twin_state.is_some_and(|state| state.withdrawn || state.is_stepping_back()) {
-            (reverts.conditions, reverts.unseen_write) = Default::default();
+            reverts.conditions.clear();
+            reverts.unseen_write = None;
             return false;
         }
         let written = writes.written.iter().find(|written| written.key == live.key);
@@ -142,7 +143,8 @@ mod tests {
         };
         let mut conditioned = bare.clone();
         set_condition(&mut conditioned.entries[0], Some("true".into()));
-        let (mut reverts, start) = (Reverts::default(), Instant::now());
+        let mut reverts = Reverts::default();
+        let start = Instant::now();
         for turn in 0..times {
             assert!(!reverts.observe(&conditioned, start + gap * turn));
             assert!(reverts.observe(&bare, start + gap * turn));

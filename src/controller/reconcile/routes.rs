@@ -74,7 +74,8 @@ pub fn build(
         .values()
         .filter(|live| choices.contains_key(&live.key) || twin_states.contains_key(&live.key))
     {
-        let (key, twin_state) = (&live.key, twin_states.get(&live.key));
+        let key = &live.key;
+        let twin_state = twin_states.get(&live.key);
         for service in live.entries.iter().flat_map(|entry| &entry.client_config.service) {
             routing.services.insert(service.key());
             let hold = match inputs.services.resolve(service) {
@@ -97,16 +98,18 @@ pub fn build(
             routing.routes.extend(own);
         }
     }
-    for old in lingering.0.values().flat_map(|(routes, _)| routes).filter(|_| is_lingering) {
-        match routing.routes.iter_mut().find(|route| route.name == old.name) {
-            None => routing.routes.push(old.clone()),
-            Some(route)
-                if route.mounts.first().map(|mount| &mount.prefix)
-                    != old.mounts.first().map(|mount| &mount.prefix) =>
-            {
-                route.mounts.extend(old.mounts.clone())
+    if is_lingering {
+        for old in lingering.0.values().flat_map(|(routes, _)| routes) {
+            match routing.routes.iter_mut().find(|route| route.name == old.name) {
+                None => routing.routes.push(old.clone()),
+                Some(route)
+                    if route.mounts.first().map(|mount| &mount.prefix)
+                        != old.mounts.first().map(|mount| &mount.prefix) =>
+                {
+                    route.mounts.extend(old.mounts.clone())
+                }
+                Some(_) => {}
             }
-            Some(_) => {}
         }
     }
     routing.observe_other_servers(inputs);

@@ -84,9 +84,10 @@ impl<'a> Stored<'a> {
         let Some(address) = address else {
             return Agreement { stamp_in_force: Some(revision.stamp), ..Agreement::default() };
         };
-        let (published, coverage) = (&inputs.published, inputs.config.coverage());
+        let published = &inputs.published;
+        let coverage = inputs.config.coverage();
         let detects = coverage.criticals().any(Critical::detects);
-        let found = detection(inputs).filter(|_| detects);
+        let found = if detects { detection(inputs) } else { None };
         let recorded = self.shared.installed.as_ref();
         let installed = found
             .as_ref()

@@ -148,7 +148,8 @@ mod tests {
     use crate::trust::{Purpose, assess};
 
     fn authority() -> Authority {
-        let (now, hour) = (Timestamp::now(), Duration::from_secs(3600));
+        let now = Timestamp::now();
+        let hour = Duration::from_secs(3600);
         Authority::new("ca", now - hour..now + hour).unwrap()
     }
 
@@ -181,7 +182,8 @@ mod tests {
                 .problem
                 .is_none()
         };
-        let (stale, both) = (bundle(&[&old]), bundle(&[&old, &new]));
+        let stale = bundle(&[&old]);
+        let both = bundle(&[&old, &new]);
 
         assert!(is_under(next(&[both.clone(), stale.clone()], start).unwrap(), &old));
         assert!(next(&[both.clone(), stale], start + 10 * SETTLE).is_none());

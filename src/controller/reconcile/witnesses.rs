@@ -99,9 +99,11 @@ pub fn evaluate(
             let mut all = BTreeMap::new();
             for entry in &original.entries {
                 let route = original.key.route_name(&entry.name);
-                let witness = Witness::of(phase, entry)
-                    .inspect(|witness| witnesses.add(witness))
-                    .filter(|_| obstacle.is_none());
+                let witness = Witness::of(phase, entry);
+                if let Some(witness) = &witness {
+                    witnesses.add(witness);
+                }
+                let witness = if obstacle.is_none() { witness } else { None };
                 let label = witness.as_ref().and_then(|witness| witnesses.label(&witness.id));
                 let input = witness
                     .as_ref()
@@ -116,7 +118,9 @@ pub fn evaluate(
                 round.views.push(view(route.clone(), &evidence, input, (is_failing, has_answered)));
                 round.ids.extend(witness.as_ref().map(|witness| witness.id.clone()));
 
-                if let Some(Witness { id, .. }) = witness.filter(|_| needs_witness(&evidence)) {
+                if let Some(Witness { id, .. }) = witness
+                    && needs_witness(&evidence)
+                {
                     witnesses.want(&id);
                     if evidence.wants_refresh {
                         witnesses.refresh(&id, memory, now);
@@ -148,7 +152,9 @@ pub fn evaluate(
             memory.refused.retain(|refused, _| *refused != phase || write.is_some());
             round.writes.extend(write);
         }
-        round.unavailable = round.unavailable.or(obstacle.filter(|_| !chosen.is_empty()));
+        if !chosen.is_empty() {
+            round.unavailable = round.unavailable.or(obstacle);
+        }
     }
     round
 }

@@ -72,7 +72,10 @@ impl Session {
             let shared = annotations::read::<Shared>(live, SHARED).ok()?;
             let released =
                 if is_released { &shared.released | &names } else { &shared.released - &names };
-            let mut object = Some(live).filter(|_| released != shared.released)?.clone();
+            if released == shared.released {
+                return None;
+            }
+            let mut object = live.clone();
             annotations::write(&mut object, SHARED, &Shared { released, ..shared });
             Some(Write { action: Action::Update, object, summary: "the list of what is released" })
         };
@@ -82,8 +85,10 @@ impl Session {
     /// Tells running guards to stop protecting.
     pub async fn stop_guards(&mut self, guard: Option<&str>) -> Result<(), Error> {
         let stand_down = |live: &Configuration| {
-            let canary =
-                annotations::read::<Canary>(live, CANARY).ok().filter(|_| is_of(guard, live))?;
+            if !is_of(guard, live) {
+                return None;
+            }
+            let canary = annotations::read::<Canary>(live, CANARY).ok()?;
             let object = plan::canary::object(
                 &Canary { released: true, ..canary },
                 Some(live),

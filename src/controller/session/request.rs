@@ -107,7 +107,8 @@ impl Session {
             let stored = self.twin_state(key);
             let spec = match (kind, stored) {
                 (RequestKind::Render, stored) => {
-                    self.rendered(&basis, key, stored.filter(|_| !has_file), &peers)
+                    let stored = if has_file { None } else { stored };
+                    self.rendered(&basis, key, stored, &peers)
                 }
                 (RequestKind::Rescue { .. }, Some(stored)) if !keys.contains(key) => {
                     let mut spec = TwinSpec::moving(stored.clone(), stored.position);
@@ -122,7 +123,7 @@ impl Session {
                     let is_guards = stored
                         .as_ref()
                         .is_some_and(|twin_state| twin_state.made_by == Maker::Guard);
-                    let stored = stored.filter(|_| is_guards || !has_file);
+                    let stored = if is_guards || !has_file { stored } else { None };
                     let is_kept =
                         stored.as_ref().is_some_and(|state| !state.settings.scope.is_detected);
                     let mut settings = basis.settings(key, stored, &BTreeSet::new());

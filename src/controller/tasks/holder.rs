@@ -42,7 +42,8 @@ impl Context {
         hold: &Hold,
         written: &mut BTreeSet<Phase>,
     ) -> Result<(), ApiError> {
-        let (guard, Some(version)) = (&self.cluster.name, hold.version) else { return Ok(()) };
+        let Some(version) = hold.version else { return Ok(()) };
+        let guard = &self.cluster.name;
         for phase in Phase::BOTH {
             let name = hold::name(guard, phase);
             if let Some(configurations) = hold.configurations.get(&phase) {

@@ -228,7 +228,9 @@ impl Context {
 
     async fn check_installation(mut self) -> Infallible {
         self.wait_for(|requests| requests.wants_installation.then_some(())).await;
-        let (mut own, mut failures, mut was_held) = (None, 0_u8, false);
+        let mut own = None;
+        let mut failures = 0_u8;
+        let mut denials = Denials::with_grace(AFTER_LOSS);
         loop {
             let found = async {
                 if own.is_none() {
@@ -241,8 +243,10 @@ impl Context {
             };
             let found = found.await.ok();
             let is_held = matches!(found, Some(OwnInstallation::Holds(_)));
-            // An apiserver that has just started denies everything for a moment.
-            if std::mem::replace(&mut was_held, is_held) && !is_held {
+            if is_held {
+                denials.end();
+            } else if denials.is_within_grace(Instant::now()) {
+                // An apiserver that has just started denies everything for a moment.
                 sleep(AFTER_LOSS).await;
                 continue;
             }

@@ -28,12 +28,14 @@ impl Context {
             let address = self.wait_for(|requests| requests.canary_address.clone()).await;
             let has_moved =
                 |requests: &Requests| requests.canary_address.as_ref() != Some(&address);
-            // `last` is the urgency of the last round, and whether all of its canaries came back.
-            let (since, mut pause, mut last) = (Instant::now(), SOON, (CanaryUrgency::Idle, false));
+            let since = Instant::now();
+            let mut pause = SOON;
+            let mut last_urgency = CanaryUrgency::Idle;
+            let mut last_came_back = false;
             loop {
                 let is_idle = |urgency| urgency == CanaryUrgency::Idle;
                 let is_news = |requests: &Requests| {
-                    has_moved(requests) || is_idle(requests.canary_urgency) != is_idle(last.0)
+                    has_moved(requests) || is_idle(requests.canary_urgency) != is_idle(last_urgency)
                 };
                 let _ =
                     timeout(pause, self.wait_for(|requests| is_news(requests).then_some(()))).await;
@@ -41,7 +43,7 @@ impl Context {
                 if has_moved(&self.requests.borrow()) {
                     break;
                 }
-                let count = if !last.1 || urgency > last.0 { IN_A_ROW } else { 1 };
+                let count = if !last_came_back || urgency > last_urgency { IN_A_ROW } else { 1 };
                 let is_quiet = urgency != CanaryUrgency::Outage;
                 let results = canary::send(&self.client, &self.cluster, count, is_quiet).await;
                 let came_back = results.iter().all(Result::is_ok);
@@ -49,7 +51,7 @@ impl Context {
                     has_moved(&self.requests.borrow()) || !came_back && since.elapsed() < SETTLING;
                 if is_void {
                     pause = SOON;
-                    last.0 = last.0.min(urgency);
+                    last_urgency = last_urgency.min(urgency);
                     sleep(SOON).await;
                     continue;
                 }
@@ -65,7 +67,8 @@ impl Context {
                 } else {
                     OFTEN
                 };
-                last = (urgency, came_back);
+                last_urgency = urgency;
+                last_came_back = came_back;
             }
         }
     }

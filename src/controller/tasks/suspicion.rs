@@ -20,7 +20,7 @@ use crate::model::twin_entry::{Part, original_name};
 #[derive(Clone, Default)]
 pub struct Suspicions {
     /// By the entry's name, which is all that either source gives. An Event has no phase.
-    last: BTreeMap<String, [Option<Instant>; 2]>,
+    last: BTreeMap<String, BTreeMap<Phase, Instant>>,
     /// By a twin's entry: the last two scrapes between which its failures rose.
     failed_open: BTreeMap<(Phase, String), Range<Instant>>,
     /// The entries from which some apiserver has had a verdict.
@@ -37,7 +37,7 @@ const APISERVERS: NonZero<usize> = NonZero::new(16).unwrap();
 
 impl Suspicions {
     pub fn at(&self, phase: Phase, entry: &str) -> Option<Instant> {
-        self.last.get(entry)?[phase as usize]
+        self.last.get(entry)?.get(&phase).copied()
     }
 
     pub fn failed_open(&self, phase: Phase, twin_entry: &str) -> Option<&Range<Instant>> {
@@ -50,9 +50,11 @@ impl Suspicions {
 
     /// Returns whether that is news.
     pub fn add(&mut self, phase: Phase, entry: &str, now: Instant) -> bool {
-        let last = &mut self.last.entry(entry.into()).or_default()[phase as usize];
-        let is_news = last.is_none_or(|last| now >= last + MIN_GAP);
-        *last = last.filter(|_| !is_news).or(Some(now));
+        let by_phase = self.last.entry(entry.into()).or_default();
+        let is_news = by_phase.get(&phase).is_none_or(|last| now >= *last + MIN_GAP);
+        if is_news {
+            by_phase.insert(phase, now);
+        }
         is_news
     }
 }
@@ -60,7 +62,8 @@ impl Suspicions {
 impl Context {
     pub(super) async fn gather_suspicions(mut self) -> Infallible {
         self.wait_for(|requests| (!requests.entry_names.is_empty()).then_some(())).await;
-        let (mut events, mut denials) = (BTreeMap::new(), Denials::default());
+        let mut events = BTreeMap::new();
+        let mut denials = Denials::default();
         let mut last = LruCache::<String, (Counters, Instant)>::new(APISERVERS);
         loop {
             let namespaces = self.requests.borrow().event_namespaces.clone();

@@ -59,7 +59,8 @@ impl Context {
     }
 
     async fn wake(&self, wake: &Wake) -> Result<(), ApiError> {
-        let (token, mut result) = (wake.token(), Ok(()));
+        let token = wake.token();
+        let mut result = Ok(());
         for workload in workloads::critical(&self.client, &wake.pairs, &wake.keys).await? {
             if workloads::needs_waking(&workload, &token) {
                 let woken = workloads::annotate(&self.client, &workload, Some(&token)).await;

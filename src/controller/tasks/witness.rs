@@ -124,7 +124,8 @@ impl Context {
                 };
                 let due = schedule.last.map_or(now, |last| last + gap);
                 if has_room && due <= now {
-                    (schedule.last, schedule.running) = (Some(now), schedule.running + 1);
+                    schedule.last = Some(now);
+                    schedule.running += 1;
                     running.push(caller.call_witness(id, label, schedule.is_in_force, now));
                 }
                 next = next.min(if due > now { due } else { now + gap });
@@ -206,7 +207,8 @@ impl WitnessStatus {
 fn interpret(refusal: Option<ApiError>, name: &str) -> Result<WitnessOutcome, String> {
     let Some(refusal) = refusal else { return Ok(WitnessOutcome::Routed) };
     // The webhook's own words tell how far the call got. They are not kept.
-    let (message, kept) = (refusal.quoted(), refusal.to_string());
+    let message = refusal.quoted();
+    let kept = refusal.to_string();
     let Some(cause) = message::failure_of(&message, name) else {
         let is_denial = message::is_denial_by(&message, name);
         let why = format!("its dry run ended elsewhere: {}", excerpt(&kept, 400));
@@ -266,7 +268,8 @@ mod tests {
 
     #[test]
     fn a_late_failure_of_an_earlier_try_and_a_try_that_tells_nothing_change_nothing() {
-        let (mut status, earlier) = (WitnessStatus::default(), Instant::now());
+        let mut status = WitnessStatus::default();
+        let earlier = Instant::now();
         let result = |started, outcome| Ok(WitnessResult { label: "l".into(), started, outcome });
         assert!(status.add(result(earlier + URGENT, WitnessOutcome::Routed)));
         assert!(!status.add(result(earlier, WitnessOutcome::Failed("timeout".into()))));

@@ -106,7 +106,10 @@ fn protected() -> Configurations {
 
 /// The same, but from a command rather than a running guard.
 fn by(made_by: Maker, intent: Intent) -> Intent {
-    amend(intent, |spec| (spec.made_by, spec.guard) = (made_by, None))
+    amend(intent, |spec| {
+        spec.made_by = made_by;
+        spec.guard = None;
+    })
 }
 
 fn amend(mut intent: Intent, change: impl FnOnce(&mut TwinSpec)) -> Intent {
@@ -332,8 +335,8 @@ fn inline_keeps_whichever_half_of_a_client_config_someone_else_changed() {
         ),
         (
             |live| {
-                (live.annotations, live.entries) =
-                    (Default::default(), vec![entry("a.example.com", "pods")])
+                live.annotations = Default::default();
+                live.entries = vec![entry("a.example.com", "pods")];
             },
             "https://webhook/x",
             "dGhlaXJz",

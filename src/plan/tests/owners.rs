@@ -134,7 +134,8 @@ fn an_apply_that_takes_back_part_of_a_service_leaves_nothing_of_the_guards() {
     let inlined = settle(&behind_a_service(None), &inline_by_service()).1;
     let applied = edit(&inlined, "h", |live| {
         let service = live.entries[0].client_config.service.as_mut().unwrap();
-        (service.namespace, service.name) = ("n".into(), "s".into());
+        service.namespace = "n".into();
+        service.name = "s".into();
     });
     let after = settle(&applied, &inline_by_service()).1;
     assert_eq!(

@@ -121,7 +121,8 @@ fn every_move_between_stages_keeps_the_condition_covered_after_each_write() {
 
 #[test]
 fn a_step_back_narrows_the_twin_in_a_write_of_its_own_even_where_the_original_needs_none() {
-    let (resting, engaged) = (standby(Stage::Resting, None), standby(Stage::Engaged, None));
+    let resting = standby(Stage::Resting, None);
+    let engaged = standby(Stage::Engaged, None);
     let mut cluster = settle(&on("pods", &["h"]), &resting).1;
     let way_in = settle(&cluster.clone(), &engaged).0;
     way_in[0].pretend(&mut cluster);

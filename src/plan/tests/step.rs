@@ -19,8 +19,9 @@ impl Replica {
         let entry =
             EntryFacts { health: Health::Working, access: Access::Connects, has_override: false };
         let entries = ["a", "b"].map(|name| (name.to_owned(), entry.clone())).into();
-        let (actor, calm, now) =
-            (Actor::Replica(id.into()), Duration::from_secs(CALM), Instant::now());
+        let actor = Actor::Replica(id.into());
+        let calm = Duration::from_secs(CALM);
+        let now = Instant::now();
         Self {
             facts: Facts { actor, calm, ..Facts::new(mode, entries) },
             current: Current::new(None, now),
@@ -94,7 +95,8 @@ fn only_the_failed_entry_goes_through_the_guard_and_only_until_it_recovers() {
 
 #[test]
 fn it_does_not_step_back_while_an_entry_is_unknown() {
-    let (mut replica, mut stored) = (on_standby().0, at(Stage::Engaged));
+    let mut replica = on_standby().0;
+    let mut stored = at(Stage::Engaged);
     replica.a().health = Health::Unknown("not probed".into());
     assert_eq!([0, 10 * CALM].map(|seconds| replica.after(seconds, &mut stored)), [DIRECT; 2]);
 }
@@ -199,7 +201,8 @@ fn an_override_routes_its_entry_alone_and_costs_no_write_while_it_lasts() {
 #[test]
 fn where_a_policy_copies_the_condition_it_takes_proof_and_ends_with_it() {
     for mode in [Mode::Standby, Mode::Split] {
-        let (mut replica, mut stored) = (Replica::new("one", mode), at(Stage::Split));
+        let mut replica = Replica::new("one", mode);
+        let mut stored = at(Stage::Split);
         replica.facts.is_copied = true;
         replica.suspect();
         assert_eq!(replica.after(0, &mut stored), (Stage::Resting, Path::Guard));
@@ -212,7 +215,8 @@ fn where_a_policy_copies_the_condition_it_takes_proof_and_ends_with_it() {
 
 #[test]
 fn a_split_waits_until_the_guard_can_take_every_call_and_then_stays() {
-    let (mut replica, mut stored) = (Replica::new("one", Mode::Split), at(Stage::Resting));
+    let mut replica = Replica::new("one", Mode::Split);
+    let mut stored = at(Stage::Resting);
     replica.facts.reach = Reach::NeverReached;
     assert_eq!(replica.after(0, &mut stored), RESTING);
     (replica.facts.reach, replica.a().access) = (Reach::Reached, Access::Fails);
@@ -231,17 +235,20 @@ fn a_split_falls_back_for_each_reason_unless_its_owner_ships_it() {
         |replica| replica.a().access = Access::OnlyApiserver,
     ];
     for reason in reasons {
-        let (mut replica, mut stored) = (Replica::new("one", Mode::Inline), at(Stage::Split));
+        let mut replica = Replica::new("one", Mode::Inline);
+        let mut stored = at(Stage::Split);
         reason(&mut replica);
         assert_eq!(replica.after(0, &mut stored), RESTING);
-        (replica.facts.is_shipped, replica.facts.mode) = (true, Mode::Standby);
+        replica.facts.is_shipped = true;
+        replica.facts.mode = Mode::Standby;
         assert_eq!(replica.after(0, &mut stored), SPLIT);
     }
 }
 
 #[test]
 fn a_split_that_becomes_standby_leaves_by_way_of_the_calm_period() {
-    let (mut replica, mut stored) = (on_standby().0, at(Stage::Split));
+    let mut replica = on_standby().0;
+    let mut stored = at(Stage::Split);
     assert_eq!(
         [0, CALM - 1, 1].map(|seconds| replica.after(seconds, &mut stored)),
         [DIRECT, DIRECT, RESTING]
@@ -255,10 +262,12 @@ fn what_a_rescue_made_critical_stays_until_a_verdict_that_came_after_it() {
         (Mode::Standby, Stage::Engaged),
         (Mode::Split, Stage::Rescued),
     ] {
-        let (mut replica, mut stored) = (Replica::new("one", mode), at(Stage::Resting));
+        let mut replica = Replica::new("one", mode);
+        let mut stored = at(Stage::Resting);
         replica.get_verdict();
         replica.after(1, &mut stored);
-        (stored.position, stored.settings.scope.rescued) = (stage.into(), ["net".into()].into());
+        stored.position = stage.into();
+        stored.settings.scope.rescued = ["net".into()].into();
         assert!(
             [0, 10 * CALM]
                 .iter()
@@ -288,7 +297,8 @@ fn a_rescue_ends_after_the_calm_where_it_added_nothing_or_no_verdict_can_be_seen
         (true, Access::OnlyApiserver, Reach::Reached),
         (true, Access::Connects, Reach::NeverReached),
     ] {
-        let (mut replica, mut stored) = (on_standby().0, at(Stage::Rescued));
+        let mut replica = on_standby().0;
+        let mut stored = at(Stage::Rescued);
         (replica.a().access, replica.facts.reach) = (access, reach);
         stored.settings.scope.rescued.extend(is_widened.then(|| "net".into()));
         assert_eq!(
@@ -302,8 +312,9 @@ fn a_rescue_ends_after_the_calm_where_it_added_nothing_or_no_verdict_can_be_seen
 #[test]
 fn rescue_is_direct_and_only_a_person_ends_one_despite_denials() {
     for mode in [Mode::Standby, Mode::Split] {
-        let (mut person, mut guard, mut stored) =
-            (Replica::new("", mode), Replica::new("one", mode), at(Stage::Split));
+        let mut person = Replica::new("", mode);
+        let mut guard = Replica::new("one", mode);
+        let mut stored = at(Stage::Split);
         person.facts.actor = Actor::Rescue { despite_denials: false };
         assert_eq!(person.after(0, &mut stored), (Stage::Rescued, Path::Direct));
         person.facts.actor = Actor::Rescue { despite_denials: true };

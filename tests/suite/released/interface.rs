@@ -27,7 +27,8 @@ fn commands_flags_and_exit_codes() {
         }
     }
 
-    let (folder, ca) = (Folder::new(), Ca::new("ca"));
+    let folder = Folder::new();
+    let ca = Ca::new("ca");
     folder.write("critical.json", review::critical());
     folder.write("ordinary.json", review::ordinary());
     folder.write("ca.crt", ca.pem());
@@ -57,7 +58,8 @@ fn commands_flags_and_exit_codes() {
 fn flags(command: &str) -> Vec<String> {
     let help = run(&[command, "-h"]).success().stdout;
     let options = help.split("\nExample").next().unwrap().split("\n  ").map(str::trim_start);
-    let (mut lines, mut texts) = (Vec::new(), Vec::<String>::new());
+    let mut lines = Vec::new();
+    let mut texts = Vec::<String>::new();
     for line in options {
         match texts.last_mut() {
             Some(text) if !line.starts_with('-') => *text += &format!(" {line}"),
@@ -93,7 +95,8 @@ fn config_keys_and_presets() {
 #[test]
 #[ignore = "needs helm and kube-apiserver: run `make test`"]
 fn chart_values() {
-    let (chart, cluster) = (repository("charts/webhook-guard"), Cluster::start());
+    let chart = repository("charts/webhook-guard");
+    let cluster = Cluster::start();
     let schema = std::fs::read(format!("{chart}/values.schema.json")).unwrap();
     let (schema, mut offered): (Value, _) =
         (serde_json::from_slice(&schema).unwrap(), BTreeSet::new());
@@ -134,7 +137,8 @@ fn schema_paths(root: &Value, schema: &Value, path: &str, found: &mut BTreeSet<S
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
 fn metrics_and_json_keys() {
-    let (cluster, mut webhook) = (Cluster::start(), Webhook::start());
+    let cluster = Cluster::start();
+    let mut webhook = Webhook::start();
     cluster.install("hook", &webhook, &json!({}));
     let guard = guard_with_every_feature(&cluster, &webhook);
     let mut answers = vec![("override", guard.post(review::pod("shop", "deny-me")).json())];
@@ -157,7 +161,8 @@ fn metrics_and_json_keys() {
             && status["doctor"]["findings"][0].is_object()
     });
 
-    let (admin, bundle) = (guard.admin.address, guard.folder.path("webhook-ca.crt"));
+    let admin = guard.admin.address;
+    let bundle = guard.folder.path("webhook-ca.crt");
     let printed = |line: String| {
         let output = run(&line.split(' ').chain(["-o", "json"]).collect::<Vec<_>>());
         serde_json::from_str::<Value>(&output.stdout).unwrap()

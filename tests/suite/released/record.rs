@@ -37,7 +37,8 @@ fn guard_setup(cluster: &Cluster) -> Setup {
 }
 
 fn capture_an_outage() {
-    let (cluster, mut webhook) = (Cluster::start(), Webhook::start());
+    let cluster = Cluster::start();
+    let mut webhook = Webhook::start();
     for name in ["hook", "rescued"] {
         let config = webhook.client_config(&format!("/{name}"));
         cluster.configure(VALIDATING, name, &[entry(&format!("{name}.a.b"), config, json!({}))]);
@@ -78,7 +79,9 @@ fn capture_an_outage() {
 }
 
 fn assert_opens(objects: &str, reported: &Value) {
-    let (cluster, mut webhook, ca) = (Cluster::start(), Webhook::start(), Ca::new("stored-ca"));
+    let cluster = Cluster::start();
+    let mut webhook = Webhook::start();
+    let ca = Ca::new("stored-ca");
     let setup = guard_setup(&cluster);
     let objects = objects
         .replace("GUARD-ADDRESS", &setup.listen.to_string())
@@ -109,7 +112,8 @@ fn assert_opens(objects: &str, reported: &Value) {
                 all.map(|item| Value::from_iter(keys.iter().map(|key| item[key].clone()))),
             )
         };
-        let (before, now) = (items(reported), items(&report));
+        let before = items(reported);
+        let now = items(&report);
         assert!(
             !before.is_empty() && before.iter().all(|item| now.contains(item)),
             "{list}: {now:?}"

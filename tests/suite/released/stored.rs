@@ -68,7 +68,8 @@ fn twin_paths(cluster: &Cluster) -> Vec<Vec<String>> {
 
 impl Stored {
     fn make() -> Self {
-        let (cluster, webhook) = (Cluster::start(), Webhook::start());
+        let cluster = Cluster::start();
+        let webhook = Webhook::start();
         cluster.grant_documented_rbac(&["split", "inlined"]);
         for (kind, name) in ORIGINALS {
             let more = if name == "split" { everything() } else { json!({}) };
@@ -81,7 +82,8 @@ impl Stored {
         cluster.run("admin", &["rescue", "rescued"]).success();
         let rendered = cluster.run("admin", &["render", "rendered"]).success().stdout;
 
-        let (secret, mut objects) = (cluster.get(SECRET).json(), configurations(&cluster));
+        let secret = cluster.get(SECRET).json();
+        let mut objects = configurations(&cluster);
         objects.push(secret.clone());
         for object in &mut objects {
             object["metadata"].as_object_mut().unwrap().remove("resourceVersion");
@@ -105,7 +107,9 @@ impl Stored {
     }
 
     fn assert_opens(&self) {
-        let (cluster, webhook, ca) = (Cluster::start(), Webhook::start(), Ca::new("stored-ca"));
+        let cluster = Cluster::start();
+        let webhook = Webhook::start();
+        let ca = Ca::new("stored-ca");
         let names = ORIGINALS.map(|(_, name)| name);
         cluster.grant_documented_rbac(&names);
         let setup = guard_setup(&cluster, &names);
@@ -119,7 +123,8 @@ impl Stored {
         let rendered = cluster.folder.write("rendered.yaml", filled(&self.rendered));
         restore(&cluster, &filled(&self.objects));
         cluster.tool("kubectl", &["apply", "--server-side", "-f", &rendered]).success();
-        let (paths, secret) = (twin_paths(&cluster), cluster.get(SECRET).json());
+        let paths = twin_paths(&cluster);
+        let secret = cluster.get(SECRET).json();
 
         let guard = setup.start();
         guard.await_state("protected");
@@ -150,7 +155,8 @@ pub fn restore(cluster: &Cluster, objects: &str) {
     for object in &objects {
         let text =
             |value: &Value| value.as_str().map(|text| format!("/{text}")).unwrap_or_default();
-        let (kind, metadata) = (text(&object["kind"]).to_lowercase(), &object["metadata"]);
+        let kind = text(&object["kind"]).to_lowercase();
+        let metadata = &object["metadata"];
         let key =
             format!("/registry{kind}s{}{}", text(&metadata["namespace"]), text(&metadata["name"]));
         cluster.put_in_etcd(&key, object);

@@ -136,7 +136,8 @@ impl Replica {
             ..Published::default()
         };
         published.reach.record(&config.cluster.address().unwrap(), Ok(()));
-        let (memory, write_errors) = Default::default();
+        let memory = Default::default();
+        let write_errors = Default::default();
         Self {
             config,
             memory,
@@ -232,7 +233,8 @@ impl Replica {
     /// Passes until nothing is left to write. Returns the writes, less those that only add or drop
     /// a witness, and the last pass's outputs.
     fn settle(&mut self, cluster: &mut Configurations) -> (Vec<String>, Outputs) {
-        let (mut made, mut passes) = (Vec::new(), 0);
+        let mut made = Vec::new();
+        let mut passes = 0;
         loop {
             let outputs = self.pass(cluster);
             if outputs.writes.is_empty() {
@@ -260,7 +262,8 @@ fn adds_or_drops_witnesses(write: &Write, cluster: &Configurations) -> bool {
 }
 
 fn protected() -> (Replica, Configurations) {
-    let (mut replica, mut cluster) = (Replica::new(), cluster(&["hook"]));
+    let mut replica = Replica::new();
+    let mut cluster = cluster(&["hook"]);
     assert_eq!(replica.settle(&mut cluster).0, WAY_IN);
     (replica, cluster)
 }

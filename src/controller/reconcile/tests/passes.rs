@@ -86,9 +86,10 @@ fn each_missing_precondition_holds_new_protection_back_and_leaves_old_protection
 
 #[test]
 fn a_split_whose_guard_was_never_reached_stands_by() {
-    let (mut replica, mut cluster) = (Replica::new(), cluster(&["hook"]));
-    (replica.published.reach.reached, replica.published.reach.last) =
-        (None, Some(Err("firewall".into())));
+    let mut replica = Replica::new();
+    let mut cluster = cluster(&["hook"]);
+    replica.published.reach.reached = None;
+    replica.published.reach.last = Some(Err("firewall".into()));
     let (writes, outputs) = replica.settle(&mut cluster);
     assert!(writes == WAY_IN && !standby::calls_guard(&cluster));
     assert_eq!(
@@ -253,7 +254,8 @@ fn a_replica_that_does_not_yet_know_its_installation_leaves_the_check_on_a_condi
         "system:serviceaccount:a:b",
         "webhook-guard",
     );
-    let (mut first, mut cluster) = (Replica::new(), cluster(&["hook"]));
+    let mut first = Replica::new();
+    let mut cluster = cluster(&["hook"]);
     first.published.installation = own.map(Holds);
     first.settle(&mut cluster);
     for unknown in [None, Some(Unknown)] {

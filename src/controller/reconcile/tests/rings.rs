@@ -51,7 +51,8 @@ fn passes(outputs: &Outputs, user: &str) -> [bool; 2] {
 
 #[test]
 fn a_discovered_webhooks_namespace_is_critical_only_for_controllers_and_while_it_has_no_pod() {
-    let (mut replica, mut cluster) = (discovering(), ring());
+    let mut replica = discovering();
+    let mut cluster = ring();
     assert_eq!(passes(&replica.settle(&mut cluster).1, CONTROLLER), [false, false]);
     lose_pods(&mut replica);
     let outputs = replica.settle(&mut cluster).1;
@@ -72,7 +73,8 @@ fn a_discovered_webhooks_namespace_is_critical_only_for_controllers_and_while_it
 #[test]
 fn a_ring_heals_on_a_binding_to_its_pods_own_account() {
     let watched: [fn() -> Watched; 2] = [|| with_account("another"), || with_account("hook")];
-    let (mut replica, mut cluster) = (discovering(), ring());
+    let mut replica = discovering();
+    let mut cluster = ring();
     lose_pods(&mut replica);
     for (watched, heals) in watched.into_iter().zip([false, true]) {
         replica.watched = watched;
@@ -86,7 +88,8 @@ fn a_ring_heals_on_a_binding_to_its_pods_own_account() {
 
 #[test]
 fn a_ring_heals_where_one_member_can_mutate_the_others_pods() {
-    let (mut replica, mut cluster) = (discovering(), ring());
+    let mut replica = discovering();
+    let mut cluster = ring();
     let mut mesh = (*cluster.remove(&key("mesh")).unwrap()).clone();
     mesh.key.phase = Phase::Mutating;
     cluster.insert(mesh.key.clone(), Arc::new(mesh));

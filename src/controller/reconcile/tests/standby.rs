@@ -20,7 +20,8 @@ impl Replica {
     }
 
     pub(super) fn peer(&self) -> Self {
-        let (config, published) = (self.config.clone(), self.published.clone());
+        let config = self.config.clone();
+        let published = self.published.clone();
         Self {
             config,
             published,
@@ -112,7 +113,8 @@ pub(super) fn protection(replica: &mut Replica, cluster: &Configurations) -> Pro
 #[test]
 fn standby_serves_the_twins_path_ahead_of_it_and_steps_back_after_the_calm() {
     let (mut replica, mut cluster) = running("standby");
-    let (before, mut peer) = (cluster.clone(), replica.peer());
+    let before = cluster.clone();
+    let mut peer = replica.peer();
     let path = peer.pass(&cluster).routes[0].mounts[0].prefix.clone();
     replica.suspect();
     assert_eq!(replica.after(0, &mut cluster), ENGAGE);
@@ -317,7 +319,8 @@ fn a_copy_of_the_condition_falls_back_and_holds_once_the_copy_is_gone() {
 fn a_rescue_is_kept_for_the_calm_and_a_released_route_outlasts_its_twin() {
     let (mut replica, mut cluster) = running("split");
     edit(&mut cluster, &key("hook--guard"), |twin| {
-        let (twin_state, position) = (TwinState::read(twin).unwrap(), Stage::Rescued.into());
+        let twin_state = TwinState::read(twin).unwrap();
+        let position = Stage::Rescued.into();
         annotations::write(
             twin,
             annotations::TWIN_STATE,
@@ -389,7 +392,8 @@ fn lifeline_and_state(replica: &mut Replica, cluster: &Configurations) -> (Optio
 
 #[test]
 fn the_lifeline_needs_no_canary_and_one_that_is_turned_off_is_not_called_protected() {
-    let (mut replica, mut cluster) = (Replica::in_mode("standby"), cluster(&["hook"]));
+    let mut replica = Replica::in_mode("standby");
+    let mut cluster = cluster(&["hook"]);
     replica.published.reach = Default::default();
     replica.settle(&mut cluster);
     assert_eq!(lifeline_and_state(&mut replica, &cluster), (Some(true), State::Protected));
