@@ -42,7 +42,8 @@ pub fn is_ours(secret: &Secret) -> bool {
 }
 
 impl Authorities {
-    /// By the apiserver's clock, which judges the certificates. This host's may be wrong, or jump.
+    /// The time by the apiserver's clock, since the apiserver judges the certificates. This host's
+    /// clock may be wrong.
     pub fn time_at(&self, now: Instant) -> Timestamp {
         let (time, read_at) = self.clock;
         time.checked_add(now.saturating_duration_since(read_at)).unwrap_or(time)
@@ -61,7 +62,7 @@ pub async fn refresh(
     let name = secret_name(&cluster.name);
     let api = Api::<Secret>::namespaced(client.clone(), namespace);
     let secret = within(5, api.get_opt(&name)).await;
-    // Any answer has set the clock.
+    // Without an answer the apiserver's time is unknown. Even an error response gives it.
     if matches!(secret, Err(ApiError::Away(_))) {
         return None;
     }

@@ -1,4 +1,5 @@
-//! Sends the dry run that only the canary matches. Nothing but the guard's own words proves reach.
+//! Sends the dry run that only the canary matches. Only the guard's own reply proves that the
+//! apiserver reached it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -20,19 +21,21 @@ pub struct Reach {
     pub reached: Option<Address>,
     /// What became of the last canary.
     pub last: Option<Result<(), String>>,
-    /// Whether each of the latest came back, of those that the apiserver did send on.
+    /// For each recent canary that the apiserver tried to deliver, whether it reached the guard.
     recent: VecDeque<bool>,
     is_intermittent: bool,
-    /// Canaries are few while nothing leads to the guard, so what they show may be out of date.
+    /// Few canaries are sent while no twin calls the guard, so the result may be out of date.
     pub is_stale: bool,
-    /// The same for the last one through each apiserver, where several can be called directly.
+    /// For each apiserver that can be called directly, whether its last canary reached the guard.
     pub by_apiserver: BTreeMap<SocketAddr, bool>,
 }
 
-/// An apiserver may take turns among the guard's addresses, of which one may be a dead node's.
+/// How many canaries must succeed in a row. An apiserver may rotate among the guard's addresses,
+/// and one of them may be on a dead node.
 pub const IN_A_ROW: usize = 4;
 const RECENT: usize = 20;
-/// A restart of the guard makes one run of losses. This many mean a path that is lost in part.
+/// A restart of the guard causes one run of lost canaries. This many runs mean that only some calls
+/// get through.
 const RUNS: usize = 3;
 
 const UNREACHED: &str = "the apiserver's call does not reach the guard; check cluster.advertise, and any firewall between the control plane and the guard's port";
@@ -94,7 +97,8 @@ pub fn came_back(result: &Result<(), String>) -> Option<bool> {
 
 /// Sends `count`, up to the first that fails, and returns what became of them.
 ///
-/// A quiet one goes on to other webhooks, which may hang, and a proxy may drop its warning. So only a denial can show a loss.
+/// A quiet canary is admitted with a warning. It can be missed because a later webhook hangs or a
+/// proxy drops the warning, so a miss is checked again with canaries that the guard denies.
 pub async fn send(
     client: &Client,
     cluster: &Cluster,

@@ -41,9 +41,10 @@ impl ControllerConfig {
         self.cluster.coverage(self.policy.clone())
     }
 
-    /// Equal for replicas that would write the same, and so need not tell which is newer.
+    /// A digest of the config. It is equal for replicas that would write the same, so they need not
+    /// decide which is newer.
     pub(super) fn fingerprint(&self) -> String {
-        // The rules too, since another release's presets may differ.
+        // Include the rules themselves, because another release's presets may differ.
         let written = (
             self.policy.rules(&Installed::everything()),
             self.coverage(),

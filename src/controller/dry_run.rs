@@ -14,7 +14,7 @@ use crate::model::FIELD_MANAGER;
 pub struct DryRun<'a> {
     pub labels: &'a [(&'a str, &'a str)],
     pub seconds: u64,
-    /// So that the next call may meet another apiserver behind a balancer.
+    /// Closing the connection lets the next call reach another apiserver behind a load balancer.
     pub closes_connection: bool,
 }
 

@@ -52,20 +52,20 @@ pub struct Update {
 
 /// Changes wake the loop at once; this is for what only time changes.
 const TICK: Duration = Duration::from_secs(1);
-/// Once nothing is under way and a few ticks have passed. A pass over hundreds of entries takes tens
-/// of milliseconds.
+/// The slower tick, used once nothing has happened for a few ticks. A pass over hundreds of entries
+/// takes tens of milliseconds.
 const IDLE_TICK: Duration = Duration::from_secs(15);
 const TICKS_TO_IDLE: u8 = 3;
 
 /// The rest of the guard, as the controller knows it.
 pub trait Host {
-    /// It has returned before any write of that pass begins, so that this replica serves each twin
-    /// by the time that it exists.
+    /// This returns before the pass writes anything, so the replica serves each twin by the time it
+    /// exists.
     fn publish(&self, update: Update);
     /// By route.
     fn reachabilities(&self) -> BTreeMap<RouteName, Reachability>;
     fn is_stopping(&self) -> bool;
-    /// Tells of a change to either of those two.
+    /// Is notified when `reachabilities` or `is_stopping` changes.
     fn changed(&self) -> Arc<Notify>;
 }
 
@@ -95,7 +95,7 @@ pub async fn run(
             config.cluster.discover.is_some(),
             published.policy_version,
         );
-        // Before the cache is read, which then cannot be older than these results.
+        // Collect these before reading the cache, so that the cache is at least as new as they are.
         let writes = writer.collect(now);
         let inputs = Inputs {
             config: &config,
@@ -147,7 +147,7 @@ fn mint(signing: Option<Signing>, last: &mut Option<Signing>) -> Option<Identity
     Some(identity)
 }
 
-/// For new tokens.
+/// A random seed, from which new twins' tokens are derived.
 pub fn random_seed() -> std::io::Result<String> {
     let mut bytes = [0; 32];
     aws_lc_rs::rand::fill(&mut bytes)

@@ -23,7 +23,7 @@ pub struct ClusterStatus {
     /// What is wrong beside the configurations, each with its cure.
     pub problems: Vec<String>,
     pub protection: Vec<Protection>,
-    /// Beside the guard's own view, which the routes have.
+    /// How the apiserver's calls to each webhook fare. The routes show the guard's own calls.
     #[serde(default)]
     pub apiserver: Vec<ApiserverView>,
     /// What the guard would look at and cannot, each with the reason.

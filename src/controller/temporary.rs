@@ -41,7 +41,7 @@ impl Temporary {
 
     /// Each entry also gets a copy without the guard's condition, for objects with [`Self::label`] alone.
     pub async fn install(&mut self, originals: &[Configuration]) -> Result<(), Error> {
-        // Bytes that the apiserver has not seen, so that it shakes hands anew.
+        // A random epoch changes the `caBundle`, so the apiserver opens a new TLS connection.
         let epoch = u8::from_str_radix(&random_seed()?[..2], 16).unwrap_or_default();
         for phase in Phase::BOTH {
             let own = originals.iter().filter(|original| original.key.phase == phase);
@@ -76,7 +76,7 @@ impl Temporary {
         Ok(())
     }
 
-    /// Each configuration has its own, so that one that is down hides no other.
+    /// Each configuration has its own label, so that one dead webhook does not hide another.
     pub fn label(&self, key: &Key) -> String {
         digest(&format!("{} {key}", self.cluster.name), 16)
     }

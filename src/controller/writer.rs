@@ -141,7 +141,7 @@ async fn perform(client: &Client, write: &Write) -> Result<(), ApiError> {
 
 impl Default for Slot {
     fn default() -> Self {
-        // Whoever else edits a twin or the canary in a loop gets one answer a second.
+        // If something else keeps editing a twin or the canary, correct it only once a second.
         let throttle = Throttle::new(20, Duration::from_secs(1));
         Self { is_busy: false, last: None, error: None, uncovering: None, throttle }
     }

@@ -15,7 +15,7 @@ use crate::policy::{cel, lifeline};
 views! {
     AdmissionPolicy { metadata: Meta, spec: PolicySpec }
     PolicySpec {
-        /// As written, since a patch must repeat its lists.
+        /// Kept as raw JSON, because a patch must repeat its lists.
         match_constraints: Value,
         match_conditions: Vec<Condition>,
         param_kind: Option<Reference>,
@@ -40,9 +40,9 @@ views! {
 pub enum Parameters {
     /// The apiserver does not serve the policy's `paramKind`.
     NoSuchKind,
-    /// Whether they exist, where every request has the same.
+    /// Every request uses the same parameters. True if they exist.
     Shared(bool),
-    /// Whether they exist, by the namespace of the request.
+    /// Each request uses those of its own namespace. True for a namespace that has them.
     PerNamespace(BTreeMap<String, bool>),
 }
 

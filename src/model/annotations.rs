@@ -11,7 +11,7 @@ use super::{
 use crate::admission::Phase;
 use crate::text::digest;
 
-/// Of every annotation but a twin's state.
+/// The format of every annotation except those on twins and witnesses, which have their own.
 pub const FORMAT: u32 = 1;
 
 pub const TWIN_SUFFIX: &str = "--guard";
@@ -20,7 +20,7 @@ pub const TWIN_SUFFIX: &str = "--guard";
 pub const TWIN_STATE: &str = "webhook-guard/twin";
 /// On a canary.
 pub const CANARY: &str = "webhook-guard/canary";
-/// On a canary: what replicas [share](super::standby::Shared). Earlier releases pass it by.
+/// On a canary: what replicas [share](super::standby::Shared).
 pub const SHARED: &str = "webhook-guard/shared";
 /// On a canary: the guard's [coverage](super::coverage::Coverage).
 pub const COVERAGE: &str = "webhook-guard/coverage";
@@ -28,13 +28,14 @@ pub const COVERAGE: &str = "webhook-guard/coverage";
 pub const WITNESS: &str = "webhook-guard/witness";
 /// On an original: guards leave it alone.
 pub const SKIP: &str = "webhook-guard/skip";
-/// Beside [`SKIP`], where `release` set that. A person removes one of them, and an owner's sync both.
+/// `release` sets this beside [`SKIP`]. If only this one is left, a person took the release back.
+/// If both are gone, the owner's sync removed them.
 pub const RELEASED: &str = "webhook-guard/released";
 /// On an original: its [`Inlined`].
 pub const INLINED: &str = "webhook-guard/inline";
 /// On a workload that `rescue` woke from its back-off.
 pub const WOKEN: &str = "webhook-guard/woken";
-/// Each has a CA injector keep a configuration's `caBundle` current.
+/// Each of these annotations asks a CA injector to keep a configuration's `caBundle` current.
 pub const CA_INJECTION: [&str; 4] = [
     "cert-manager.io/inject-ca-from",
     "cert-manager.io/inject-ca-from-secret",
@@ -76,10 +77,11 @@ pub struct Canary {
     pub address: Address,
     /// Grows whenever the config in force, or what was detected, changes.
     pub stamp: i64,
-    /// Where an older config took over from a replica that was gone: the older one's own stamp.
+    /// Set when an older config took over because no replica with the newer one was left. It holds
+    /// the stamp that the older config had before that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub loaded: Option<i64>,
-    /// A replica with another config asks whether any with this one is left.
+    /// Set by a replica with another config, to ask whether any replica still runs this one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub challenged: bool,
     pub fingerprint: String,
@@ -129,7 +131,8 @@ pub fn is_ours(configuration: &Configuration) -> bool {
     role(configuration).is_some()
 }
 
-/// For a twin, a canary or witnesses: the annotation that it has, or that someone has removed.
+/// Tells whether this is a twin, a canary or witnesses, by returning the annotation for that role.
+/// If someone has removed the annotation, the name and the entries decide.
 pub fn role(configuration: &Configuration) -> Option<&'static str> {
     let Configuration { key: Key { name, .. }, annotations, labels, entries, .. } = configuration;
     let is_our_entry =
@@ -170,7 +173,7 @@ pub fn text<'a>(configuration: &'a Configuration, annotation: &str) -> Result<&'
     }
 }
 
-/// JSON with a `format` of at most `newest`.
+/// Parses JSON whose `format` is at most `newest`.
 pub fn parse_versioned<T: serde::de::DeserializeOwned>(
     text: &str,
     newest: u32,

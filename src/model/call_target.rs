@@ -143,7 +143,7 @@ impl CallTarget {
         test.into_iter().chain([change]).collect()
     }
 
-    /// Without the path, which for a twin holds its token.
+    /// The address to show. It leaves out the path, because a twin's path holds its secret token.
     pub fn address(&self) -> String {
         match (&self.config.service, self.config.destination()) {
             (Some(service), _) => format!("Service {}/{}", service.namespace, service.name),

@@ -4,7 +4,7 @@ pub use super::configuration::CONDITION;
 use super::{Condition, Entry};
 use crate::policy::cel;
 
-/// As `render` prints it, for an owner to ship.
+/// The condition's name when `render` prints it for an owner to ship.
 pub const RENDERED: &str = "webhook-guard-rendered";
 
 /// Ends each condition that we add. Unlike `managedFields`, it survives a backup and a restore.
@@ -14,7 +14,7 @@ pub fn is_guards(name: &str) -> bool {
     [CONDITION, RENDERED].contains(&name)
 }
 
-/// Under either name, whoever wrote them.
+/// The expressions of the conditions that have either of the guard's names, whoever wrote them.
 pub fn guard_conditions(entry: &Entry) -> impl Iterator<Item = &str> {
     let ours = entry.match_conditions.iter().filter(|condition| is_guards(&condition.name));
     ours.map(|condition| condition.expression.as_str())

@@ -316,7 +316,8 @@ fn conditioned_by_manager(fields: &Value) -> Vec<String> {
         .collect()
 }
 
-/// A client-side apply takes no ownership of a field that it leaves as it is.
+/// The entries that have the guard's condition in a last-applied manifest. `managedFields` can miss
+/// these, because a client-side apply does not take over a field that it leaves unchanged.
 fn conditioned_in(manifest: &str) -> Vec<String> {
     #[derive(Default, Deserialize)]
     struct Manifest {

@@ -19,7 +19,7 @@ use crate::policy::{Installed, Pattern, Policy, Rule, Rules};
 pub struct Coverage {
     pub format: u32,
     pub policy: Policy,
-    /// For those that are not named.
+    /// The `ownNamespace` of configurations that `protect` does not name.
     pub own_namespace: bool,
     #[serde(default)]
     pub lifeline: bool,
@@ -73,7 +73,7 @@ const NEEDED_TO_START: [&str; 13] = [
 ];
 
 impl Coverage {
-    /// That of a guard which the apiserver has reached, and which has not been told to stand down.
+    /// The coverage of a guard that has stored one, unless `release --all` has stopped that guard.
     pub fn stored(cluster: &Configurations) -> Option<(Self, Canary)> {
         Self::all_stored(cluster).next()
     }
@@ -87,7 +87,8 @@ impl Coverage {
         best_match(&self.named, |named| &named.name, name)
     }
 
-    /// Discovery only observes what it finds harmless, whatever this says.
+    /// The mode that the config asks for. Discovery still only observes a webhook that it finds
+    /// harmless.
     pub fn mode(&self, name: &str) -> Option<Mode> {
         self.named(name)
             .map(|named| named.mode)
@@ -112,7 +113,7 @@ impl Coverage {
         self.policy_for(name).lifeline(installed)
     }
 
-    /// Its `ownNamespace`.
+    /// The `ownNamespace` setting that applies to this configuration.
     pub fn trusts_namespace_of(&self, name: &str) -> bool {
         self.named(name).map_or(self.own_namespace, |named| named.own_namespace)
     }
@@ -126,7 +127,7 @@ impl Coverage {
         Policy { critical: own.unwrap_or(&self.policy.critical).clone(), ..self.policy.clone() }
     }
 
-    /// Of those in `protect`, and of those for which `is_rescued` holds.
+    /// The namespaces of the webhooks in `protect`, and of those for which `is_rescued` is true.
     pub fn webhook_namespaces<'a>(
         &self,
         originals: impl IntoIterator<Item = &'a Configuration>,
@@ -143,7 +144,8 @@ impl Coverage {
                 Some(true) => {
                     webhook_namespaces.extend(namespaces.map(|namespace| (namespace, name.clone())))
                 }
-                // It says that tenants write there too, whichever other webhook lives there.
+                // `ownNamespace: false` means that tenants write there, so no other webhook may
+                // open it either.
                 Some(false) => shared.extend(namespaces),
                 None => {}
             }
@@ -159,10 +161,10 @@ impl Coverage {
 pub const PEERS: &str = "other-webhooks-namespaces";
 
 impl WebhookNamespaces {
-    /// Those of the other webhooks that `original` could keep from starting.
+    /// The namespaces of the other webhooks that `original` could keep from starting.
     ///
-    /// Selectors are left out of it: a namespace that they exempt never reaches the entry, until
-    /// someone changes a label.
+    /// This ignores selectors, because a namespace's labels can change at any time. Listing an
+    /// exempt namespace does no harm, since its requests never reach the entry.
     pub fn gated_by(&self, original: &Configuration) -> BTreeSet<String> {
         let others = self.0.iter().filter(|(_, name)| *name != original.key.name);
         let others: BTreeSet<_> = others.map(|(namespace, _)| namespace.clone()).collect();

@@ -7,7 +7,8 @@ use crate::admission::Phase;
 
 #[derive(Default)]
 pub struct ApiserverEvidence {
-    /// By phase and entry name: since the apiserver started, and while doctor looked.
+    /// By phase and entry name: the calls since the apiserver started, and those while `doctor`
+    /// ran.
     pub calls: BTreeMap<(Phase, String), (Calls, Calls)>,
     /// By a policy's name and its binding's: the requests that it has denied since the apiserver started.
     pub policy_denials: BTreeMap<(String, String), u64>,

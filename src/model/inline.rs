@@ -84,7 +84,7 @@ pub fn obstacle(
 
 /// The apiserver's limit on all of an object's annotations.
 const MAX_ANNOTATIONS: usize = 256 << 10;
-/// For the guard's own bundle, and other people's annotations on the twin.
+/// Space kept free for the guard's own bundle, and for other people's annotations on the twin.
 const ROOM: usize = 16 << 10;
 
 /// Keeps whichever of address and bundle someone else has changed, and says whether they had.

@@ -12,14 +12,14 @@ use crate::policy::cel::quote;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Installation {
-    /// Of the service account.
+    /// The namespace of the guard's service account.
     pub namespace: String,
     pub account: String,
     /// The `cluster.name`.
     pub guard: String,
 }
 
-/// No API has these. The right is `get` on the guard's name there.
+/// A made-up API group and resource. The right that is tested is `get` on the guard's name in them.
 pub const GROUP: &str = "webhook-guard";
 pub const RESOURCE: &str = "installations";
 
@@ -54,7 +54,7 @@ impl Installation {
         format!("{ACCOUNT_PREFIX}{}:{}", self.namespace, self.account)
     }
 
-    /// CEL fails on any other name.
+    /// Accepts only plain Kubernetes names, because the CEL check fails on any other.
     fn new(names: [&str; 3]) -> Option<Self> {
         let is_plain = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b"-.".contains(&b);
         let are_names = names.iter().all(|name| !name.is_empty() && name.bytes().all(is_plain));

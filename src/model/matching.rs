@@ -54,7 +54,8 @@ impl Entry {
             if !has_group {
                 continue;
             }
-            // One rule each, since the apiserver refuses patterns that overlap in one list.
+            // Each pattern gets its own rule, because the apiserver refuses overlapping patterns in
+            // one list.
             for pattern in &rule.resources {
                 let Some(rest) = pattern.strip_prefix('*').or(pattern.strip_prefix(resource))
                 else {

@@ -62,7 +62,7 @@ views! {
 
     Node { metadata: Meta, spec: NodeSpec, status: Conditions }
     NodeSpec { taints: Vec<Taint> }
-    /// Or a toleration of one.
+    /// A taint, or a toleration of one.
     Taint { key: String, operator: String, value: String, effect: String }
 
     Service { metadata: Meta, spec: ServiceSpec }
@@ -82,7 +82,7 @@ views! {
     SliceEndpoint { addresses: Vec<String>, conditions: Readiness, target_ref: Reference }
     Readiness { ready: Option<bool> }
 
-    /// Or a template of one.
+    /// A pod, or a pod template.
     Pod { metadata: Meta, spec: PodSpec, status: PodStatus }
     PodSpec {
         node_name: String,
@@ -127,7 +127,8 @@ views! {
 
     Workload { kind: String, metadata: Meta, spec: WorkloadSpec, status: WorkloadStatus }
     WorkloadSpec { replicas: Option<i64>, selector: Selector, template: Pod }
-    /// Whole, for an admission policy's expressions. It is never shown.
+    /// A workload with its whole pod spec, for an admission policy's expressions. It is never
+    /// shown.
     WorkloadBody { metadata: Meta, spec: BodySpec }
     BodySpec { template: BodyTemplate }
     BodyTemplate { spec: serde_json::Value }
@@ -300,7 +301,8 @@ impl Workload {
             && self.spec.selector.matches(&pod.metadata.labels)
     }
 
-    /// A webhook that blocks its pods may block the writes of its status too, so the pods outrank that.
+    /// Lowers the status to the number of pods that exist. The status may be stale, because a
+    /// webhook that blocks the pods may block status updates too.
     pub fn correct_status(&mut self, pods: i64) {
         let WorkloadStatus { replicas, current_number_scheduled, ready_replicas, .. } =
             &mut self.status;

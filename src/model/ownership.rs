@@ -40,7 +40,8 @@ impl<'a> Ownership<'a> {
         self.holds_our_name(entry) || entry.condition(RENDERED).is_some()
     }
 
-    /// The split is then there for good, whatever the mode.
+    /// Whether the owner ships the twin, or every condition. The split then stays, whatever the
+    /// mode.
     pub fn ships_the_split(&self) -> bool {
         let entries = &self.live.entries;
         self.has_rendered_twin

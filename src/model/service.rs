@@ -64,7 +64,7 @@ impl ServiceRef {
             family.is_none_or(|family| endpoint.address.is_ipv4() == (family == "IPv4"))
         };
         let cluster_ip = service.spec.cluster_ip.parse::<IpAddr>().ok();
-        // A headless one may name both families, and have endpoints only in the second.
+        // A headless Service may name both families and have endpoints only in the second.
         if cluster_ip.is_some() || endpoints.iter().any(is_first) {
             endpoints.retain(is_first);
         }

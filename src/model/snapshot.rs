@@ -29,27 +29,27 @@ pub struct Snapshot {
     /// From a cluster. Manifests are only ever a part of one.
     pub is_live: bool,
     pub configurations: Configurations,
-    /// Theirs, with the labels and owners that show who manages each.
+    /// The configurations' metadata, whose labels and owners show who manages each.
     pub metadata: BTreeMap<Object, Meta>,
     pub namespaces: BTreeMap<String, Namespace>,
     /// Whether a namespace that is not in the map does not exist.
     pub has_all_namespaces: bool,
     /// By the Service's namespace and name.
     pub backends: BTreeMap<(String, String), ServiceBackend>,
-    /// With their kinds.
+    /// Each admission policy, with its kind.
     pub policies: Vec<(&'static str, AdmissionPolicy)>,
-    /// With their policies' kinds.
+    /// Each binding, with the kind of its policy.
     pub policy_bindings: Vec<(&'static str, PolicyBinding)>,
     /// By a policy's kind and its binding's name.
     pub parameters: BTreeMap<(&'static str, String), Parameters>,
     /// The whole spec of each critical workload's pods, where there is a policy to judge it. By [`Workload::shown`].
     pub pod_specs: BTreeMap<String, serde_json::Value>,
     pub api_services: Vec<ApiService>,
-    /// Those with a conversion webhook.
+    /// The CRDs that have a conversion webhook.
     pub crds: Vec<Crd>,
     pub evidence: Evidence,
     pub installed: Installed,
-    /// Those of critical namespaces and of webhooks' own, and node agents wherever they are.
+    /// The workloads in critical namespaces and in webhooks' namespaces, and all node agents.
     pub workloads: Vec<Workload>,
     /// The resource, namespace and name of each thing that their pods need and that is known to exist.
     pub existing: BTreeSet<(&'static str, String, String)>,
@@ -74,7 +74,7 @@ pub struct ServiceBackend {
     /// `None` where it does not exist.
     pub service: Option<Service>,
     pub slices: Option<Vec<EndpointSlice>>,
-    /// Those that it selects; in manifests, their templates.
+    /// The pods that the Service selects. For manifests, these are pod templates.
     pub pods: Option<Vec<Pod>>,
     /// Where it does not exist, the namespaces that have a Service of its name.
     pub elsewhere: Vec<String>,
@@ -166,7 +166,7 @@ impl Snapshot {
         !self.has_all_namespaces || self.namespaces.contains_key(name)
     }
 
-    /// Those whose pods are critical.
+    /// The namespaces whose pods are critical.
     pub fn critical_namespaces(&self, rules: &Rules) -> BTreeSet<String> {
         let names = self.namespaces.keys().map(String::as_str).chain(SYSTEM_NAMESPACES);
         let is_critical = |name: &&str| {

@@ -14,7 +14,7 @@ pub enum Stage {
     Overriding,
     /// An entry is suspected or known to fail, so all critical requests go to the twin.
     Engaged,
-    /// As `Engaged`, on the word of the person who ran `rescue`.
+    /// Like `Engaged`, but because a person ran `rescue`.
     Rescued,
     /// After `rescue --despite-denials`: critical requests skip the webhook, even where it answers.
     Skipped,
@@ -40,12 +40,12 @@ pub struct Mark {
     pub why: String,
     /// The replica that found it. Only that one takes it back before it lapses.
     pub by: String,
-    /// Raised while the finding holds. Each replica times the lapse from the last change that it
-    /// saw, so their clocks need not agree.
+    /// A counter that is raised while the finding still holds. Each replica expires the mark some
+    /// time after it last saw a change, so their clocks need not agree.
     pub beat: u64,
 }
 
-/// Where replicas disagree, the later one wins.
+/// Why an entry is marked. If replicas disagree, the variant that is listed later wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reason {
@@ -55,7 +55,7 @@ pub enum Reason {
     Failing,
 }
 
-/// Whom a twin's entry calls. Where replicas disagree, the later one wins.
+/// Whom a twin's entry calls. If replicas disagree, the variant that is listed later wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Path {
@@ -80,7 +80,7 @@ impl From<Stage> for Position {
 }
 
 impl Position {
-    /// The gravest finding that tells of a fault.
+    /// The most serious mark that reports a fault.
     pub fn fault(&self) -> Option<&Mark> {
         let faults = self.marks.values().filter(|mark| mark.reason > Reason::Watched);
         faults.max_by_key(|mark| mark.reason)

@@ -14,19 +14,19 @@ use crate::policy::Installed;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Shared {
     pub format: u32,
-    /// For twins' tokens.
+    /// The random value from which every replica derives the same token for a twin.
     pub seed: String,
     pub fallbacks: Vec<Fallback>,
     /// What `release NAME` has released, as [`Key`] prints it. An owner's sync may strip the annotation.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub released: BTreeSet<String>,
-    /// For `render`.
+    /// The guard's installation, so that `render` can put its check into a condition.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub installation: Option<Installation>,
-    /// What the rules are narrowed to. `None` until a replica has looked.
+    /// The CNIs and platforms that were detected. `None` until a replica has looked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub installed: Option<Installed>,
-    /// Those whose condition an admission policy holds, where the cluster serves such policies.
+    /// The configurations whose condition an admission policy keeps in place.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub held: BTreeSet<String>,
     /// Why the apiserver would refuse to engage each of these, for `drill`.
@@ -45,10 +45,10 @@ pub struct Fallback {
     pub entry: Option<String>,
     /// The guard's failure, or the policy that holds the copy.
     pub detail: String,
-    /// Of the configuration, and of the guard's config, when it was found.
+    /// The configuration's UID, and below it the config's fingerprint, when this was found.
     pub uid: String,
     pub fingerprint: String,
-    /// Only real requests showed it, so only a verdict disproves it.
+    /// Probes did not show the failure, so only an answer to a real request can clear it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub hidden_from_probes: bool,
     /// A replica can call the webhook, and will drop this unless another objects.
@@ -72,18 +72,18 @@ pub enum FallbackReason {
 pub struct Witnesses {
     pub format: u32,
     pub guard: String,
-    /// By witness. Raising one makes the apiserver shake hands anew.
+    /// A counter for each witness. Raising it makes the apiserver open a new TLS connection.
     pub epochs: BTreeMap<String, u8>,
     /// By witness: the Unix time until which some replica wants it.
     #[serde(default)]
     pub wanted_until: BTreeMap<String, i64>,
 }
 
-/// No webhook serves it, so a call there makes none act.
+/// No webhook serves this path, so a test call to it has no side effects.
 pub const UNUSED_PATH: &str = "/webhook-guard-witness";
 
 impl Shared {
-    /// Of each guard.
+    /// What each guard in the cluster has stored.
     pub fn all(cluster: &Configurations) -> impl Iterator<Item = Self> {
         Canary::all(cluster).filter_map(|(_, live)| annotations::read(live, SHARED).ok())
     }

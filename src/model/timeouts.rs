@@ -17,7 +17,7 @@ pub const NODES: (&str, &str) = ("", "nodes");
 /// The resources that have twin entries of their own, so that their budgets shorten nothing else.
 pub const SET_APART: [((&str, &str), Part); 2] = [(LEASES, Part::Leases), (NODES, Part::Nodes)];
 
-/// For the guard's answer to reach the apiserver before the twin's own timeout.
+/// Time left for the guard's answer to reach the apiserver before the twin's own timeout.
 const ANSWER_TIME: Duration = Duration::from_millis(250);
 
 /// Entries whose critical requests wait less than the entries' own timeout.
@@ -38,7 +38,7 @@ pub struct Wait {
 }
 
 impl Wait {
-    /// Of the entries that a request meets, were none to have a timeout over `cap`.
+    /// The total wait at these entries, with each timeout limited to `cap`.
     pub fn of<'a>(entries: impl IntoIterator<Item = (Phase, &'a Entry)>, cap: u32) -> Self {
         entries.into_iter().fold(Self::default(), |wait, (phase, entry)| {
             let seconds = entry.timeout().min(cap).saturating_mul(entry.calls());
@@ -94,7 +94,7 @@ fn wait(
         Path::Nowhere => None,
         Path::Direct => Some(timeout.whole()),
         Path::Guard if twin_state.position.stage == Stage::Split => Some(timeout.less_margin()),
-        // Nearly all that the direct entry had, so that a mere suspicion costs the webhook no time.
+        // Allow nearly the whole timeout, so that a webhook that is only suspected loses no time.
         Path::Guard => {
             let own = Timeout::of_seconds(original.timeout()).whole();
             Some(timeout.whole().saturating_sub(ANSWER_TIME).min(own.max(timeout.less_margin())))
@@ -102,7 +102,8 @@ fn wait(
     }
 }
 
-/// For the route of `original`. Where the twin does not lead there yet, each request gets the entry's own timeout.
+/// The waits for the route of `original`. Until the twin calls the guard, each request gets the
+/// entry's own timeout.
 pub fn twin_waits(
     original: &Entry,
     twin: Option<&Configuration>,

@@ -38,7 +38,8 @@ pub struct TwinState {
     /// Someone changed a `clientConfig` under `inline`, so `split` applies.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub inline_abandoned: bool,
-    /// The config with this state's stamp no longer lists it, so nobody may put the condition back.
+    /// The config with this stamp no longer protects the original, so no replica may put the
+    /// condition back.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub withdrawn: bool,
     #[serde(flatten)]
@@ -95,7 +96,7 @@ pub struct Scope {
     pub allowed: Vec<Rule>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub starting: Starting,
-    /// The only entries that it is for, where given.
+    /// If set, the scope applies only to these entries.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub entries: Option<BTreeSet<String>>,
     /// Each entry's expression holds only the rules that the entry can meet.
@@ -104,7 +105,8 @@ pub struct Scope {
     /// Nothing is critical once this is uninstalled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub installation: Option<Installation>,
-    /// Only `rescue` sets this, whose twins call no guard. So only CEL has to know it.
+    /// Rules that start to apply once a CNI is installed. Only `rescue` sets this, and its twins
+    /// never call the guard, so only the CEL needs it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub awaited: Option<Awaited>,
     /// `rescue` made the rules with no `--config`, so a later run makes them anew.
@@ -154,7 +156,7 @@ impl TwinState {
         annotations::parse_versioned(text, FORMAT)
     }
 
-    /// That of the twin of `original`, where it has one that can be read.
+    /// The state of the twin of `original`, if there is a twin and it can be read.
     pub fn of(cluster: &Configurations, original: &Key) -> Option<Self> {
         Self::read(cluster.get(&annotations::twin_key(original))?).ok()
     }
@@ -229,7 +231,7 @@ impl Scope {
         self.allowed.clear();
     }
 
-    /// It holds nothing outside the lifeline.
+    /// Whether it covers only the requests that a cold start needs.
     pub fn is_lifeline(&self) -> bool {
         self.rules.within.is_some() && self.starting.is_empty()
     }

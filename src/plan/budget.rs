@@ -50,7 +50,8 @@ pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
         }
     }
     let named = || entries.iter().flat_map(|(_, (matcher, _), _)| matcher.resources());
-    // One rule's `*` may meet another's: groups `*` on deployments, and the group `apps` on `*`.
+    // Two wildcards can overlap on a resource that neither rule names, such as `*`/deployments and
+    // apps/`*`.
     let in_any_group: Vec<_> =
         named().filter(|(group, _)| *group == "*").map(|(_, resource)| resource).collect();
     let whole_groups = named().filter(|(_, resource)| *resource == "*").map(|(group, _)| group);

@@ -34,7 +34,8 @@ pub fn object(
     object.entries = vec![serde_json::from_value(entry).ok()?];
     object.undecodable = None;
     object.annotations.insert(AKS_OPT_OUT.into(), "true".into());
-    // By value, so that two releases in one rollout do not rewrite each other's text for ever.
+    // Compare values and not text, or two releases in one rollout would rewrite each other's JSON
+    // for ever.
     if annotations::read(&object, CANARY).as_ref() != Ok(canary) {
         annotations::write(&mut object, CANARY, canary);
     }

@@ -57,7 +57,7 @@ pub struct EntryFacts {
 /// How the apiserver's calls to an entry fare.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Health {
-    /// It says why nothing can be said yet.
+    /// Nothing is known yet. The text says why.
     Unknown(String),
     Working,
     /// There was a sign of a fault at that time, which a tenant may have caused.

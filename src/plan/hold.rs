@@ -23,7 +23,7 @@ const COPIED_TO_THE_TWIN: [&str; 7] = [
     "admissionReviewVersions",
 ];
 
-/// Of the policy and of its binding.
+/// The name of both the policy and its binding.
 pub fn name(guard: &str, phase: Phase) -> String {
     format!("{guard}-hold-{}", phase.as_str())
 }
@@ -49,7 +49,7 @@ pub fn specs(guard: &str, phase: Phase, configurations: &BTreeSet<String>) -> [V
         "apiVersions": ["v1"],
         "resources": [format!("{}s", kind(phase).to_lowercase())],
         "resourceNames": configurations,
-        // A configuration that is made anew may be anything.
+        // Not CREATE, because the twin may not cover a configuration that is made anew.
         "operations": ["UPDATE"],
     });
     let policy = json!({

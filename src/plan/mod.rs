@@ -58,8 +58,8 @@ pub struct Desired {
 pub enum Intent {
     /// Make or update the twin by this spec, and add the condition.
     Protect(Arc<TwinSpec>),
-    /// As `Protect`, once this command has written the twin. A running guard may have taken it over
-    /// since, so only the original is left to do.
+    /// Replaces `Protect` once a command has written the twin. A running guard may have taken the
+    /// twin over since then, so only the original is still written.
     Finish(Arc<TwinSpec>),
     /// Repair what exists, by the twin's own state, and protect nothing new.
     Keep,
@@ -159,7 +159,8 @@ pub fn simulate(
 pub const MAX_ROUNDS: usize = 12;
 
 impl Desired {
-    /// For a command, which writes each twin once, and does not fight a guard that then takes it over.
+    /// Lets a command write each twin only once, so that it does not fight a guard that takes the
+    /// twin over.
     pub fn note_written(&mut self, object: &Configuration) {
         let intent = annotations::original_key(object).and_then(|key| self.intents.get_mut(&key));
         if let Some(intent) = intent
@@ -171,7 +172,7 @@ impl Desired {
 }
 
 impl TwinSpec {
-    /// One that changes nothing but the position.
+    /// A spec that changes nothing but the twin's position.
     pub fn moving(twin_state: TwinState, position: Position) -> Self {
         let TwinState { made_by, guard, stamp, settings, .. } = twin_state;
         Self { made_by, guard, stamp, settings, position }

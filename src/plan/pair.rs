@@ -191,7 +191,7 @@ impl LivePair<'_> {
         Protected.because(why)
     }
 
-    /// The spec as this original can have it, with the reason where that rules out `inline`.
+    /// Adapts the spec to this original. If `inline` is not possible, it also returns the reason.
     fn fitted(&self, spec: &TwinSpec) -> (TwinSpec, Option<&'static str>) {
         let mut spec = spec.clone();
         let (Mode::Inline, Stage::Split, Some(address)) =
@@ -276,7 +276,7 @@ impl LivePair<'_> {
 
     /// Takes away the guard's own conditions, and the twin unless the owner ships one.
     fn step_back(&self, twin_state: TwinState, spec: Option<&TwinSpec>) -> DesiredPair {
-        // Said now, and not first in an outage.
+        // Report an obstacle now, so that nobody first learns of it in an outage.
         let obstacle = self.live.entries.iter().find_map(twin::obstacle);
         let status = match obstacle.or(twin::name_obstacle(&self.live.key.name)) {
             Some(why) => Refused.because(why),
@@ -286,7 +286,7 @@ impl LivePair<'_> {
             None => {
                 self.shaped(spec.and_then(|spec| self.fallback(spec)), Conditions::Remove, status)
             }
-            // Stored before the conditions go, so that no replica takes that for the owner's revert.
+            // Update the twin first, so that no replica mistakes the removal for the owner's doing.
             Some(stored) if !stored.is_stepping_back() => {
                 self.annotate_twin(status, |_| twin_state)
             }
@@ -294,7 +294,8 @@ impl LivePair<'_> {
         }
     }
 
-    /// With a `spec`, a condition that the owner ships gets back a twin that it has lost.
+    /// Removes the guard's conditions. If the owner ships one and its twin is missing, `spec` is
+    /// used to make a new twin.
     fn release(&self, skip: Skip, spec: Option<&TwinSpec>, why: &str) -> DesiredPair {
         let twin_state = self.stored.clone().or_else(|| self.fallback(spec?));
         let mut pair = self.shaped(twin_state, Conditions::Remove, Released.because(why));

@@ -42,7 +42,8 @@ pub fn merged(
             scope.installation = asked.installation.clone();
             next
         }
-        // Git owns a rendered twin's rules, and it never switches. The guard only fills in where it is.
+        // Git owns a rendered twin's rules and stage. The guard only fills in its own address and
+        // installation.
         (Maker::Guard, Maker::Render) => {
             let mut next = stored.clone();
             next.settings.address = spec.settings.address.clone();
@@ -52,7 +53,8 @@ pub fn merged(
             }
             return Ok(next);
         }
-        // The rendered condition may have lapsed with its guard, so one that asks about none goes beside it.
+        // The rendered condition stops working if its guard is uninstalled, so `rescue` adds one
+        // without that check.
         (Maker::Rescue, Maker::Render) => {
             let mut next = stored.clone();
             next.settings.scope.installation = None;

@@ -139,7 +139,8 @@ impl LivePair<'_> {
         // Garbage collection may take a twin only where its condition goes with the original.
         next.owner = (!is_shipped && twin_state.made_by != Maker::Render)
             .then(|| (self.live.key.name.clone(), self.live.uid.clone()));
-        // Git owns a rendered twin's state, but for which installation it is about.
+        // Git owns a rendered twin's state, so that is rewritten only when the installation
+        // changes.
         let is_due = |stored: &TwinState| match stored.made_by {
             Maker::Render => {
                 stored.settings.scope.installation != twin_state.settings.scope.installation
@@ -149,7 +150,8 @@ impl LivePair<'_> {
         if self.stored.as_ref().is_none_or(is_due) {
             annotations::write(&mut next, TWIN_STATE, twin_state);
         }
-        // An injector sets every entry's bundle, so it must keep away from one that calls the guard.
+        // A CA injector overwrites every entry's bundle, so it is allowed only if no entry calls
+        // the guard.
         let is_direct = |entry: &Entry| twin_state.path(original_name(&entry.name)) == Path::Direct;
         let is_all_direct = next.entries.iter().all(is_direct);
         for name in CA_INJECTION {

@@ -46,7 +46,8 @@ pub fn step(current: &Current, facts: &Facts, now: Instant) -> Next {
         Actor::Rescue { despite_denials: true } => return unmarked(Stage::Skipped),
         Actor::Rescue { despite_denials: false } => return unmarked(Stage::Rescued),
         Actor::UndoRescue => {
-            // Even in mode split, since the guard may be gone. One that runs splits it again.
+            // Do this even in mode `split`, because the guard may be gone. A running guard will
+            // split it again.
             let is_rescued = matches!(stage, Stage::Rescued | Stage::Skipped);
             let position =
                 if is_rescued { Stage::Resting.into() } else { current.position.clone() };
@@ -72,12 +73,14 @@ pub fn step(current: &Current, facts: &Facts, now: Instant) -> Next {
         _ if facts.is_permanent() && (stage == Stage::Split || may_split(facts)) => Stage::Split,
         Stage::Rescued if is_calm && (has_recovered || !current.is_widened) => at_rest,
         Stage::Rescued => Stage::Rescued,
-        // Engaging switches the policy off, so it takes proof, and ends with it.
+        // Engaging also switches off the policy that copies the condition, so it lasts only while a
+        // failure is proven.
         _ if facts.is_copied && fault == Some(Reason::Failing) => Stage::Engaged,
         _ if facts.is_copied => at_rest,
         _ if fault.is_some() => Stage::Engaged,
         Stage::Engaged if !is_calm || current.is_widened && !has_recovered => Stage::Engaged,
-        // A split may hide an outage that no probe shows, so it leaves by way of the calm period.
+        // A split may be hiding an outage that probes miss, so stay engaged until the calm period
+        // has passed.
         Stage::Split if facts.mode == Mode::Standby => Stage::Engaged,
         _ => at_rest,
     };
@@ -97,8 +100,8 @@ fn may_split(facts: &Facts) -> bool {
     facts.is_shipped || facts.reach == Reach::Reached && facts.entries.values().all(is_ready)
 }
 
-/// Only a verdict is recovery, and only while no entry's last call has failed. Where no request can
-/// pass the guard, the calm period has to do.
+/// A webhook has recovered once it has answered a real request and no entry's last call has failed.
+/// If no request can pass through the guard, a calm period is enough.
 fn has_had_verdict(current: &Current, facts: &Facts, is_calm: bool) -> bool {
     let shows_recovery = |entry: &EntryFacts| match entry.access {
         Access::GetsVerdicts(at) if at > current.rescued_at => true,
@@ -155,7 +158,8 @@ fn next_mark(
 
     let rank = |mark: &Mark| (mark.reason, mark.path);
     let may_lower = stored.by == replica || now >= marked_at + facts.calm;
-    // Between a failed probe and the witness's answer, a fault has not gone.
+    // Keep the mark while a probe has failed and the test call through the apiserver is still
+    // running.
     let is_decided = !matches!(entry.health, Health::Unknown(_));
     let is_beat_due = now >= marked_at + (facts.calm / 4).min(MAX_BEAT_GAP)
         && finding.is_some_and(|(.., seen_at)| seen_at > marked_at)
@@ -169,7 +173,7 @@ fn next_mark(
 }
 
 impl Current {
-    /// As it is first seen. A configuration with no twin is resting.
+    /// Starts all timers now. A configuration with no twin is resting.
     pub fn new(twin_state: Option<&TwinState>, now: Instant) -> Self {
         let position = twin_state.map(|twin_state| twin_state.position.clone()).unwrap_or_default();
         let marked_at = position.marks.keys().map(|name| (name.clone(), now)).collect();

@@ -28,7 +28,8 @@ pub fn entries(
         [one] => one.clone(),
         many => many.iter().map(|expression| format!("({expression})")).join(" ||\n"),
     };
-    // So the twin of a legacy entry keeps dry runs from the webhook, as the apiserver does.
+    // The apiserver sends no dry run to an entry that may have side effects, so the twin must not
+    // either.
     let covered = if is_legacy(original) {
         format!("!(has(request.dryRun) && request.dryRun) && ({covered})")
     } else {
@@ -134,7 +135,8 @@ fn confined(mut entry: Entry, within: Option<&Patterns>) -> Entry {
     entry
 }
 
-/// A new configuration must promise to act on no dry run. One from before Kubernetes 1.22 need not.
+/// Whether the entry may act on a dry run. Only one from before Kubernetes 1.22 can say so, and a
+/// twin cannot copy that.
 fn is_legacy(original: &Entry) -> bool {
     original.rest.contains_key("sideEffects") && !original.side_effects().allow_dry_runs()
 }

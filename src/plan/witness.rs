@@ -15,20 +15,20 @@ use crate::model::standby::{UNUSED_PATH, Witnesses};
 use crate::model::{ClientConfig, Configuration, Entry};
 use crate::text::digest;
 
-/// Entries that differ only in their paths share one.
+/// A test entry for one server. Webhook entries that differ only in their paths share one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Witness {
     pub id: String,
     pub client_config: ClientConfig,
-    /// The webhook's own, so that one that is merely slow does not fail it.
+    /// The webhook's own timeout, so that a slow webhook does not count as failed.
     pub timeout: u32,
     pub epoch: u8,
     /// The Unix time after which any replica may remove it.
     pub wanted_until: i64,
 }
 
-/// The apiserver keeps a client for each bundle that it has seen, so bundles are used again. By then
-/// the old client's connections have idled out.
+/// How many variants of a bundle are used in turn. The apiserver keeps a client for each one, so
+/// their number must be limited. By the time one is reused, its idle connections have closed.
 pub const EPOCHS: u8 = 64;
 
 /// A dry run with this label fails at [`SENTINEL`] once the apiserver knows that witness and epoch.
@@ -53,7 +53,8 @@ impl Witness {
         Some(Self { id, client_config, timeout: entry.timeout(), epoch: 0, wanted_until: 0 })
     }
 
-    /// With the public CAs there are no bytes to change.
+    /// A new connection is forced by changing the `caBundle`, so an entry without one cannot be
+    /// refreshed.
     pub fn can_refresh(&self) -> bool {
         self.client_config.ca_bundle.as_ref().is_some_and(|bundle| !bundle.is_empty())
     }
@@ -131,7 +132,7 @@ fn entry(
         "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"], "operations": ["CREATE", "UPDATE"], "scope": "Namespaced"}],
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
         "objectSelector": object_selector,
-        // The error is the result.
+        // The apiserver's error message is how the guard learns the result.
         "failurePolicy": "Fail",
         "timeoutSeconds": timeout,
         "sideEffects": "None",

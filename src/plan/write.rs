@@ -105,7 +105,8 @@ impl Planned {
 }
 
 impl Write {
-    /// Whether it takes requests off a twin that another replica may just be making a condition rely on.
+    /// Whether this write makes a twin cover less. Another replica may be adding a condition that
+    /// needs the twin just now.
     pub fn uncovers(&self) -> bool {
         self.action == Action::Delete || self.summary == NARROW
     }

@@ -10,11 +10,11 @@ use crate::trust::Expectation;
 
 #[derive(Default)]
 pub struct CanaryPlan {
-    /// As it should be, where this replica may write it.
+    /// The canary as it should be, if this replica may write it.
     pub object: Option<Configuration>,
-    /// Where the live one points, once dry runs can be sent to it.
+    /// The address on the stored canary, once dry runs can be sent to it.
     pub address: Option<Address>,
-    /// From the canary as it is stored, so that replicas give their twins the same bytes.
+    /// Taken from the stored canary, so that all replicas give their twins the same bytes.
     pub ca_bundle: Option<String>,
     /// Why it cannot be written. Replicas can then agree on nothing.
     pub refusal: Option<Status>,

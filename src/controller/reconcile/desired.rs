@@ -53,7 +53,7 @@ pub struct Decisions {
     pub desired: Desired,
     /// What the replicas should remember.
     pub to_store: Vec<Fallback>,
-    /// Those, and the ones that are stored still.
+    /// The fallbacks in `to_store`, and those that are still stored.
     pub in_force: BTreeMap<Key, Vec<Fallback>>,
     pub stages: BTreeMap<Key, Stage>,
 }
@@ -157,7 +157,8 @@ impl Case<'_> {
             .extend(self.shortfall(&facts, stage, is_fighting).map(|status| (key.clone(), status)));
         decisions.stages.insert(key.clone(), stage);
         let Some(hold) = hold else { return Intent::Protect(Arc::new(spec)) };
-        // A split is still repaired, and so is still protection. Standby is, unless it could not engage for good.
+        // An existing twin is still repaired during a hold, so it counts as protection. On standby
+        // that is so only if the hold is temporary.
         let is_covered = stored.is_some_and(|stage| {
             stage == Stage::Split || !facts.is_permanent() && hold.state == State::Pending
         });
@@ -165,7 +166,7 @@ impl Case<'_> {
         Intent::Cover(Arc::new(spec))
     }
 
-    /// Those in force. Only a replica whose config is in force may change them.
+    /// The fallbacks that apply now. Only a replica whose config is in force may change them.
     fn fallbacks(
         &self,
         is_shipped: bool,
@@ -222,7 +223,8 @@ impl Case<'_> {
             is_contested: has(FallbackReason::Contested),
             is_copied: has(FallbackReason::ConditionCopied),
             reach: match published.reach.verdict(config.cluster.address().as_ref()) {
-                // No other replica's word holds for a new address.
+                // Earlier results were for the old address, so assume that the new one is not
+                // reached.
                 Reach::Untried if self.has_moved() => Reach::Lost,
                 // A working webhook would be skipped if the guard were out of reach, so that must be known afresh.
                 Reach::Reached if published.reach.is_stale && self.may_work() => Reach::Untried,
@@ -260,7 +262,7 @@ impl Case<'_> {
             _ if stage == Stage::Split && self.has_moved() && facts.reach != Reach::Reached => {
                 "the apiserver has not reached the guard at its new address"
             }
-            // These pass in a moment, so nothing is written for the time between.
+            // These two end in a moment, so no twin is written for the time in between.
             _ if awaits_split && facts.reach == Reach::Untried => {
                 "the guard is finding out whether the apiserver reaches it"
             }

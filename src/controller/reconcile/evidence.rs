@@ -15,7 +15,7 @@ pub struct Sources<'a> {
     pub suspected_at: Option<Instant>,
     /// How long a suspicion lasts where no verdict ends it.
     pub calm: Duration,
-    /// A permanent split takes the guard's word for a failure, where there can be no witness.
+    /// In a permanent split with no witness, the guard's own failed calls are proof enough.
     pub is_split: bool,
     pub now: Instant,
 }
@@ -26,7 +26,7 @@ pub struct WitnessInput<'a> {
     pub label: Option<&'a str>,
     pub can_refresh: bool,
     pub last_result: Option<&'a WitnessResult>,
-    /// Why the last try told nothing.
+    /// Why the last test call gave no clear result.
     pub inconclusive: Option<&'a str>,
     /// The last try ended at one of the configuration's own entries.
     pub has_own_failure: bool,
@@ -42,7 +42,7 @@ pub struct Evidence {
     pub is_witnessed: bool,
     /// When the first of the guard's probes that still fail began.
     pub probes_fail_since: Option<Instant>,
-    /// The witness should shake hands anew.
+    /// The next test call should use a new TLS connection.
     pub wants_refresh: bool,
 }
 
@@ -69,7 +69,7 @@ pub struct FailureStreak {
 const PATIENCE: Duration = Duration::from_secs(3);
 /// A suspicion must outlast the pass that acts on it.
 const MIN_SUSPICION: Duration = Duration::from_secs(2);
-/// However often tenants cause a suspicion, it costs one write in this time.
+/// A verdict ends a suspicion only after this long, so that tenants cannot cause many writes.
 const SUSPICION_GAP: Duration = Duration::from_secs(10);
 
 pub fn combine(sources: &Sources<'_>, failing: &mut Option<FailureStreak>) -> Evidence {
@@ -106,7 +106,7 @@ pub fn combine(sources: &Sources<'_>, failing: &mut Option<FailureStreak>) -> Ev
         (Reachability::Rejected(refusal), Some(witness)) if witness.last_result.is_none() => {
             evidence.health = undecided(witness, &format!("it gets HTTP {}", refusal.status));
         }
-        // The apiserver fares no better at the unused path, so that says nothing.
+        // The apiserver is rejected at the unused path too, so the rejection is no sign of a fault.
         (Reachability::Rejected(_), _) => evidence.access = Access::Connects,
         (Reachability::Reaches { trouble, is_down, verdict_at, has_failed_calls }, _) => {
             let without_verdict =
@@ -146,8 +146,9 @@ pub fn combine(sources: &Sources<'_>, failing: &mut Option<FailureStreak>) -> Ev
                 && failure.is_none()
                 && witness.label.is_some_and(|label| run.stale_label.as_deref() == Some(label));
             match run.witnessed {
-                // The guard failed before and after, so the webhook has not just come back. Nor has one
-                // that demands a certificate, whose next probe may be an hour away.
+                // The guard failed both before and after the apiserver succeeded, so only the
+                // guard's path is broken. If the webhook demands a client certificate, do not wait
+                // for the next probe, which may be an hour away.
                 Some(witnessed) if *since > witnessed || *wants_certificate => {
                     evidence.guard_only_failure =
                         Some(GuardOnlyFailure { why: why.clone(), is_hidden_from_probes: false })
@@ -191,7 +192,8 @@ fn failure_or_success<'a>(
     }
 }
 
-/// It lasts until a later verdict or, with no traffic, for the calm period.
+/// The time of a suspicion that still holds. It ends with a later verdict or, with no traffic,
+/// after the calm period.
 fn suspicion(
     &Sources { suspected_at, calm, now, .. }: &Sources<'_>,
     access: Access,

@@ -1,5 +1,6 @@
-//! Three facts that replicas remember together, since acting on one hides its evidence: the owner
-//! fights a split, a policy copies the condition, or only the apiserver can call an entry.
+//! Three facts that replicas store, because acting on one makes its symptoms disappear: the owner
+//! keeps removing the condition, a policy copies the condition, or only the apiserver can call an
+//! entry.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -29,11 +30,12 @@ pub struct Case<'a> {
     pub fingerprint: &'a str,
 }
 
-/// For a replica that still cannot call the webhook to veto the removal.
+/// Time for a replica that still cannot call the webhook to object to the removal.
 const VETO_TIME: Duration = Duration::from_secs(5);
 const PROPOSE_AGAIN: Duration = Duration::from_secs(60);
 
-/// What should be stored. The first two hold until the config or the UID changes.
+/// The fallbacks to store. `Contested` and `ConditionCopied` last until the config or the UID
+/// changes.
 pub fn next(
     inputs: &Inputs<'_>,
     case: &Case<'_>,

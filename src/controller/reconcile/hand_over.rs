@@ -16,7 +16,7 @@ pub struct HandOver {
     last_write: Option<Instant>,
 }
 
-/// For this replica's own watch, and every apiserver's, to show its last write.
+/// Time for this replica's watch, and every apiserver, to see its last write.
 const SETTLING: Duration = Duration::from_secs(1);
 
 impl HandOver {

@@ -151,7 +151,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let last_stamp = memory.revision.stamp;
     memory.revision.advance(inputs, stored.claim.as_ref(), &twin_states);
     if memory.revision.stamp != last_stamp {
-        // A new config is a new try at a contested split.
+        // With a new config, try again to split a configuration whose owner kept removing the
+        // condition.
         memory.desired.reverts.clear();
     }
     let is_released = memory.revision.is_released();
@@ -342,7 +343,7 @@ fn is_due(
         && !is_too_soon
 }
 
-/// For the webhooks that are failing behind their twins.
+/// Asks to wake the workloads that were blocked by a webhook which is now being bypassed.
 fn wake(
     inputs: &Inputs<'_>,
     planned: &[Planned],

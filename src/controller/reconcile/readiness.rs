@@ -18,7 +18,8 @@ use crate::text::digest;
 
 #[derive(Default)]
 pub struct ReadinessMemory {
-    /// This replica's results that the canary has held, and when it last did.
+    /// This replica's dry-run results that have been seen on the canary, and when they were last
+    /// seen.
     told: BTreeMap<Key, (Option<String>, Instant)>,
     lapses: u64,
 }
@@ -26,7 +27,7 @@ pub struct ReadinessMemory {
 /// Replicas try at different times, so one whose result was overwritten waits this long to tell it again.
 const RETELL: Duration = Duration::from_secs(10);
 
-/// For each configuration that stands by.
+/// The dry runs to make: one for each configuration on standby that is not engaged.
 pub fn preflights(inputs: &Inputs<'_>, decisions: &Decisions, desired: &Desired) -> Preflights {
     let cluster = &inputs.configurations;
     let judges =
@@ -65,7 +66,7 @@ pub fn preflights(inputs: &Inputs<'_>, decisions: &Decisions, desired: &Desired)
 }
 
 impl ReadinessMemory {
-    /// For `Shared::refused`.
+    /// Merges this replica's dry-run results into the stored `Shared::refused`.
     pub fn refused(
         &mut self,
         inputs: &Inputs<'_>,
@@ -92,7 +93,9 @@ impl ReadinessMemory {
         refused
     }
 
-    /// Once a policy holds a condition, no removal shows any more. So a configuration stays held while it is covered.
+    /// Chooses the configurations whose condition a policy should keep in place. One stays chosen
+    /// while it is protected, because the policy hides whether its owner still removes the
+    /// condition.
     pub fn hold(
         &mut self,
         inputs: &Inputs<'_>,

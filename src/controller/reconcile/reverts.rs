@@ -14,7 +14,7 @@ pub struct Reverts {
     /// Each entry's condition when it was last seen.
     conditions: BTreeMap<String, String>,
     times: VecDeque<Instant>,
-    /// When the condition was last seen to come.
+    /// When the condition last appeared.
     added_at: Option<Instant>,
     /// How many times in a row it was removed soon after it came.
     streak: u32,
@@ -99,7 +99,8 @@ impl Reverts {
         is_revert
     }
 
-    /// An owner that syncs every few minutes does not count.
+    /// Whether the condition was removed twice in the last minute. An owner that syncs every few
+    /// minutes does not count.
     pub fn recur(&self, now: Instant) -> bool {
         self.times.iter().filter(|time| now < **time + WINDOW).count() >= 2
     }

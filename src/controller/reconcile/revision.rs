@@ -26,7 +26,7 @@ enum Lifecycle {
     Released,
 }
 
-/// For a replica with the config in force to show that it runs.
+/// Time for a replica with the config in force to show that it still runs.
 const ANSWER_TIME: Duration = Duration::from_secs(4);
 const CHALLENGE_GAP: Duration = Duration::from_secs(60);
 
@@ -92,7 +92,8 @@ impl Revision {
             }
             _ => {
                 let cluster = &inputs.config.cluster;
-                // Twins follow the greater stamp, so even an older config takes over with one.
+                // Twins obey the greater stamp, so even an older config needs a greater one to take
+                // over.
                 let stamp = stored
                     .map_or(self.stamp, |stored| self.stamp.max(stored.stamp.saturating_add(1)));
                 Canary {
@@ -110,7 +111,8 @@ impl Revision {
             }
         };
         if stored.is_some() && has_detected_news {
-            // Detection changes the rules, and those must outrank the same config's earlier ones.
+            // What was detected changes the rules, so they need a greater stamp to replace the old
+            // ones.
             next.stamp = next.stamp.saturating_add(1);
         }
         Canary { released: false, ..next }

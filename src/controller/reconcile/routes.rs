@@ -37,7 +37,7 @@ pub struct Sources<'a> {
 const LINGER: Duration = Duration::from_secs(10);
 /// A probe costs about a millisecond. Past this many servers, discovery probes each half as often.
 const MANY_SERVERS: usize = 16;
-/// For what discovery only observes, of which there may be hundreds.
+/// The probe interval for webhooks that are only observed, of which there may be hundreds.
 const SLOW_PROBES: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -46,7 +46,7 @@ pub struct Routing {
     pub services: BTreeSet<ServiceName>,
     /// Protecting a webhook that the guard cannot find would bypass it while it is healthy.
     pub holds: BTreeMap<Key, Status>,
-    /// Of aggregated APIs, which the apiserver probes itself.
+    /// The health of aggregated APIs, which the apiserver probes itself.
     pub views: Vec<ApiserverView>,
     /// Some route is served only for a twin that has gone.
     pub is_lingering: bool,
@@ -88,7 +88,8 @@ pub fn build(
             routing.holds.insert(live.key.clone(), hold);
         }
         if twin_state.is_some() || !routing.holds.contains_key(key) {
-            // Served ahead of the twin, which another replica may make before this one sees it.
+            // Serve the twin's paths already, because another replica may create the twin before
+            // this one sees it.
             let expected =
                 specs.get(key).map(|spec| spec.twin_state(annotations::token(seed, key)));
             let is_slow = choices.get(key).is_some_and(|choice| choice.mode == Mode::Observe);
@@ -117,7 +118,8 @@ pub fn build(
 }
 
 impl Routing {
-    /// No answer can be made up for these, so they are only probed.
+    /// Adds conversion webhooks and aggregated APIs. The guard cannot answer for them, so it only
+    /// probes them.
     fn observe_other_servers(&mut self, inputs: &Inputs<'_>) {
         let is_chosen = |name: &str| inputs.config.cluster.discovers(name).is_some();
         let mut servers = Vec::new();

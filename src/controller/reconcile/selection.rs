@@ -89,7 +89,8 @@ pub fn own_twin_states(inputs: &Inputs<'_>, choices: &Choices) -> TwinStates {
     annotations::twinned(cluster).filter_map(own).collect()
 }
 
-/// Critical requests would skip it for good, if the guard only observed it.
+/// Whether a rendered twin or condition depends on this guard. If the guard only observed such a
+/// webhook, critical requests would always skip it.
 fn relies_on_this_guard(inputs: &Inputs<'_>, live: &Configuration) -> bool {
     let cluster = &inputs.config.cluster;
     let twin = TwinState::of(&inputs.configurations, &live.key)

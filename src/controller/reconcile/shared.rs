@@ -28,12 +28,12 @@ pub struct SharedMemory {
 pub struct Stored<'a> {
     pub live: Option<&'a Configuration>,
     pub claim: Option<Canary>,
-    /// By someone else, or by a newer release.
+    /// The canary's name is in use by someone else, or by a newer release.
     pub is_taken: bool,
     pub shared: Shared,
 }
 
-/// What this replica makes of that.
+/// What this replica concludes from [`Stored`].
 #[derive(Default)]
 pub struct Agreement {
     /// `None` for a guard that only observes, which stores nothing.
@@ -47,7 +47,7 @@ pub struct Agreement {
     pub hold: Option<Status>,
     /// What is installed, where the canary does not say so yet.
     pub installed: Option<Installed>,
-    /// Why that cannot be told.
+    /// Why the guard cannot detect what is installed.
     pub blindness: Option<String>,
     pub wants_platforms: bool,
 }
@@ -103,7 +103,8 @@ impl<'a> Stored<'a> {
                 Some(Ok(stored)) => *stored != coverage,
                 other => *other != Some(Err(Unreadable::Newer)),
             };
-        // Only a first install waits for these. Later, the canary and the twins hold the answers.
+        // On a first install, wait for the installation check. Later, the canary and the twins hold
+        // its result.
         let is_early = !matches!(stored, Some(Ok(_))) && published.installation.is_none();
         let hold = if detects && !memory.has_detected {
             Some(State::Pending.because("the guard is finding out which CNI is installed"))
@@ -144,7 +145,8 @@ impl<'a> Stored<'a> {
                 shared.installation = own.in_force().cloned();
             }
         }
-        // An owner's sync would have removed both annotations.
+        // Only one of the two annotations is gone, so a person took the release back. An owner's
+        // sync removes both.
         for live in marked_as_released(inputs).filter(|live| !live.annotations.contains_key(SKIP)) {
             shared.released.remove(&live.key.to_string());
         }

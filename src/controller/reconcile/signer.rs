@@ -29,9 +29,9 @@ pub struct Signing {
     pub names: BTreeSet<String>,
 }
 
-/// For every apiserver to see a new bundle.
+/// Time for every apiserver to see a new bundle.
 const SETTLE: Duration = Duration::from_secs(2);
-/// For a replica that started with a CA of its own to move to the Secret's.
+/// Time for a replica that started with a CA of its own to move to the one in the Secret.
 const GRACE: Duration = Duration::from_secs(120);
 const MAX_UNBACKED: usize = 8;
 

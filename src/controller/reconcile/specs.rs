@@ -22,7 +22,8 @@ pub fn of(
     installed: &Installed,
     stamp: Option<i64>,
 ) -> BTreeMap<Key, TwinSpec> {
-    let (survey, bound) = (&inputs.published.surveyed.survey, survey::bound(inputs));
+    let survey = &inputs.published.surveyed.survey;
+    let bound = survey::bound(inputs);
     let coverage = inputs.config.coverage();
     let is_rescued = |original: &_| coverage::is_rescued(&inputs.configurations, original);
     let webhook_namespaces =
@@ -46,7 +47,8 @@ pub fn of(
             original.map(|original| webhook_namespaces.gated_by(original)).unwrap_or_default();
         peers.retain(|namespace| exists(namespace).unwrap_or_else(|| was_critical(namespace)));
         let installation = match &inputs.published.installation {
-            // Otherwise a twin that is made again meanwhile would take the check off its condition.
+            // Keep the known installation. Otherwise a twin that is recreated now would drop the
+            // check from its condition.
             None | Some(OwnInstallation::Unknown) => {
                 let asked = originals
                     .get(key)

@@ -37,7 +37,8 @@ pub fn next(
     (Wanted { namespaces: Some(which), accounts_behind }, input)
 }
 
-/// The Services in rings whose pods' account a ClusterRoleBinding names.
+/// Of the webhooks that block each other, the Services whose pods' account a ClusterRoleBinding
+/// names.
 pub fn bound(inputs: &Inputs<'_>) -> BTreeSet<String> {
     let is_bound = |reference: &&ServiceRef| {
         let mut nearby = bound_accounts(inputs).filter(|account| account.0 == reference.namespace);
@@ -48,7 +49,8 @@ pub fn bound(inputs: &Inputs<'_>) -> BTreeSet<String> {
     may_be_bound(inputs).filter(is_bound).map(ServiceRef::id).collect()
 }
 
-/// Only where a binding names some account, so that no tenant's namespace is read for nothing.
+/// The Services whose workloads are worth reading. A binding must name an account in their
+/// namespace, so that no tenant's namespace is read needlessly.
 fn may_be_bound<'a>(inputs: &'a Inputs<'_>) -> impl Iterator<Item = &'a ServiceRef> {
     // Without discovery, a name is all the evidence that a webhook needs.
     let discovers = inputs.config.cluster.discover.is_some();
@@ -61,7 +63,7 @@ fn bound_accounts<'a>(inputs: &'a Inputs<'_>) -> impl Iterator<Item = &'a (Strin
     inputs.watched.bindings.iter().flat_map(|found| &found.evidence.bound_accounts)
 }
 
-/// The critical ones, and the webhooks' own. No other namespace's labels bear on a cold start.
+/// The critical namespaces and the webhooks' own. No other namespace's labels affect a cold start.
 fn namespaces(
     coverage: &Coverage,
     originals: &Configurations,
@@ -81,7 +83,7 @@ fn namespaces(
     Namespaces::Named(names)
 }
 
-/// So that the guard's own writes cause no new survey.
+/// Strips what the guard itself writes, so that its own writes cause no new survey.
 fn bare(live: &Configuration) -> Arc<Configuration> {
     let mut entries = live.entries.clone();
     entries.iter_mut().for_each(conditions::remove_conditions);

@@ -39,7 +39,7 @@ pub struct WitnessRound {
     pub writes: Vec<Write>,
     /// By witness.
     pub witness_requests: BTreeMap<String, WitnessRequest>,
-    /// Of every webhook, with or without a witness now.
+    /// The witness ID of every webhook, whether or not its witness exists now.
     pub ids: BTreeSet<String>,
     pub unavailable: Option<String>,
 }
@@ -125,7 +125,8 @@ pub fn evaluate(
                     if evidence.wants_refresh {
                         witnesses.refresh(&id, memory, now);
                     }
-                    // Each try at a bad certificate is an error in the webhook's log, and probes will show its recovery.
+                    // Do not hurry if the certificate is known to be bad. Each call logs an error
+                    // at the webhook, and probes will show the recovery.
                     let is_agreed = matches!(
                         inputs.reachabilities.get(&route),
                         Some(Reachability::Fails { reason: Reason::Certificate, .. })
@@ -143,7 +144,8 @@ pub fn evaluate(
             round.evidence.insert(original.key.clone(), all);
         }
         let is_retry = memory.refused.get(&phase).is_some_and(|(_, retry)| now >= *retry);
-        // Even an empty one shows whether the guard has the right.
+        // Write the configuration even with no entries, to learn early whether the guard may write
+        // it.
         let is_of_use = live.is_some() || !witnesses.next.is_empty();
         witnesses.next.retain(|_, witness| witness.wanted_until > witnesses.now);
         if is_of_use && (obstacle.is_none() || is_retry) {
@@ -198,7 +200,8 @@ impl Context<'_> {
 
 impl PhaseWitnesses {
     fn add(&mut self, new: &Witness) {
-        // By the time, so that a new witness shares no connection with the last one.
+        // Derive the epoch from the time, so that a new witness does not reuse the last one's
+        // connection.
         let fresh = (self.now / 2).rem_euclid(witness::EPOCHS.into()) as u8;
         let epoch = self.stored_epochs.get(&new.id).copied().unwrap_or(fresh);
         let wanted_until = self.stored_until.get(&new.id).copied().unwrap_or_default();
@@ -224,7 +227,7 @@ impl PhaseWitnesses {
         Some(witness::label(id, *self.stored_epochs.get(id)?))
     }
 
-    /// Once for each stored epoch, and not again at once.
+    /// Forces a new connection, once for each stored epoch and at most every `REFRESH_GAP`.
     fn refresh(&mut self, id: &str, memory: &mut WitnessMemory, now: Instant) {
         if let (Some(witness), Some(&stored)) = (self.next.get_mut(id), self.stored_epochs.get(id))
             && memory.refreshed.entry(id.into()).or_insert((stored, now)).0 == stored
@@ -242,7 +245,8 @@ fn needs_witness(evidence: &Evidence) -> bool {
     evidence.health.is_faulty() || awaits_witness
 }
 
-/// A request ends at the first entry that fails it, which hides the server's other entries.
+/// When a call to each server last failed. All of a server's entries are suspected together,
+/// because a request stops at the first one that fails.
 fn suspected_servers(inputs: &Inputs<'_>, chosen: &[&Configuration]) -> BTreeMap<String, Instant> {
     let entries = chosen
         .iter()
@@ -253,7 +257,8 @@ fn suspected_servers(inputs: &Inputs<'_>, chosen: &[&Configuration]) -> BTreeMap
     entries.filter_map(suspected).sorted().map(|(at, server)| (server, at)).collect()
 }
 
-/// Such a webhook's error may always come before its witness's, as under a shorter timeout.
+/// Whether the test call failed at one of the webhook's real entries. That can happen every time,
+/// for example if the entry has a shorter timeout than the witness.
 fn names_an_entry(error: &str, original: &Configuration) -> bool {
     original.entries.iter().any(|entry| {
         message::failure_of(error, &entry.name).is_some()

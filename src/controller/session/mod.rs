@@ -44,7 +44,7 @@ pub enum Error {
     Contested(Key),
 }
 
-/// For running guards to see a change, and for an owner that reverts at once to do so.
+/// Time for running guards to see a change, and for an owner to revert it if it is going to.
 const REACTION: Duration = Duration::from_secs(1);
 
 impl Session {
@@ -212,7 +212,7 @@ impl Session {
 }
 
 impl Error {
-    /// With the names that may have been meant.
+    /// The error for an unknown name, with suggestions.
     pub fn unknown(cluster: &Configurations, name: &str) -> Self {
         let originals = || annotations::originals(cluster);
         let names = || originals().map(|live| live.key.name.as_str());

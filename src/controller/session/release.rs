@@ -145,7 +145,8 @@ impl Session {
     }
 }
 
-/// For a canary or witnesses. By name, since someone may have removed the annotation.
+/// Whether this canary or witness configuration is that guard's. The name decides, because someone
+/// may have removed the annotation.
 fn is_of(guard: Option<&str>, live: &Configuration) -> bool {
     guard.is_none_or(|guard| {
         live.key == Canary::key(guard)

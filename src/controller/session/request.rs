@@ -50,7 +50,7 @@ struct Basis {
 }
 
 impl Session {
-    /// With the result comes what could not be read.
+    /// Returns what the plan should reach, and an error if part of the cluster could not be read.
     pub async fn protection(
         &self,
         request: &Request<'_>,
@@ -58,7 +58,7 @@ impl Session {
         let Request { keys, file, kind } = request;
         let canary = Canary::all(&self.cluster).map(|(canary, _)| canary).next();
         let file = file.map(|file| file.placed_like(canary.as_ref()));
-        // Of several guards, the one that covers these.
+        // If there are several guards, prefer one that covers these configurations.
         let stored = Coverage::all_stored(&self.cluster).map(|(coverage, _)| coverage);
         let stored =
             stored.min_by_key(|coverage| keys.iter().all(|key| coverage.mode(&key.name).is_none()));
@@ -88,7 +88,7 @@ impl Session {
         let existing = existing.map_err(|error| unread = Some(error)).unwrap_or_default();
 
         let mut intents = BTreeMap::new();
-        // Those that were rescued earlier may gate the pods of these.
+        // A webhook that was rescued earlier may block the pods of the ones being rescued now.
         let earlier =
             originals.iter().filter(|original| is_named(original)).map(|original| &original.key);
         for key in keys.iter().chain(earlier).unique() {
@@ -247,7 +247,8 @@ impl Session {
         }
     }
 
-    /// With it comes why the evidence could not be read. What a guard has recorded then counts.
+    /// Detects the CNIs and platforms. If that fails, it uses what a guard has recorded and also
+    /// returns the error.
     async fn installed(&self, coverage: &Coverage) -> (Installed, Option<ApiError>) {
         if !coverage.criticals().any(Critical::detects) {
             return (Installed::default(), None);
@@ -273,7 +274,7 @@ fn step(twin_state: Option<&TwinState>, actor: Actor) -> Position {
     plan::step(&Current::new(twin_state, now), &facts, now).position
 }
 
-/// Says whether any of these was not critical yet.
+/// Makes these namespaces critical, and returns whether any of them was not yet.
 fn widen(scope: &mut Scope, namespaces: &BTreeSet<String>) -> bool {
     let new = Vec::from_iter(
         namespaces

@@ -13,10 +13,11 @@ use crate::plan::hold;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hold {
-    /// That in which the cluster serves mutating admission policies.
+    /// The API version of mutating admission policies, if the cluster serves them.
     pub version: Option<&'static str>,
     pub configurations: BTreeMap<Phase, BTreeSet<String>>,
-    /// It grows when a condition is removed all the same, as after someone has deleted the policy.
+    /// Counts removals that the policy did not prevent. Someone may have deleted the policy, so
+    /// each one has it written again.
     pub lapses: u64,
 }
 

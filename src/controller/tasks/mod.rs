@@ -1,5 +1,5 @@
-//! Whatever may be slow or pass through admission, such as the CA, the canary and the witnesses. Each
-//! is a task beside the loop, which takes a request and publishes a value.
+//! Work that may be slow or may pass through admission, such as keeping the CA and making test
+//! calls. Each job is a task beside the main loop: it reads [`Requests`] and writes [`Published`].
 
 pub(super) mod holder;
 pub(super) mod preflight;
@@ -43,30 +43,41 @@ pub struct Tasks {
 /// What the loop wants of the tasks. Each is idle while its field is unset.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Requests {
+    /// How long a new CA lasts. It is unset unless the guard keeps its own CA.
     pub ca_validity: Option<Duration>,
-    /// The canary's.
+    /// The `caBundle` that is stored on the canary. A change means that another replica may have
+    /// made a new CA.
     pub ca_bundle: Option<String>,
     pub canary_urgency: CanaryUrgency,
-    /// Of ClusterRoleBindings.
+    /// How many ClusterRoleBindings exist. A change is the sign to look for new platforms.
     pub binding_count: usize,
-    /// The guard's main watch is forbidden.
+    /// The guard may no longer watch webhook configurations, so it may have been uninstalled.
     pub is_denied: bool,
+    /// The conditions that an admission policy should keep in place.
     pub hold: Hold,
+    /// The writes to try as dry runs, before an outage needs them.
     pub preflights: Arc<Preflights>,
-    /// Where the live canary points.
+    /// The guard's address as the stored canary has it. Canaries are sent only while this is set.
     pub canary_address: Option<Address>,
+    /// Whether to detect the platform from the apiserver's version and API groups.
     pub wants_platforms: bool,
+    /// Whether to check that the guard is still installed.
     pub wants_installation: bool,
+    /// The input for working out which webhooks could block a cold start.
     pub survey: Option<Arc<SurveyInput>>,
-    /// By witness.
+    /// The test calls to make through the apiserver, by witness ID.
     pub witness_requests: BTreeMap<String, WitnessRequest>,
-    /// Those whose results still matter.
+    /// The IDs of the witnesses whose results should be kept, even if they are not being called
+    /// now.
     pub witness_ids: BTreeSet<String>,
-    /// Those whose failed calls matter.
+    /// The webhook entries to look for in the apiserver's failure counters and in Events.
     pub entry_names: BTreeSet<String>,
-    /// The critical ones. A tenant could forge an Event anywhere else.
+    /// The namespaces whose Events are read. Only critical ones are, because a tenant could forge
+    /// an Event elsewhere.
     pub event_namespaces: BTreeSet<String>,
+    /// During an outage, the apiserver's failure counters are read more often.
     pub is_any_engaged: bool,
+    /// The failing webhooks whose blocked workloads should be woken.
     pub wake: Option<Wake>,
 }
 
@@ -88,13 +99,13 @@ pub struct Published {
     pub reach: Reach,
     /// What the apiserver's version and API groups show.
     pub platforms: Option<Detection>,
-    /// That in which mutating admission policies are served.
+    /// The API version of mutating admission policies, if the cluster serves them.
     pub policy_version: Option<&'static str>,
     pub hold_error: Option<ApiError>,
     pub refusals: Refusals,
     pub installation: Option<OwnInstallation>,
     pub surveyed: Arc<SurveyResult>,
-    /// By witness.
+    /// The results of the test calls, by witness ID.
     pub witness_statuses: BTreeMap<String, WitnessStatus>,
     pub suspicions: Suspicions,
 }
@@ -186,7 +197,8 @@ impl Context {
         }
     }
 
-    /// A platform, or an upgrade that brings mutating policies, comes with new bindings.
+    /// Looks again when the number of ClusterRoleBindings changes, because a new platform or
+    /// Kubernetes version adds some.
     async fn detect_platforms(mut self) -> Infallible {
         let mut denials = Denials::default();
         loop {
@@ -268,7 +280,8 @@ impl Context {
         }
     }
 
-    /// The check itself ends in an error either way, so it waits for a sign that its answer has changed.
+    /// Waits for a sign that the installation has changed. The check itself is not polled, because
+    /// the apiserver counts each one as an error.
     async fn await_change(&mut self, is_held: bool) {
         loop {
             let is_denied = |requests: &Requests| requests.is_denied.then_some(());

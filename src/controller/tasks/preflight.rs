@@ -20,7 +20,8 @@ use crate::plan::{self, Desired, Intent, TwinSpec, Write};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Preflights {
     pub all: BTreeMap<Key, Preflight>,
-    /// Some policy judges webhook configurations. Its bindings and parameters are not watched.
+    /// Repeat the dry runs on a timer, because an admission policy applies and its bindings and
+    /// parameters are not watched.
     pub repeats: bool,
     pub ca_bundle: Option<String>,
     pub seed: String,
@@ -28,7 +29,7 @@ pub struct Preflights {
 
 #[derive(Clone, Debug)]
 pub struct Preflight {
-    /// Of all that bears on the result.
+    /// Changes whenever something changes that could affect the result.
     pub version: String,
     /// The original, and its twin if there is one.
     pub pair: Configurations,
@@ -99,7 +100,8 @@ fn without_its_text(error: &ApiError) -> String {
     }
 }
 
-/// The first write to the twin and to the original, were every entry failing.
+/// The first writes to the twin and to the original that the guard would make if every entry
+/// failed.
 fn first_writes(
     key: &Key,
     Preflight { pair, spec, .. }: &Preflight,

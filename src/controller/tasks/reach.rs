@@ -110,7 +110,7 @@ impl Context {
         }
     }
 
-    /// Wakes the loop only for news.
+    /// Applies the change, and wakes the main loop only if the result differs.
     fn publish_reach(&self, change: impl FnOnce(&mut Reach)) {
         let gist = |reach: &Reach| {
             (reach.reached.clone(), reach.last.clone(), reach.partial_loss(), reach.is_stale)

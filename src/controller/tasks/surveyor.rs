@@ -20,11 +20,12 @@ use crate::policy::Installed;
 pub struct SurveyInput {
     /// The originals, with nothing but their entries, and without the guard's conditions.
     pub configurations: Configurations,
-    /// The critical ones, and the webhooks' own.
+    /// The labels of the critical namespaces and of the webhooks' own.
     pub namespaces: BTreeMap<String, Arc<Labels>>,
     pub installed: Installed,
     pub coverage: Coverage,
-    /// The Services in rings for which a ClusterRoleBinding vouches.
+    /// Of the webhooks that block each other, the Services whose pods' account a ClusterRoleBinding
+    /// names.
     pub bound: BTreeSet<String>,
 }
 
@@ -32,7 +33,8 @@ pub struct SurveyInput {
 pub struct SurveyResult {
     pub of: Arc<SurveyInput>,
     pub survey: Survey,
-    /// Those that are left although the guard runs.
+    /// The groups of webhooks that would keep each other from starting, even with the guard
+    /// running.
     pub cycles: Vec<Cycle>,
 }
 

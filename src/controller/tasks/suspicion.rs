@@ -31,7 +31,7 @@ pub struct Suspicions {
 /// A scrape costs the apiserver tens of milliseconds.
 const SCRAPE_GAP: Duration = Duration::from_secs(10);
 const ENGAGED_GAP: Duration = Duration::from_secs(3);
-/// However many Events tenants forge, they wake the loop no more often.
+/// The loop is woken at most this often, however many Events tenants forge.
 const MIN_GAP: Duration = Duration::from_secs(1);
 const APISERVERS: NonZero<usize> = NonZero::new(16).unwrap();
 
@@ -48,7 +48,7 @@ impl Suspicions {
         self.failed_open.insert((phase, twin_entry.into()), span);
     }
 
-    /// Returns whether that is news.
+    /// Records a failed call, unless one was just recorded. Returns whether it did.
     pub fn add(&mut self, phase: Phase, entry: &str, now: Instant) -> bool {
         let by_phase = self.last.entry(entry.into()).or_default();
         let is_news = by_phase.get(&phase).is_none_or(|last| now >= *last + MIN_GAP);

@@ -16,7 +16,8 @@ pub struct Wake {
     pairs: Configurations,
 }
 
-/// For every apiserver to see the condition, and between rounds against an owner that reverts.
+/// Time for every apiserver to see the condition. It also spaces the rounds if an owner keeps
+/// removing it.
 const SETTLE: Duration = Duration::from_secs(2);
 const AGAIN: Duration = Duration::from_secs(60);
 
@@ -43,7 +44,7 @@ impl Context {
             let Some(wake) = self.wait_for(|requests| Some(requests.wake.clone())).await else {
                 continue;
             };
-            // Each still retries by itself, so this is only a warning.
+            // Each workload's controller still retries by itself, so this is only a warning.
             if let Err(error) = self.wake(&wake).await {
                 tracing::warn!(%error, "cannot wake the workloads that are backing off");
             }

@@ -25,9 +25,9 @@ pub struct WitnessRequest {
 
 #[derive(Clone, Default)]
 pub struct WitnessStatus {
-    /// The latest try that told something.
+    /// The latest test call that gave a clear result.
     pub last_result: Option<WitnessResult>,
-    /// Why a later one told nothing, and when it began.
+    /// Why a later call gave no clear result, and when that call began.
     pub inconclusive: Option<(String, Instant)>,
 }
 
@@ -41,10 +41,10 @@ pub struct WitnessResult {
 /// Any answer proves that the apiserver reaches and trusts the webhook, and nothing about its verdicts.
 #[derive(Clone, Debug, PartialEq)]
 pub enum WitnessOutcome {
-    /// The answer came from past any check of credentials.
+    /// The webhook accepted the apiserver's credentials, or asks for none.
     Routed,
     Unauthorized,
-    /// It may have been a 403.
+    /// The webhook answered, but perhaps with a 403.
     Answered,
     Failed(String),
 }
@@ -64,7 +64,8 @@ const URGENT: Duration = Duration::from_millis(1500);
 /// The apiserver learns of a new witness a moment after it is written.
 const SOON: Duration = Duration::from_millis(100);
 const SETTLING: Duration = Duration::from_secs(3);
-/// Routine tries wait beyond this. Urgent ones overlap, so that one that hangs hides no recovery.
+/// The most routine calls that run at once. Urgent calls to one webhook may overlap, so that a hung
+/// call does not hide its recovery.
 const MAX_RUNNING: usize = 16;
 const MAX_OVERLAP: usize = 8;
 /// The apiserver ends a write at 34s.
@@ -83,7 +84,8 @@ impl Context {
                 all.get(id).is_some_and(|request| request.label == schedule.label)
             });
             self.published.send_if_modified(|published| {
-                // A success is kept after its witness has gone, or a webhook that only the apiserver can call would be asked for ever.
+                // Keep a success after its witness is removed. Otherwise a webhook that only the
+                // apiserver can call would be tested for ever.
                 published.witness_statuses.retain(|id, _| witness_ids.contains(id));
                 let idle =
                     published.witness_statuses.iter_mut().filter(|(id, _)| !all.contains_key(*id));
@@ -137,7 +139,8 @@ impl Context {
                     if let Some(schedule) = schedules.get_mut(&id).filter(|schedule| schedule.label == label) {
                         schedule.running = schedule.running.saturating_sub(1);
                         schedule.is_in_force |= attempt.is_ok();
-                        // A new witness takes a moment, which is no news.
+                        // The apiserver needs a moment to load a new witness, so do not report that
+                        // yet.
                         let is_early = attempt.as_ref().is_err_and(|(why, at)| why == NOT_IN_FORCE && *at < schedule.first + SETTLING);
                         self.published.send_if_modified(|all| !is_early && all.witness_statuses.entry(id).or_default().add(attempt));
                     }
@@ -161,7 +164,7 @@ impl Context {
     }
 }
 
-/// The error says why the try told nothing.
+/// Makes one test call. The error says why it gave no clear result.
 pub async fn ask(
     client: &Client,
     cluster: &Cluster,

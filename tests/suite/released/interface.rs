@@ -227,9 +227,10 @@ fn series(metrics: &str) -> BTreeSet<String> {
     let mut found = BTreeSet::new();
     for line in metrics.lines().filter(|line| line.contains("webhook_guard_")) {
         found.extend(line.strip_prefix("# TYPE ").map(str::to_owned));
-        let Some((name, labels)) = line.split_once('{').filter(|_| !line.starts_with('#')) else {
+        if line.starts_with('#') {
             continue;
-        };
+        }
+        let Some((name, labels)) = line.split_once('{') else { continue };
         for (label, value) in labels.split([',', '}']).filter_map(|pair| pair.split_once('=')) {
             let is_fixed = ["class", "outcome", "reason", "result", "side", "le"].contains(&label);
             found.insert(format!("{name} {label}{}", if is_fixed { value } else { "" }));

@@ -126,8 +126,9 @@ fn protecting(mut protect: Value, rules: Value) -> ControllerConfig {
 impl Replica {
     /// It protects `hook`, and each of its tasks has good news.
     fn new() -> Self {
-        let (config, now, time) =
-            (protecting(json!([{"name": "hook"}]), json!([])), Instant::now(), Timestamp::now());
+        let config = protecting(json!([{"name": "hook"}]), json!([]));
+        let now = Instant::now();
+        let time = Timestamp::now();
         let all = vec![Authority::new("ca", time..time + Duration::from_hours(24)).unwrap()];
         let mut published = Published {
             authorities: Some(Authorities { all, unsaved: None, clock: (time, now) }),

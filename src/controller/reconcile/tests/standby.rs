@@ -199,10 +199,8 @@ fn where_the_guard_cannot_call_the_twin_stays_direct_even_in_an_outage() {
     let (mut replica, mut cluster) = running("split");
     assert_eq!(replica.lose_path(&mut cluster), [&[SHARE][..], &STEP_BACK].concat());
     let reported = protection(&mut replica, &cluster);
-    assert_eq!(
-        (reported.state, reported.fallbacks),
-        (State::Protected, vec![FallbackReason::CannotCall])
-    );
+    assert_eq!(reported.state, State::Protected);
+    assert_eq!(reported.fallbacks, [FallbackReason::CannotCall]);
     replica.suspect();
     replica.answer_witnesses(failed(), &mut cluster);
     assert!(replica.after(1, &mut cluster) == ENGAGE && !calls_guard(&cluster));
@@ -288,9 +286,7 @@ fn the_fifth_revert_falls_back_until_the_config_or_the_uid_changes() {
     replica
         .successor(json!([{"name": "hook"}]), json!([{"namespaces": ["a"]}]))
         .settle(&mut reconfigured);
-    assert!(
-        [recreated, reconfigured].iter().all(|cluster| cluster.contains_key(&key("hook--guard")))
-    );
+    assert!([recreated, reconfigured].iter().all(|all| all.contains_key(&key("hook--guard"))));
 
     // Against an owner that is still alive, it keeps trying.
     restarted.reachability = reaches(Some("it hangs"));
