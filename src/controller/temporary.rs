@@ -41,16 +41,17 @@ impl Temporary {
 
     /// Each entry also gets a copy without the guard's condition, for objects with [`Self::label`] alone.
     pub async fn install(&mut self, originals: &[Configuration]) -> Result<(), Error> {
-        // Bytes that the apiserver has not seen, so that it shakes hands anew.
+        // A random epoch changes the `caBundle`, so the apiserver opens a new TLS connection.
         let epoch = u8::from_str_radix(&random_seed()?[..2], 16).unwrap_or_default();
         for phase in Phase::BOTH {
-            let own = originals.iter().filter(|it| it.key.phase == phase);
-            let entries = own.flat_map(|it| it.entries.iter().map(move |entry| (&it.key, entry)));
+            let own = originals.iter().filter(|original| original.key.phase == phase);
+            let entries = own.flat_map(|original| {
+                original.entries.iter().map(move |entry| (&original.key, entry))
+            });
             let mut witnesses = BTreeMap::new();
-            for (key, witness) in entries
-                .clone()
-                .filter_map(|(key, it)| Some((key, Witness { epoch, ..Witness::of(phase, it)? })))
-            {
+            for (key, witness) in entries.clone().filter_map(|(key, entry)| {
+                Some((key, Witness { epoch, ..Witness::of(phase, entry)? }))
+            }) {
                 witnesses.insert(witness.id.clone(), witness.clone());
                 self.witnesses.push((key.clone(), witness));
             }
@@ -66,8 +67,8 @@ impl Temporary {
                 continue;
             };
             let copies = entries
-                .filter(|(_, it)| it.side_effects().allow_dry_runs())
-                .map(|(key, it)| self.copy(key, it));
+                .filter(|(_, entry)| entry.side_effects().allow_dry_runs())
+                .map(|(key, entry)| self.copy(key, entry));
             write.object.entries.extend(copies);
             self.made.push(write.object.key.clone());
             apply(&self.client, &write, Effect::Real).await?;
@@ -75,7 +76,7 @@ impl Temporary {
         Ok(())
     }
 
-    /// Each configuration has its own, so that one that is down hides no other.
+    /// Each configuration has its own label, so that one dead webhook does not hide another.
     pub fn label(&self, key: &Key) -> String {
         digest(&format!("{} {key}", self.cluster.name), 16)
     }

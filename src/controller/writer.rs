@@ -80,7 +80,7 @@ impl Writer {
             // A lost race is no error: the next plan starts from what the other writer left.
             slot.error = result
                 .err()
-                .filter(|it| !matches!(it, ApiError::Conflict(_) | ApiError::NotFound(_)));
+                .filter(|error| !matches!(error, ApiError::Conflict(_) | ApiError::NotFound(_)));
             let is_refused = slot.error.iter().any(|error| !matches!(error, ApiError::Away(_)));
             slot.last = Some((write, now + if is_refused { RETRY_REFUSED } else { RETRY }));
             slot.is_busy = false;
@@ -141,7 +141,7 @@ async fn perform(client: &Client, write: &Write) -> Result<(), ApiError> {
 
 impl Default for Slot {
     fn default() -> Self {
-        // Whoever else edits a twin or the canary in a loop gets one answer a second.
+        // If something else keeps editing a twin or the canary, correct it only once a second.
         let throttle = Throttle::new(20, Duration::from_secs(1));
         Self { is_busy: false, last: None, error: None, uncovering: None, throttle }
     }

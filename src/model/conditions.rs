@@ -4,7 +4,7 @@ pub use super::configuration::CONDITION;
 use super::{Condition, Entry};
 use crate::policy::cel;
 
-/// As `render` prints it, for an owner to ship.
+/// The condition's name when `render` prints it for an owner to ship.
 pub const RENDERED: &str = "webhook-guard-rendered";
 
 /// Ends each condition that we add. Unlike `managedFields`, it survives a backup and a restore.
@@ -14,10 +14,10 @@ pub fn is_guards(name: &str) -> bool {
     [CONDITION, RENDERED].contains(&name)
 }
 
-/// Under either name, whoever wrote them.
+/// The expressions of the conditions that have either of the guard's names, whoever wrote them.
 pub fn guard_conditions(entry: &Entry) -> impl Iterator<Item = &str> {
-    let ours = entry.match_conditions.iter().filter(|it| is_guards(&it.name));
-    ours.map(|it| it.expression.as_str())
+    let ours = entry.match_conditions.iter().filter(|condition| is_guards(&condition.name));
+    ours.map(|condition| condition.expression.as_str())
 }
 
 pub fn has_condition(entry: &Entry) -> bool {
@@ -37,7 +37,7 @@ pub fn set_condition(entry: &mut Entry, expression: Option<String>) {
 
 /// Leaves only the owner's own conditions.
 pub fn remove_conditions(entry: &mut Entry) {
-    entry.match_conditions.retain(|it| !is_guards(&it.name));
+    entry.match_conditions.retain(|condition| !is_guards(&condition.name));
 }
 
 /// The condition that keeps the requests in `covered` away from the original.
@@ -65,12 +65,7 @@ pub fn unsigned(condition: &str) -> &str {
 
 /// The one named [`CONDITION`], unless it says that we added it.
 pub fn unsigned_condition(entry: &Entry) -> Option<&str> {
-    entry.condition(CONDITION).filter(|it| !it.trim_end().ends_with(SIGNATURE))
-}
-
-/// Whether it has the form that 164ce1d wrote, and rendered.
-pub fn is_whole_form(condition: &str) -> bool {
-    excluded_by(condition).starts_with(&cel::opening())
+    entry.condition(CONDITION).filter(|text| !text.trim_end().ends_with(SIGNATURE))
 }
 
 /// Whether a policy's condition is a copy of one that a guard or `render` wrote.

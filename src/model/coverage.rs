@@ -19,7 +19,7 @@ use crate::policy::{Installed, Pattern, Policy, Rule, Rules};
 pub struct Coverage {
     pub format: u32,
     pub policy: Policy,
-    /// For those that are not named.
+    /// The `ownNamespace` of configurations that `protect` does not name.
     pub own_namespace: bool,
     #[serde(default)]
     pub lifeline: bool,
@@ -73,7 +73,7 @@ const NEEDED_TO_START: [&str; 13] = [
 ];
 
 impl Coverage {
-    /// That of a guard which the apiserver has reached, and which has not been told to stand down.
+    /// The coverage of a guard that has stored one, unless `release --all` has stopped that guard.
     pub fn stored(cluster: &Configurations) -> Option<(Self, Canary)> {
         Self::all_stored(cluster).next()
     }
@@ -84,14 +84,15 @@ impl Coverage {
     }
 
     pub fn named(&self, name: &str) -> Option<&Named> {
-        best_match(&self.named, |it| &it.name, name)
+        best_match(&self.named, |named| &named.name, name)
     }
 
-    /// Discovery only observes what it finds harmless, whatever this says.
+    /// The mode that the config asks for. Discovery still only observes a webhook that it finds
+    /// harmless.
     pub fn mode(&self, name: &str) -> Option<Mode> {
         self.named(name)
-            .map(|it| it.mode)
-            .or(self.discover.as_ref().and_then(|it| it.mode_for(name)))
+            .map(|named| named.mode)
+            .or(self.discover.as_ref().and_then(|discover| discover.mode_for(name)))
     }
 
     /// The top-level `critical`, and each name's own.
@@ -112,7 +113,7 @@ impl Coverage {
         self.policy_for(name).lifeline(installed)
     }
 
-    /// Its `ownNamespace`.
+    /// The `ownNamespace` setting that applies to this configuration.
     pub fn trusts_namespace_of(&self, name: &str) -> bool {
         self.named(name).map_or(self.own_namespace, |named| named.own_namespace)
     }
@@ -126,29 +127,32 @@ impl Coverage {
         Policy { critical: own.unwrap_or(&self.policy.critical).clone(), ..self.policy.clone() }
     }
 
-    /// Of those in `protect`, and of those for which `is_rescued` holds.
+    /// The namespaces of the webhooks in `protect`, and of those for which `is_rescued` is true.
     pub fn webhook_namespaces<'a>(
         &self,
         originals: impl IntoIterator<Item = &'a Configuration>,
         is_rescued: impl Fn(&Configuration) -> bool,
     ) -> WebhookNamespaces {
-        let (mut webhook_namespaces, mut shared) = (BTreeSet::new(), BTreeSet::new());
+        let mut webhook_namespaces = BTreeSet::new();
+        let mut shared = BTreeSet::new();
         for original in originals {
             let name = &original.key.name;
             let rescued = is_rescued(original).then_some(self.own_namespace);
-            let namespaces = original.entries.iter().flat_map(|it| &it.client_config.service);
+            let namespaces = original.entries.iter().flat_map(|entry| &entry.client_config.service);
             let namespaces = namespaces.map(|service| service.namespace.clone());
-            match self.named(name).map(|it| it.own_namespace).or(rescued) {
+            match self.named(name).map(|named| named.own_namespace).or(rescued) {
                 Some(true) => {
                     webhook_namespaces.extend(namespaces.map(|namespace| (namespace, name.clone())))
                 }
-                // It says that tenants write there too, whichever other webhook lives there.
+                // `ownNamespace: false` means that tenants write there, so no other webhook may
+                // open it either.
                 Some(false) => shared.extend(namespaces),
                 None => {}
             }
         }
-        webhook_namespaces
-            .retain(|(it, _)| !shared.contains(it) && !SYSTEM_NAMESPACES.contains(&it.as_str()));
+        webhook_namespaces.retain(|(namespace, _)| {
+            !shared.contains(namespace) && !SYSTEM_NAMESPACES.contains(&namespace.as_str())
+        });
         WebhookNamespaces(webhook_namespaces)
     }
 }
@@ -157,17 +161,18 @@ impl Coverage {
 pub const PEERS: &str = "other-webhooks-namespaces";
 
 impl WebhookNamespaces {
-    /// Those of the other webhooks that `original` could keep from starting.
+    /// The namespaces of the other webhooks that `original` could keep from starting.
     ///
-    /// Selectors are left out of it: a namespace that they exempt never reaches the entry, until
-    /// someone changes a label.
+    /// This ignores selectors, because a namespace's labels can change at any time. Listing an
+    /// exempt namespace does no harm, since its requests never reach the entry.
     pub fn gated_by(&self, original: &Configuration) -> BTreeSet<String> {
         let others = self.0.iter().filter(|(_, name)| *name != original.key.name);
         let others: BTreeSet<_> = others.map(|(namespace, _)| namespace.clone()).collect();
         let can_hold_up = || {
             original.entries.iter().map(super::Entry::matcher).any(|matcher| {
-                let meets =
-                    |it: &&str| [Create, Update].iter().any(|op| matcher.meets(Some(it), *op));
+                let meets = |resource: &&str| {
+                    [Create, Update].iter().any(|op| matcher.meets(Some(resource), *op))
+                };
                 NEEDED_TO_START.iter().any(meets)
             })
         };
@@ -193,14 +198,13 @@ impl Default for Discover {
 
 impl Default for Coverage {
     fn default() -> Self {
-        let (policy, named, discover) = Default::default();
         Self {
             format: annotations::FORMAT,
-            policy,
+            policy: Policy::default(),
             own_namespace: true,
             lifeline: true,
-            named,
-            discover,
+            named: Vec::new(),
+            discover: None,
         }
     }
 }
@@ -214,8 +218,8 @@ pub fn is_rescued(cluster: &Configurations, original: &Configuration) -> bool {
 
 /// The item with the exact name, or else with the longest prefix.
 pub fn best_match<'a, T>(items: &'a [T], name_of: fn(&T) -> &String, name: &str) -> Option<&'a T> {
-    let matching = items.iter().filter(|it| names(name_of(it), name));
-    matching.max_by_key(|it| (name_of(it) == name, name_of(it).len()))
+    let matching = items.iter().filter(|item| names(name_of(item), name));
+    matching.max_by_key(|item| (name_of(item) == name, name_of(item).len()))
 }
 
 /// Whether an item of `protect` covers this name.

@@ -67,7 +67,7 @@ pub fn obstacle(
     let configs = || original.entries.iter().map(|entry| &entry.client_config);
     let by_url = matches!(address, Address::Url(_));
     let size = |entry: &Entry| {
-        entry.name.len() + serde_json::to_string(&entry.client_config).map_or(0, |it| it.len())
+        entry.name.len() + serde_json::to_string(&entry.client_config).map_or(0, |json| json.len())
     };
     let theirs = original.annotations.iter().map(|(key, value)| key.len() + value.len()).sum();
     let saved: usize = original.entries.iter().map(size).sum();
@@ -84,7 +84,7 @@ pub fn obstacle(
 
 /// The apiserver's limit on all of an object's annotations.
 const MAX_ANNOTATIONS: usize = 256 << 10;
-/// For the guard's own bundle, and other people's annotations on the twin.
+/// Space kept free for the guard's own bundle, and for other people's annotations on the twin.
 const ROOM: usize = 16 << 10;
 
 /// Keeps whichever of address and bundle someone else has changed, and says whether they had.
@@ -97,7 +97,8 @@ fn restore_entry(entry: &mut Entry, was: &Inlined) -> bool {
     let live = &mut entry.client_config;
     let is_tampered = *live != written;
     if (&live.url, &live.service) == (&written.url, &written.service) {
-        (live.url, live.service) = (saved.url.clone(), saved.service.clone());
+        live.url = saved.url.clone();
+        live.service = saved.service.clone();
     } else if let (Some(live), Some(written), Some(saved)) =
         (&mut live.service, &written.service, &saved.service)
         && live.path == written.path
@@ -123,7 +124,8 @@ fn without_ours(
     let read = |config: &ClientConfig| {
         Bundle::from_ca_bundle(&BASE64_STANDARD.decode(config.ca_bundle.as_ref()?).ok()?).ok()
     };
-    let (live, ours) = (read(live)?, read(written)?);
+    let live = read(live)?;
+    let ours = read(written)?;
     let (merged, theirs): (Vec<_>, Vec<_>) =
         live.certificates().iter().cloned().partition(|ca| ours.certificates().contains(ca));
     let before = read(saved).unwrap_or_default().certificates().to_vec();

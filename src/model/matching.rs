@@ -50,9 +50,13 @@ impl Entry {
         let written = self.rest.get("rules").and_then(Value::as_array).into_iter().flatten();
         let mut narrowed = Vec::new();
         for (rule, written) in self.matcher().rules.iter().zip(written) {
-            let has_group = rule.api_groups.iter().any(|it| it == "*" || it == group);
-            // One rule each, since the apiserver refuses patterns that overlap in one list.
-            for pattern in rule.resources.iter().filter(|_| has_group) {
+            let has_group = rule.api_groups.iter().any(|listed| listed == "*" || listed == group);
+            if !has_group {
+                continue;
+            }
+            // Each pattern gets its own rule, because the apiserver refuses overlapping patterns in
+            // one list.
+            for pattern in &rule.resources {
                 let Some(rest) = pattern.strip_prefix('*').or(pattern.strip_prefix(resource))
                 else {
                     continue;
@@ -80,11 +84,12 @@ impl Matcher {
     /// Whether its rules match any such request. The resource is spelled as the guard's rules do.
     pub fn meets(&self, resource: Option<&str>, operation: Operation) -> bool {
         let Some((whole, subresource)) = resource.map(split_subresource) else {
-            let allows = |it: &String| ["*", operation.as_str()].contains(&it.as_str());
+            let allows = |listed: &String| ["*", operation.as_str()].contains(&listed.as_str());
             return self.rules.iter().any(|rule| rule.operations.iter().any(allows));
         };
         let (resource, group) = whole.split_once('.').unwrap_or((whole, ""));
-        let (subresource, operation) = (Some(subresource), Some(operation));
+        let subresource = Some(subresource);
+        let operation = Some(operation);
         // Under `matchPolicy: Equivalent`, a rule on either group of events matches both.
         let groups = if resource == "events" { [group, "", "events.k8s.io"] } else { [group; 3] };
         groups.into_iter().any(|group| {
@@ -114,7 +119,7 @@ impl OperationRule {
         let resources = self
             .api_groups
             .iter()
-            .flat_map(|group| self.resources.iter().map(move |it| spell(group, it)));
+            .flat_map(|group| self.resources.iter().map(move |pattern| spell(group, pattern)));
         (&self.operations, resources.collect())
     }
 

@@ -62,7 +62,7 @@ views! {
 
     Node { metadata: Meta, spec: NodeSpec, status: Conditions }
     NodeSpec { taints: Vec<Taint> }
-    /// Or a toleration of one.
+    /// A taint, or a toleration of one.
     Taint { key: String, operator: String, value: String, effect: String }
 
     Service { metadata: Meta, spec: ServiceSpec }
@@ -82,7 +82,7 @@ views! {
     SliceEndpoint { addresses: Vec<String>, conditions: Readiness, target_ref: Reference }
     Readiness { ready: Option<bool> }
 
-    /// Or a template of one.
+    /// A pod, or a pod template.
     Pod { metadata: Meta, spec: PodSpec, status: PodStatus }
     PodSpec {
         node_name: String,
@@ -127,7 +127,8 @@ views! {
 
     Workload { kind: String, metadata: Meta, spec: WorkloadSpec, status: WorkloadStatus }
     WorkloadSpec { replicas: Option<i64>, selector: Selector, template: Pod }
-    /// Whole, for an admission policy's expressions. It is never shown.
+    /// A workload with its whole pod spec, for an admission policy's expressions. It is never
+    /// shown.
     WorkloadBody { metadata: Meta, spec: BodySpec }
     BodySpec { template: BodyTemplate }
     BodyTemplate { spec: serde_json::Value }
@@ -231,11 +232,11 @@ impl Pod {
     pub fn sources(&self) -> impl Iterator<Item = (&'static str, &Source)> {
         let PodSpec { volumes, containers, init_containers, .. } = &self.spec;
         let variables = containers.iter().chain(init_containers).flat_map(|container| {
-            container.env.iter().map(|it| &it.value_from).chain(&container.env_from)
+            container.env.iter().map(|variable| &variable.value_from).chain(&container.env_from)
         });
-        let nested = volumes.iter().flat_map(|it| &it.projected.sources).chain(variables);
-        let mounted = volumes.iter().map(|it| (&it.config_map, &it.secret));
-        let pairs = mounted.chain(nested.map(|it| (&it.config_map, &it.secret)));
+        let nested = volumes.iter().flat_map(|volume| &volume.projected.sources).chain(variables);
+        let mounted = volumes.iter().map(|volume| (&volume.config_map, &volume.secret));
+        let pairs = mounted.chain(nested.map(|sources| (&sources.config_map, &sources.secret)));
         let all = pairs.flat_map(|(map, secret)| [("configmaps", map), ("secrets", secret)]);
         all.filter(|(_, source)| !source.name.is_empty())
     }
@@ -244,7 +245,7 @@ impl Pod {
     pub fn needs(&self) -> BTreeSet<(&'static str, &str)> {
         let required = self.sources().filter(|(_, source)| !source.optional);
         let account =
-            Some(&*self.spec.service_account_name).filter(|it| !["", "default"].contains(it));
+            Some(&*self.spec.service_account_name).filter(|name| !["", "default"].contains(name));
         let all = required.map(|(resource, source)| (resource, &*source.name));
         all.chain(account.map(|name| ("serviceaccounts", name))).collect()
     }
@@ -300,7 +301,8 @@ impl Workload {
             && self.spec.selector.matches(&pod.metadata.labels)
     }
 
-    /// A webhook that blocks its pods may block the writes of its status too, so the pods outrank that.
+    /// Lowers the status to the number of pods that exist. The status may be stale, because a
+    /// webhook that blocks the pods may block status updates too.
     pub fn correct_status(&mut self, pods: i64) {
         let WorkloadStatus { replicas, current_number_scheduled, ready_replicas, .. } =
             &mut self.status;
@@ -347,8 +349,9 @@ impl ClusterRoleBinding {
 
 impl ClusterRole {
     pub fn may_register_webhooks(&self) -> bool {
-        let has =
-            |list: &[String], wanted: &str| list.iter().any(|it| it == "*" || it.ends_with(wanted));
+        let has = |list: &[String], wanted: &str| {
+            list.iter().any(|item| item == "*" || item.ends_with(wanted))
+        };
         self.rules.iter().any(|grant| {
             has(&grant.api_groups, "admissionregistration.k8s.io")
                 && has(&grant.resources, "webhookconfigurations")

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::annotations::{self, Address, Inlined, TWIN_STATE, Unreadable};
 use super::installation::{Installation, while_installed};
 use super::stage::{Path, Position, Reason, Stage};
-use super::{ClientConfig, Configuration, Configurations, Entry, Key, ServiceRef};
+use super::{ClientConfig, Configuration, Configurations, Entry, Key, ServiceRef, migration};
 use crate::policy::presets::Awaited;
 use crate::policy::{Rule, Rules, allowance, cel, lifeline, waits};
 
@@ -38,7 +38,8 @@ pub struct TwinState {
     /// Someone changed a `clientConfig` under `inline`, so `split` applies.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub inline_abandoned: bool,
-    /// The config with this state's stamp no longer lists it, so nobody may put the condition back.
+    /// The config with this stamp no longer protects the original, so no replica may put the
+    /// condition back.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub withdrawn: bool,
     #[serde(flatten)]
@@ -95,7 +96,7 @@ pub struct Scope {
     pub allowed: Vec<Rule>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub starting: Starting,
-    /// The only entries that it is for, where given.
+    /// If set, the scope applies only to these entries.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub entries: Option<BTreeSet<String>>,
     /// Each entry's expression holds only the rules that the entry can meet.
@@ -104,7 +105,8 @@ pub struct Scope {
     /// Nothing is critical once this is uninstalled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub installation: Option<Installation>,
-    /// Only `rescue` sets this, whose twins call no guard. So only CEL has to know it.
+    /// Rules that start to apply once a CNI is installed. Only `rescue` sets this, and its twins
+    /// never call the guard, so only the CEL needs it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub awaited: Option<Awaited>,
     /// `rescue` made the rules with no `--config`, so a later run makes them anew.
@@ -136,16 +138,25 @@ impl Lifeline {
 }
 
 impl TwinState {
+    /// The result is always in today's format, whichever the twin stores.
     pub fn read(twin: &Configuration) -> Result<Self, Unreadable> {
         let text = annotations::text(twin, TWIN_STATE)?;
-        let mut twin_state: Self = annotations::parse_versioned(text, FORMAT)?;
-        if twin_state.format == 1 {
-            twin_state.position = stage_in_format_1(text, twin_state.made_by).into();
+        match Self::parse(text)? {
+            twin_state if twin_state.format == FORMAT => Ok(twin_state),
+            _ => Self::parse(&migration::twin_state_from_format_1(text)?),
         }
-        Ok(twin_state)
     }
 
-    /// That of the twin of `original`, where it has one that can be read.
+    /// Whether the twin stores just this state, in today's format.
+    pub fn is_stored_on(&self, twin: &Configuration) -> bool {
+        annotations::text(twin, TWIN_STATE).and_then(Self::parse).as_ref() == Ok(self)
+    }
+
+    fn parse(text: &str) -> Result<Self, Unreadable> {
+        annotations::parse_versioned(text, FORMAT)
+    }
+
+    /// The state of the twin of `original`, if there is a twin and it can be read.
     pub fn of(cluster: &Configurations, original: &Key) -> Option<Self> {
         Self::read(cluster.get(&annotations::twin_key(original))?).ok()
     }
@@ -199,21 +210,9 @@ impl TwinState {
     }
 }
 
-/// Format 1 had a key `standby` on a twin that was there only for an outage.
-fn stage_in_format_1(text: &str, made_by: Maker) -> Stage {
-    let standby =
-        serde_json::from_str::<serde_json::Value>(text).unwrap_or_default()["standby"].take();
-    match made_by {
-        _ if standby == "steppingBack" => Stage::Resting,
-        Maker::Rescue => Stage::Rescued,
-        Maker::Guard if standby.is_object() => Stage::Engaged,
-        Maker::Guard | Maker::Render => Stage::Split,
-    }
-}
-
 impl Settings {
     pub fn max_wait(&self) -> Option<Duration> {
-        Some(Duration::from_millis(self.max_wait_ms)).filter(|it| *it < waits::MAX_TIMEOUT)
+        Some(Duration::from_millis(self.max_wait_ms)).filter(|wait| *wait < waits::MAX_TIMEOUT)
     }
 }
 
@@ -232,7 +231,7 @@ impl Scope {
         self.allowed.clear();
     }
 
-    /// It holds nothing outside the lifeline.
+    /// Whether it covers only the requests that a cold start needs.
     pub fn is_lifeline(&self) -> bool {
         self.rules.within.is_some() && self.starting.is_empty()
     }
@@ -244,7 +243,7 @@ impl Scope {
 
     pub fn rules_cel_for(&self, entry: &Entry) -> String {
         let compiled = |rules: &Rules| match self.per_entry.then(|| entry.matcher()) {
-            Some(matcher) => cel::critical_among(rules, |it, op| matcher.meets(it, op)),
+            Some(matcher) => cel::critical_among(rules, |resource, op| matcher.meets(resource, op)),
             None => cel::critical(rules),
         };
         let now = compiled(&self.rules_for(&entry.client_config));
@@ -258,14 +257,14 @@ impl Scope {
         let is_whole = |rule: &&Rule| {
             [&rule.users, &rule.groups, &rule.resources, &rule.operations]
                 .iter()
-                .all(|it| it.is_none())
+                .all(|list| list.is_none())
         };
         self.rules
             .list
             .iter()
             .filter(is_whole)
             .flat_map(|rule| &rule.namespaces)
-            .any(|it| it.matches(namespace))
+            .any(|pattern| pattern.matches(namespace))
     }
 
     /// The namespaces of this webhook's Services, but for those that are critical already, or never can be.
@@ -281,10 +280,12 @@ impl Scope {
 
     pub fn rules_for(&self, webhook: &ClientConfig) -> Rules {
         let service = webhook.service.as_ref();
-        let own_namespace =
-            service.filter(|_| self.own_namespace).map(|service| &service.namespace);
-        let own =
-            own_namespace.and_then(|namespace| Rule::for_namespace("webhook-namespace", namespace));
+        let own = match service {
+            Some(service) if self.own_namespace => {
+                Rule::for_namespace("webhook-namespace", &service.namespace)
+            }
+            _ => None,
+        };
         let starting = service.and_then(|service| self.starting.get(&ServiceRef::id(service)));
         let starting = lifeline::webhook_start(starting.into_iter().flatten().map(String::as_str));
         let rescued =

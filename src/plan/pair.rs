@@ -9,7 +9,7 @@ use crate::model::conditions::{has_condition, is_guards};
 use crate::model::inline;
 use crate::model::ownership::Ownership;
 use crate::model::stage::Stage;
-use crate::model::twin_state::{FORMAT, Maker, Mode, TwinState};
+use crate::model::twin_state::{Maker, Mode, TwinState};
 use crate::model::{Configuration, Configurations, Key};
 use crate::shell::shell_word;
 
@@ -107,9 +107,6 @@ impl LivePair<'_> {
         let is_rescue = intent.spec().is_some_and(|spec| spec.made_by != Maker::Guard);
         let is_skipped =
             self.live.annotations.contains_key(SKIP) || self.desired.skipped.contains(&key);
-        if let Some(signed) = self.signed_after_restore() {
-            return self.only_original(signed, Pending.because("it was restored from a backup"));
-        }
         match intent {
             Intent::Unmark => {
                 return self.only_original(
@@ -194,7 +191,7 @@ impl LivePair<'_> {
         Protected.because(why)
     }
 
-    /// The spec as this original can have it, with the reason where that rules out `inline`.
+    /// Adapts the spec to this original. If `inline` is not possible, it also returns the reason.
     fn fitted(&self, spec: &TwinSpec) -> (TwinSpec, Option<&'static str>) {
         let mut spec = spec.clone();
         let (Mode::Inline, Stage::Split, Some(address)) =
@@ -203,7 +200,7 @@ impl LivePair<'_> {
             return (spec, None);
         };
         // While the rules change, the state holds the old ones too.
-        let twin_state = 2 * serde_json::to_string(&spec.settings).map_or(0, |it| it.len());
+        let twin_state = 2 * serde_json::to_string(&spec.settings).map_or(0, |json| json.len());
         let obstacle = inline::obstacle(&self.restored.original, address, twin_state);
         let is_abandoned = self.is_inline_abandoned(self.stored.as_ref());
         match obstacle {
@@ -245,11 +242,10 @@ impl LivePair<'_> {
     /// Marks the twin before the condition goes. Otherwise a replica with an older config would take
     /// the removal for a revert, and put the condition back after the twin is deleted.
     fn announce_withdrawal(&self, stamp: i64) -> DesiredPair {
-        self.annotate_twin(Released.because(UNLISTED), |it| TwinState {
-            format: FORMAT,
+        self.annotate_twin(Released.because(UNLISTED), |stored| TwinState {
             withdrawn: true,
             stamp,
-            ..it
+            ..stored
         })
     }
 
@@ -261,7 +257,8 @@ impl LivePair<'_> {
         let mut pair = DesiredPair::frozen(self.live.key.clone(), status);
         if let (Some(mut twin), Some(stored)) = (self.twin.cloned(), self.stored.clone()) {
             annotations::write(&mut twin, TWIN_STATE, &change(stored));
-            (pair.twin, pair.is_frozen) = (Some(twin), false);
+            pair.twin = Some(twin);
+            pair.is_frozen = false;
         }
         pair
     }
@@ -279,7 +276,7 @@ impl LivePair<'_> {
 
     /// Takes away the guard's own conditions, and the twin unless the owner ships one.
     fn step_back(&self, twin_state: TwinState, spec: Option<&TwinSpec>) -> DesiredPair {
-        // Said now, and not first in an outage.
+        // Report an obstacle now, so that nobody first learns of it in an outage.
         let obstacle = self.live.entries.iter().find_map(twin::obstacle);
         let status = match obstacle.or(twin::name_obstacle(&self.live.key.name)) {
             Some(why) => Refused.because(why),
@@ -289,7 +286,7 @@ impl LivePair<'_> {
             None => {
                 self.shaped(spec.and_then(|spec| self.fallback(spec)), Conditions::Remove, status)
             }
-            // Stored before the conditions go, so that no replica takes that for the owner's revert.
+            // Update the twin first, so that no replica mistakes the removal for the owner's doing.
             Some(stored) if !stored.is_stepping_back() => {
                 self.annotate_twin(status, |_| twin_state)
             }
@@ -297,13 +294,17 @@ impl LivePair<'_> {
         }
     }
 
-    /// With a `spec`, a condition that the owner ships gets back a twin that it has lost.
+    /// Removes the guard's conditions. If the owner ships one and its twin is missing, `spec` is
+    /// used to make a new twin.
     fn release(&self, skip: Skip, spec: Option<&TwinSpec>, why: &str) -> DesiredPair {
         let twin_state = self.stored.clone().or_else(|| self.fallback(spec?));
         let mut pair = self.shaped(twin_state, Conditions::Remove, Released.because(why));
-        let left =
-            pair.original.iter().flat_map(|it| &it.entries).flat_map(|it| &it.match_conditions);
-        if let Some(name) = left.map(|it| &it.name).find(|name| is_guards(name)) {
+        let left = pair
+            .original
+            .iter()
+            .flat_map(|original| &original.entries)
+            .flat_map(|entry| &entry.match_conditions);
+        if let Some(name) = left.map(|condition| &condition.name).find(|name| is_guards(name)) {
             pair.warnings.push(format!("its owner ships the guard's match condition, so that and the fail-open copy stay, and critical requests can skip the webhook whenever no guard is running; remove the match condition {name} from the owner's source (or with `kubectl edit`), then release it again"));
         }
         pair.original = pair.original.map(|mut original| match skip {

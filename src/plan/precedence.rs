@@ -4,7 +4,7 @@ use super::TwinSpec;
 use crate::model::Configuration;
 use crate::model::conditions::RENDERED;
 use crate::model::installation::Installation;
-use crate::model::twin_state::{FORMAT, Maker, TwinState};
+use crate::model::twin_state::{Maker, TwinState};
 
 /// The error says why this spec may not change the twin. A withdrawn twin gets here only once the spec outranks it.
 pub fn merged(
@@ -17,7 +17,7 @@ pub fn merged(
         inline_abandoned: stored.inline_abandoned,
         ..spec.twin_state(stored.token.clone())
     };
-    let moved = || TwinState { format: FORMAT, position: spec.position.clone(), ..stored.clone() };
+    let moved = || TwinState { position: spec.position.clone(), ..stored.clone() };
     let mut next = match (spec.made_by, stored.made_by) {
         _ if stored.withdrawn => replaced(),
         (Maker::Guard, Maker::Guard) if stored.guard != spec.guard => {
@@ -33,14 +33,17 @@ pub fn merged(
         (Maker::Guard, Maker::Rescue) => replaced(),
         // A guard keeps its twin and its rules, and takes on what `rescue` adds to them.
         (Maker::Rescue, Maker::Guard) => {
-            let (mut next, asked) = (moved(), &spec.settings.scope);
+            let mut next = moved();
+            let asked = &spec.settings.scope;
             let scope = &mut next.settings.scope;
-            (scope.rescued, scope.starting) = (asked.rescued.clone(), asked.starting.clone());
+            scope.rescued = asked.rescued.clone();
+            scope.starting = asked.starting.clone();
             scope.allowed = asked.allowed.clone();
             scope.installation = asked.installation.clone();
             next
         }
-        // Git owns a rendered twin's rules, and it never switches. The guard only fills in where it is.
+        // Git owns a rendered twin's rules and stage. The guard only fills in its own address and
+        // installation.
         (Maker::Guard, Maker::Render) => {
             let mut next = stored.clone();
             next.settings.address = spec.settings.address.clone();
@@ -50,7 +53,8 @@ pub fn merged(
             }
             return Ok(next);
         }
-        // The rendered condition may have lapsed with its guard, so one that asks about none goes beside it.
+        // The rendered condition stops working if its guard is uninstalled, so `rescue` adds one
+        // without that check.
         (Maker::Rescue, Maker::Render) => {
             let mut next = stored.clone();
             next.settings.scope.installation = None;

@@ -8,7 +8,7 @@ use crate::model::installation::Installation;
 use crate::model::ownership::Ownership;
 use crate::model::stage::{Path, Stage};
 use crate::model::twin_entry::original_name;
-use crate::model::twin_state::{FORMAT, Maker, Mode, Scope, TwinState};
+use crate::model::twin_state::{Maker, Mode, Scope, TwinState};
 use crate::model::{Configuration, Entry};
 
 pub struct LivePair<'a> {
@@ -34,29 +34,14 @@ pub struct Shape {
 }
 
 impl LivePair<'_> {
-    /// Release 164ce1d signed no condition, and a restore makes each look like the owner's. A twin
-    /// that names an earlier UID shows otherwise, but only until it is collected or rewritten.
-    pub fn signed_after_restore(&self) -> Option<Configuration> {
-        self.twin?.owner.as_ref().filter(|(_, uid)| *uid != self.live.uid)?;
-        let scope = &self.stored.as_ref()?.settings.scope;
-        let mut signed = self.live.clone();
-        for entry in &mut signed.entries {
-            let ours = conditions::excluding(&scope.cel_for(entry));
-            if conditions::unsigned_condition(entry) == Some(&ours) {
-                conditions::set_condition(entry, Some(conditions::signed(&ours)));
-            }
-        }
-        (signed != *self.live).then_some(signed)
-    }
-
     /// Someone else has changed a `clientConfig` that `inline` wrote, now or as `twin_state` remembers.
     pub fn is_inline_abandoned(&self, twin_state: Option<&TwinState>) -> bool {
-        self.restored.is_tampered || twin_state.is_some_and(|it| it.inline_abandoned)
+        self.restored.is_tampered || twin_state.is_some_and(|state| state.inline_abandoned)
     }
 
     pub fn shape(&self, twin_state: Option<TwinState>, conditions: Conditions) -> Shape {
         let mut original = self.restored.original.clone();
-        let adding = twin_state.as_ref().filter(|_| conditions == Conditions::Add);
+        let adding = if conditions == Conditions::Add { twin_state.as_ref() } else { None };
         let (mut covered, is_any_shipped) = self.set_conditions(&mut original, conditions, adding);
         let mut pairs = original.entries.iter().zip(&self.live.entries);
         let is_settled = pairs.all(|(next, live)| next.match_conditions == live.match_conditions);
@@ -70,7 +55,6 @@ impl LivePair<'_> {
             _ if adding.is_none() && covered.iter().all(Vec::is_empty) => {}
             None => twin = self.twin.cloned(),
             Some(mut twin_state) => {
-                twin_state.format = FORMAT;
                 // Narrow the twin only after the original has the new rules. That write changed its
                 // resourceVersion, so no planner with the old rules can still write their condition.
                 // On a step back the original may need no write, so the writer waits between the two.
@@ -84,8 +68,8 @@ impl LivePair<'_> {
                     && twin_state.position.stage == Stage::Split;
                 twin_state.inline_abandoned = twin_state.settings.mode == Mode::Inline
                     && self.is_inline_abandoned(Some(&twin_state));
-                twin_state.inlined =
-                    self.restored.was.clone().filter(|_| self.restored.original != *self.live);
+                let is_inlined_now = self.restored.original != *self.live;
+                twin_state.inlined = if is_inlined_now { self.restored.was.clone() } else { None };
                 twin = Some(self.twin_for(&twin_state, &covered, is_any_shipped));
                 if let Some(address) = &twin_state.settings.address
                     && is_inline
@@ -106,15 +90,17 @@ impl LivePair<'_> {
         conditions: Conditions,
         adding: Option<&TwinState>,
     ) -> (Vec<Vec<String>>, bool) {
-        let (mut covered, mut is_any_shipped) = (Vec::new(), false);
+        let mut covered = Vec::new();
+        let mut is_any_shipped = false;
         let scope = adding.map(TwinState::in_force);
         for entry in &mut original.entries {
             let rendered = entry.condition(RENDERED);
             // One that asks about another installation may have lapsed, so ours goes beside it.
             let needs_ours = |scope: &&Scope| {
                 let ours = scope.installation.as_ref();
-                rendered
-                    .is_none_or(|it| Installation::named_in(it).is_some_and(|it| Some(&it) != ours))
+                rendered.is_none_or(|text| {
+                    Installation::named_in(text).is_some_and(|named| Some(&named) != ours)
+                })
             };
             let desired = scope
                 .as_ref()
@@ -125,8 +111,9 @@ impl LivePair<'_> {
                 Vec::from_iter(conditions::guard_conditions(entry).map(conditions::excluded_by));
             is_any_shipped |= self.ownership.ships(entry);
             if !self.ownership.holds_our_name(entry) && conditions != Conditions::Leave {
-                let ours =
-                    desired.as_deref().map(|it| conditions::signed(&conditions::excluding(it)));
+                let ours = desired
+                    .as_deref()
+                    .map(|covered| conditions::signed(&conditions::excluding(covered)));
                 conditions::set_condition(entry, ours);
                 expressions.extend(desired);
             }
@@ -152,17 +139,19 @@ impl LivePair<'_> {
         // Garbage collection may take a twin only where its condition goes with the original.
         next.owner = (!is_shipped && twin_state.made_by != Maker::Render)
             .then(|| (self.live.key.name.clone(), self.live.uid.clone()));
-        // Git owns a rendered twin's state, but for which installation it is about.
+        // Git owns a rendered twin's state, so that is rewritten only when the installation
+        // changes.
         let is_due = |stored: &TwinState| match stored.made_by {
             Maker::Render => {
                 stored.settings.scope.installation != twin_state.settings.scope.installation
             }
-            Maker::Guard | Maker::Rescue => stored != twin_state,
+            Maker::Guard | Maker::Rescue => !twin_state.is_stored_on(&next),
         };
         if self.stored.as_ref().is_none_or(is_due) {
             annotations::write(&mut next, TWIN_STATE, twin_state);
         }
-        // An injector sets every entry's bundle, so it must keep away from one that calls the guard.
+        // A CA injector overwrites every entry's bundle, so it is allowed only if no entry calls
+        // the guard.
         let is_direct = |entry: &Entry| twin_state.path(original_name(&entry.name)) == Path::Direct;
         let is_all_direct = next.entries.iter().all(is_direct);
         for name in CA_INJECTION {

@@ -28,7 +28,8 @@ pub fn entries(
         [one] => one.clone(),
         many => many.iter().map(|expression| format!("({expression})")).join(" ||\n"),
     };
-    // So the twin of a legacy entry keeps dry runs from the webhook, as the apiserver does.
+    // The apiserver sends no dry run to an entry that may have side effects, so the twin must not
+    // either.
     let covered = if is_legacy(original) {
         format!("!(has(request.dryRun) && request.dryRun) && ({covered})")
     } else {
@@ -41,7 +42,7 @@ pub fn entries(
         timeout_seconds: Some(timeout),
         ..original.clone()
     };
-    // Without the lifeline's rules, as in a state of format 1, all requests are treated as a split's.
+    // Where no rule picks out a cold start's requests, all requests share one time budget, as in a split.
     let lifeline = &twin_state.settings.lifeline;
     if twin_state.position.stage == Stage::Split || lifeline.rules.list.is_empty() {
         return by_resource(&template, Part::Main, &covered);
@@ -87,15 +88,17 @@ fn by_resource(template: &Entry, rest: Part, covered: &str) -> Vec<Entry> {
     let matcher = template.matcher();
     let mut others = String::new();
     let mut apart = Vec::new();
-    for ((group, resource), kind) in SET_APART.into_iter().filter(|(it, _)| matcher.covers(*it)) {
-        let is_it = format!(
+    for ((group, resource), kind) in
+        SET_APART.into_iter().filter(|(resource, _)| matcher.covers(*resource))
+    {
+        let is_resource = format!(
             r#"request.resource.group == "{group}" && request.resource.resource == "{resource}""#
         );
-        let mut own = part(template, kind, format!("{is_it} && ({covered})"));
+        let mut own = part(template, kind, format!("{is_resource} && ({covered})"));
         // The apiserver then evaluates its condition for no other request.
         own.rest.insert("rules".into(), template.rules_on((group, resource)));
         apart.push(own);
-        others += &format!("!({is_it}) && ");
+        others += &format!("!({is_resource}) && ");
     }
     let expression =
         if others.is_empty() { covered.to_owned() } else { format!("{others}({covered})") };
@@ -132,7 +135,8 @@ fn confined(mut entry: Entry, within: Option<&Patterns>) -> Entry {
     entry
 }
 
-/// A new configuration must promise to act on no dry run. One from before Kubernetes 1.22 need not.
+/// Whether the entry may act on a dry run. Only one from before Kubernetes 1.22 can say so, and a
+/// twin cannot copy that.
 fn is_legacy(original: &Entry) -> bool {
     original.rest.contains_key("sideEffects") && !original.side_effects().allow_dry_runs()
 }

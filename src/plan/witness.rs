@@ -15,20 +15,20 @@ use crate::model::standby::{UNUSED_PATH, Witnesses};
 use crate::model::{ClientConfig, Configuration, Entry};
 use crate::text::digest;
 
-/// Entries that differ only in their paths share one.
+/// A test entry for one server. Webhook entries that differ only in their paths share one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Witness {
     pub id: String,
     pub client_config: ClientConfig,
-    /// The webhook's own, so that one that is merely slow does not fail it.
+    /// The webhook's own timeout, so that a slow webhook does not count as failed.
     pub timeout: u32,
     pub epoch: u8,
     /// The Unix time after which any replica may remove it.
     pub wanted_until: i64,
 }
 
-/// The apiserver keeps a client for each bundle that it has seen, so bundles are used again. By then
-/// the old client's connections have idled out.
+/// How many variants of a bundle are used in turn. The apiserver keeps a client for each one, so
+/// their number must be limited. By the time one is reused, its idle connections have closed.
 pub const EPOCHS: u8 = 64;
 
 /// A dry run with this label fails at [`SENTINEL`] once the apiserver knows that witness and epoch.
@@ -53,9 +53,10 @@ impl Witness {
         Some(Self { id, client_config, timeout: entry.timeout(), epoch: 0, wanted_until: 0 })
     }
 
-    /// With the public CAs there are no bytes to change.
+    /// A new connection is forced by changing the `caBundle`, so an entry without one cannot be
+    /// refreshed.
     pub fn can_refresh(&self) -> bool {
-        self.client_config.ca_bundle.as_ref().is_some_and(|it| !it.is_empty())
+        self.client_config.ca_bundle.as_ref().is_some_and(|bundle| !bundle.is_empty())
     }
 
     pub fn refresh(&mut self) {
@@ -68,7 +69,8 @@ impl Witness {
             let newlines = b"\n".repeat(usize::from(self.epoch) + 1);
             Some(BASE64_STANDARD.encode([BASE64_STANDARD.decode(encoded).ok()?, newlines].concat()))
         };
-        let ca_bundle = self.client_config.ca_bundle.as_deref().filter(|_| self.can_refresh());
+        let ca_bundle =
+            if self.can_refresh() { self.client_config.ca_bundle.as_deref() } else { None };
         let config =
             ClientConfig { ca_bundle: ca_bundle.and_then(padded), ..self.client_config.clone() };
         let selector = json!({"matchLabels": {WITNESS: label(&self.id, self.epoch)}});
@@ -91,18 +93,24 @@ pub fn write(
     witnesses: &BTreeMap<String, Witness>,
     live: Option<&Configuration>,
 ) -> Option<Write> {
-    let labels: Vec<_> = witnesses.values().map(|it| label(&it.id, it.epoch)).collect();
+    let labels: Vec<_> =
+        witnesses.values().map(|witness| label(&witness.id, witness.epoch)).collect();
     let selector =
         json!({"matchExpressions": [{"key": SENTINEL_LABEL, "operator": "In", "values": labels}]});
     let nowhere = Address::nowhere().client_config(UNUSED_PATH, None);
-    let sentinel =
-        entry(SENTINEL, &nowhere, selector, 1, (phase, namespace)).filter(|_| !labels.is_empty());
+    let sentinel = if labels.is_empty() {
+        None
+    } else {
+        entry(SENTINEL, &nowhere, selector, 1, (phase, namespace))
+    };
     let mut object =
         live.cloned().unwrap_or_else(|| Configuration::new(Witnesses::key(guard, phase)));
     let entries = witnesses.values().filter_map(|witness| witness.entry(phase, namespace));
-    (object.entries, object.undecodable) = (entries.chain(sentinel).collect(), None);
-    let epochs = witnesses.values().map(|it| (it.id.clone(), it.epoch)).collect();
-    let wanted_until = witnesses.values().map(|it| (it.id.clone(), it.wanted_until)).collect();
+    object.entries = entries.chain(sentinel).collect();
+    object.undecodable = None;
+    let epochs = witnesses.values().map(|witness| (witness.id.clone(), witness.epoch)).collect();
+    let wanted_until =
+        witnesses.values().map(|witness| (witness.id.clone(), witness.wanted_until)).collect();
     let stored = Witnesses { format: Witnesses::FORMAT, guard: guard.into(), epochs, wanted_until };
     annotations::write(&mut object, WITNESS, &stored);
     object.annotations.insert(AKS_OPT_OUT.into(), "true".into());
@@ -124,7 +132,7 @@ fn entry(
         "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"], "operations": ["CREATE", "UPDATE"], "scope": "Namespaced"}],
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace}},
         "objectSelector": object_selector,
-        // The error is the result.
+        // The apiserver's error message is how the guard learns the result.
         "failurePolicy": "Fail",
         "timeoutSeconds": timeout,
         "sideEffects": "None",

@@ -10,11 +10,11 @@ use crate::trust::Expectation;
 
 #[derive(Default)]
 pub struct CanaryPlan {
-    /// As it should be, where this replica may write it.
+    /// The canary as it should be, if this replica may write it.
     pub object: Option<Configuration>,
-    /// Where the live one points, once dry runs can be sent to it.
+    /// The address on the stored canary, once dry runs can be sent to it.
     pub address: Option<Address>,
-    /// From the canary as it is stored, so that replicas give their twins the same bytes.
+    /// Taken from the stored canary, so that all replicas give their twins the same bytes.
     pub ca_bundle: Option<String>,
     /// Why it cannot be written. Replicas can then agree on nothing.
     pub refusal: Option<Status>,
@@ -42,12 +42,12 @@ pub fn plan(
     };
     let callers = signer::callers(stored.live, &inputs.configurations, twin_states);
     let (signing, bundle) = signer.plan(inputs, &address, &callers, stored.live);
-    let writable = bundle.as_ref().filter(|_| !stored.is_taken && !is_released);
+    let writable = if stored.is_taken || is_released { None } else { bundle.as_ref() };
     let object = writable.and_then(|bundle| {
         plan::canary::object(claim, stored.live, Some(&ClientConfig::encode_bundle(bundle)))
     });
     let address = writable.and(stored.claim.as_ref()).map(|stored| stored.address.clone());
-    let reach = published.reach.last.as_ref().filter(|_| address.is_some());
+    let reach = if address.is_some() { published.reach.last.as_ref() } else { None };
     let partial = reach.and_then(|_| published.reach.partial_loss());
     let problems = [
         partial.clone().or(reach.and_then(|reach| reach.clone().err())),

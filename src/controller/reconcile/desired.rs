@@ -53,7 +53,7 @@ pub struct Decisions {
     pub desired: Desired,
     /// What the replicas should remember.
     pub to_store: Vec<Fallback>,
-    /// Those, and the ones that are stored still.
+    /// The fallbacks in `to_store`, and those that are still stored.
     pub in_force: BTreeMap<Key, Vec<Fallback>>,
     pub stages: BTreeMap<Key, Stage>,
 }
@@ -125,7 +125,8 @@ impl Case<'_> {
         memory: &mut DesiredMemory,
         decisions: &mut Decisions,
     ) -> Intent {
-        let (key, now) = (&self.live.key, self.inputs.now);
+        let key = &self.live.key;
+        let now = self.inputs.now;
         let is_shipped = Ownership::of(&self.inputs.configurations, self.live).ships_the_split();
         let fallbacks = self.fallbacks(is_shipped, memory, &mut decisions.to_store);
         let facts = self.facts(&spec.settings.scope, is_shipped, &fallbacks);
@@ -153,10 +154,11 @@ impl Case<'_> {
         decisions
             .desired
             .shortfalls
-            .extend(self.shortfall(&facts, stage, is_fighting).map(|it| (key.clone(), it)));
+            .extend(self.shortfall(&facts, stage, is_fighting).map(|status| (key.clone(), status)));
         decisions.stages.insert(key.clone(), stage);
         let Some(hold) = hold else { return Intent::Protect(Arc::new(spec)) };
-        // A split is still repaired, and so is still protection. Standby is, unless it could not engage for good.
+        // An existing twin is still repaired during a hold, so it counts as protection. On standby
+        // that is so only if the hold is temporary.
         let is_covered = stored.is_some_and(|stage| {
             stage == Stage::Split || !facts.is_permanent() && hold.state == State::Pending
         });
@@ -164,7 +166,7 @@ impl Case<'_> {
         Intent::Cover(Arc::new(spec))
     }
 
-    /// Those in force. Only a replica whose config is in force may change them.
+    /// The fallbacks that apply now. Only a replica whose config is in force may change them.
     fn fallbacks(
         &self,
         is_shipped: bool,
@@ -172,13 +174,17 @@ impl Case<'_> {
         to_store: &mut Vec<Fallback>,
     ) -> Vec<Fallback> {
         let Self { inputs, sources, live, evidence, .. } = *self;
-        let stored =
-            Vec::from_iter(sources.shared.fallbacks.iter().filter(|it| it.is_for(&live.key)));
+        let stored = Vec::from_iter(
+            sources.shared.fallbacks.iter().filter(|fallback| fallback.is_for(&live.key)),
+        );
         let mut in_force = Vec::from_iter(stored.iter().copied().cloned());
         if sources.stamp.is_some() {
             let is_contested =
                 self.twin_state.is_some_and(|twin_state| twin_state.position.stage == Stage::Split)
-                    && memory.reverts.get(&live.key).is_some_and(|it| it.is_contested(inputs.now));
+                    && memory
+                        .reverts
+                        .get(&live.key)
+                        .is_some_and(|reverts| reverts.is_contested(inputs.now));
             let fingerprint = sources.fingerprint;
             let case =
                 findings::Case { live, stored, evidence, is_shipped, is_contested, fingerprint };
@@ -195,17 +201,19 @@ impl Case<'_> {
 
     fn facts(&self, scope: &Scope, is_shipped: bool, fallbacks: &[Fallback]) -> Facts {
         let Inputs { config, published, seed, wall_clock, .. } = self.inputs;
-        let has = |reason| fallbacks.iter().any(|it| it.reason == reason);
+        let has = |reason| fallbacks.iter().any(|fallback| fallback.reason == reason);
         let of_entry = |entry: &Entry| {
             let Evidence { health, access, .. } = self.evidence.get(&entry.name)?.clone();
-            let locks_out = |it: &Fallback| {
-                it.reason == FallbackReason::CannotCall
-                    && it.entry.iter().all(|name| *name == entry.name)
+            let locks_out = |fallback: &Fallback| {
+                fallback.reason == FallbackReason::CannotCall
+                    && fallback.entry.iter().all(|name| *name == entry.name)
             };
             let access =
                 if fallbacks.iter().any(locks_out) { Access::OnlyApiserver } else { access };
-            let mut overrides = config.overrides.iter().filter(|it| !it.is_expired(*wall_clock));
-            let has_override = overrides.any(|it| can_apply(it, &self.live.key, entry, scope));
+            let mut overrides =
+                config.overrides.iter().filter(|lifting| !lifting.is_expired(*wall_clock));
+            let has_override =
+                overrides.any(|lifting| can_apply(lifting, &self.live.key, entry, scope));
             Some((entry.name.clone(), EntryFacts { health, access, has_override }))
         };
         Facts {
@@ -215,7 +223,8 @@ impl Case<'_> {
             is_contested: has(FallbackReason::Contested),
             is_copied: has(FallbackReason::ConditionCopied),
             reach: match published.reach.verdict(config.cluster.address().as_ref()) {
-                // No other replica's word holds for a new address.
+                // Earlier results were for the old address, so assume that the new one is not
+                // reached.
                 Reach::Untried if self.has_moved() => Reach::Lost,
                 // A working webhook would be skipped if the guard were out of reach, so that must be known afresh.
                 Reach::Reached if published.reach.is_stale && self.may_work() => Reach::Untried,
@@ -228,7 +237,7 @@ impl Case<'_> {
 
     fn may_work(&self) -> bool {
         self.choice.mode == Mode::Standby
-            && self.evidence.values().all(|it| !matches!(it.health, Health::Failing(_)))
+            && self.evidence.values().all(|evidence| !matches!(evidence.health, Health::Failing(_)))
     }
 
     /// Whether the twin leads to a guard at another address than the config has now.
@@ -253,7 +262,7 @@ impl Case<'_> {
             _ if stage == Stage::Split && self.has_moved() && facts.reach != Reach::Reached => {
                 "the apiserver has not reached the guard at its new address"
             }
-            // These pass in a moment, so nothing is written for the time between.
+            // These two end in a moment, so no twin is written for the time in between.
             _ if awaits_split && facts.reach == Reach::Untried => {
                 "the guard is finding out whether the apiserver reaches it"
             }
@@ -266,12 +275,13 @@ impl Case<'_> {
     /// What is reported instead of `protected`.
     fn shortfall(&self, facts: &Facts, stage: Stage, is_fighting: bool) -> Option<Status> {
         let SurveyResult { survey, cycles, .. } = self.sources.surveyed;
-        let (key, config) = (&self.live.key, self.inputs.config);
-        let need = survey.lifelines.get(key).filter(|_| stage != Stage::Split);
+        let key = &self.live.key;
+        let config = self.inputs.config;
+        let need = if stage == Stage::Split { None } else { survey.lifelines.get(key) };
         let has_lifeline = config
             .cluster
             .listed(&key.name)
-            .and_then(|it| it.lifeline)
+            .and_then(|protect| protect.lifeline)
             .unwrap_or(config.cluster.lifeline);
         let is_resting = matches!(stage, Stage::Resting | Stage::Overriding);
         let tried = self.inputs.published.refusals.get(key);
@@ -311,7 +321,8 @@ fn strays(inputs: &Inputs<'_>) -> impl Iterator<Item = Key> {
 
 /// False where no critical request that the entry meets can match the override.
 fn can_apply(lifting: &Override, key: &Key, entry: &Entry, scope: &Scope) -> bool {
-    let (rule, matcher) = (&lifting.rule, entry.matcher());
+    let rule = &lifting.rule;
+    let matcher = entry.matcher();
     let is_met = |resource: Option<&str>| {
         let is_listed = |operation: &Operation| {
             rule.operations.iter().all(|list| list.matches(operation.as_str()))
@@ -322,7 +333,9 @@ fn can_apply(lifting: &Override, key: &Key, entry: &Entry, scope: &Scope) -> boo
             .any(|operation| matcher.meets(resource, operation))
     };
     let is_any_met = |resources: &Patterns| {
-        resources.iter().any(|it| is_met(it.prefix().is_none().then_some(it.as_str())))
+        resources
+            .iter()
+            .any(|pattern| is_met(pattern.prefix().is_none().then_some(pattern.as_str())))
     };
     lifting.is_for_route(&key.route_name(&entry.name))
         && lifting.overlaps(&scope.rules_for(&entry.client_config))

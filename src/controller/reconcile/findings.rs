@@ -1,5 +1,6 @@
-//! Three facts that replicas remember together, since acting on one hides its evidence: the owner
-//! fights a split, a policy copies the condition, or only the apiserver can call an entry.
+//! Three facts that replicas store, because acting on one makes its symptoms disappear: the owner
+//! keeps removing the condition, a policy copies the condition, or only the apiserver can call an
+//! entry.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -29,20 +30,26 @@ pub struct Case<'a> {
     pub fingerprint: &'a str,
 }
 
-/// For a replica that still cannot call the webhook to veto the removal.
+/// Time for a replica that still cannot call the webhook to object to the removal.
 const VETO_TIME: Duration = Duration::from_secs(5);
 const PROPOSE_AGAIN: Duration = Duration::from_secs(60);
 
-/// What should be stored. The first two hold until the config or the UID changes.
+/// The fallbacks to store. `Contested` and `ConditionCopied` last until the config or the UID
+/// changes.
 pub fn next(
     inputs: &Inputs<'_>,
     case: &Case<'_>,
     removals: &mut BTreeMap<String, FallbackRemoval>,
 ) -> Vec<Fallback> {
     let Case { live, fingerprint, .. } = *case;
-    let is_current = |it: &Fallback| it.uid == live.uid && it.fingerprint == fingerprint;
+    let is_current =
+        |fallback: &Fallback| fallback.uid == live.uid && fallback.fingerprint == fingerprint;
     let held = |reason| {
-        case.stored.iter().copied().find(|it| it.reason == reason && is_current(it)).cloned()
+        case.stored
+            .iter()
+            .copied()
+            .find(|fallback| fallback.reason == reason && is_current(fallback))
+            .cloned()
     };
     let new = |reason, detail: String| Fallback {
         kind: live.key.phase,
@@ -65,12 +72,12 @@ pub fn next(
     });
     let mut earlier = std::mem::take(removals);
     let cannot_call = |(name, evidence): (&String, &Evidence)| {
-        let is_about_it = |it: &&Fallback| {
-            it.reason == Reason::CannotCall
-                && it.entry.iter().all(|entry| entry == name)
-                && (!it.hidden_from_probes || is_current(it))
+        let is_about_entry = |fallback: &&Fallback| {
+            fallback.reason == Reason::CannotCall
+                && fallback.entry.iter().all(|entry| entry == name)
+                && (!fallback.hidden_from_probes || is_current(fallback))
         };
-        let found = match case.stored.iter().copied().find(is_about_it) {
+        let found = match case.stored.iter().copied().find(is_about_entry) {
             Some(stored) => {
                 let removal = removals
                     .entry(name.clone())
@@ -88,7 +95,7 @@ pub fn next(
         };
         Some(Fallback { entry: Some(name.clone()), ..found })
     };
-    let contested = contested.filter(|_| !case.is_shipped);
+    let contested = if case.is_shipped { None } else { contested };
     contested
         .into_iter()
         .chain(case.evidence.iter().filter_map(cannot_call))

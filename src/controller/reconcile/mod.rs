@@ -151,7 +151,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let last_stamp = memory.revision.stamp;
     memory.revision.advance(inputs, stored.claim.as_ref(), &twin_states);
     if memory.revision.stamp != last_stamp {
-        // A new config is a new try at a contested split.
+        // With a new config, try again to split a configuration whose owner kept removing the
+        // condition.
         memory.desired.reverts.clear();
     }
     let is_released = memory.revision.is_released();
@@ -179,12 +180,13 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let chosen: Vec<_> = choices.keys().filter_map(|key| Some(&**originals.get(key)?)).collect();
     let witness_round = witnesses::evaluate(inputs, &chosen, &choices, &mut memory.witnesses);
     let healths =
-        || witness_round.evidence.values().flat_map(BTreeMap::values).map(|it| &it.health);
+        || witness_round.evidence.values().flat_map(BTreeMap::values).map(|entry| &entry.health);
     memory.revision.is_needed = healths().any(Health::is_faulty);
     outputs.reverted = reverts::observe(&mut memory.desired.reverts, inputs, specs.keys());
     let write_error = inputs.writes.errors.get(&Canary::key(&config.cluster.name));
     let is_unsettled = stamp.is_none() || agreement.hold.is_some();
-    let refusal = write_error.filter(|_| is_unsettled).map(|why| State::Refused.because(why));
+    let refusal =
+        if is_unsettled { write_error.map(|why| State::Refused.because(why)) } else { None };
     let sources = desired::Sources {
         choices: &choices,
         twin_states: &twin_states,
@@ -213,11 +215,11 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let is_any_engaged = decisions.stages.values().any(|stage| stage.is_engaged());
     let is_under_way = is_any_engaged
         || inputs.is_stopping
-        || planned.iter().any(|it| it.write.is_some())
+        || planned.iter().any(|step| step.write.is_some())
         || routing.is_lingering
         || memory.revision.has_rival()
         || !gaps.failed_open.is_empty()
-        || decisions.to_store.iter().any(|it| it.doubted)
+        || decisions.to_store.iter().any(|fallback| fallback.doubted)
         || healths().any(|health| matches!(health, Health::Unknown(_)));
     let reverts = (&memory.desired.reverts, &outputs.reverted[..]);
     let (held, hold) = memory.readiness.hold(inputs, &stored.shared, &decisions, reverts);
@@ -227,8 +229,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         stored.write_into(&mut object, inputs, &agreement, findings);
         plan::canary::write(object, stored.live)
     });
-    let write_error = write_error.filter(|_| canary_write.is_some());
-    let witnesses = witness_round.writes.into_iter().filter(|_| stamp.is_some() && !is_released);
+    let write_error = if canary_write.is_some() { write_error } else { None };
+    let witnesses = if stamp.is_some() && !is_released { witness_round.writes } else { Vec::new() };
     let mut writes = in_order(canary_write.into_iter().chain(witnesses), &mut planned, cluster);
     writes.retain(|(key, write)| is_due(inputs, &decisions, &memory.desired, key, write));
 
@@ -269,7 +271,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
                 .watched
                 .bindings
                 .as_ref()
-                .map_or(0, |it| it.evidence.signs.cluster_role_bindings.len()),
+                .map_or(0, |found| found.evidence.signs.cluster_role_bindings.len()),
             is_denied: matches!(inputs.cache_error, Some(ApiError::Forbidden(_))),
             hold: if is_released { Hold { configurations: BTreeMap::new(), ..hold } } else { hold },
             preflights: Arc::new(readiness::preflights(inputs, &decisions, &desired)),
@@ -285,8 +287,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
             },
             entry_names: chosen
                 .iter()
-                .flat_map(|it| &it.entries)
-                .map(|it| it.name.clone())
+                .flat_map(|original| &original.entries)
+                .map(|entry| entry.name.clone())
                 .collect(),
             event_namespaces: surveyed
                 .survey
@@ -341,7 +343,7 @@ fn is_due(
         && !is_too_soon
 }
 
-/// For the webhooks that are failing behind their twins.
+/// Asks to wake the workloads that were blocked by a webhook which is now being bypassed.
 fn wake(
     inputs: &Inputs<'_>,
     planned: &[Planned],
@@ -349,15 +351,18 @@ fn wake(
     evidence: &BTreeMap<Key, BTreeMap<String, Evidence>>,
     twin_states: &TwinStates,
 ) -> Option<Wake> {
+    if !inputs.config.cluster.wake_workloads {
+        return None;
+    }
     let is_outage = |Planned { key, status, .. }: &&Planned| {
         let mut entries = evidence.get(key).into_iter().flat_map(BTreeMap::values);
         matches!(status.state, State::Protected | State::Partial | State::Contested)
             && twin_states.contains_key(key)
             && (decisions.stages.get(key).is_some_and(|stage| stage.is_engaged())
-                || entries.any(|it| it.health.is_faulty()))
+                || entries.any(|entry| entry.health.is_faulty()))
     };
-    let outages = planned.iter().filter(is_outage).map(|it| it.key.clone());
-    Wake::of(&inputs.configurations, outages.filter(|_| inputs.config.cluster.wake_workloads))
+    let outages = planned.iter().filter(is_outage).map(|step| step.key.clone());
+    Wake::of(&inputs.configurations, outages)
 }
 
 /// The canary and the witnesses, then repairs, then new protection.

@@ -29,9 +29,9 @@ pub struct Signing {
     pub names: BTreeSet<String>,
 }
 
-/// For every apiserver to see a new bundle.
+/// Time for every apiserver to see a new bundle.
 const SETTLE: Duration = Duration::from_secs(2);
-/// For a replica that started with a CA of its own to move to the Secret's.
+/// Time for a replica that started with a CA of its own to move to the one in the Secret.
 const GRACE: Duration = Duration::from_secs(120);
 const MAX_UNBACKED: usize = 8;
 
@@ -52,12 +52,13 @@ impl Signer {
         let names = callers.iter().filter_map(|caller| caller.name.clone());
         let names = names.chain(own_name).chain(config.names.clone()).collect();
         let bundles: Vec<_> =
-            callers.iter().map(|it| it.bundle.clone().unwrap_or_default()).collect();
+            callers.iter().map(|caller| caller.bundle.clone().unwrap_or_default()).collect();
         let signing =
             self.choose(own, &bundles, *now).map(|authority| Signing { authority, names });
 
         // Without a `caBundle` an entry trusts the public CAs, which must not be copied into it.
-        let entry = canary.filter(|it| it.ca_bundle().is_some()).and_then(|it| it.entries.first());
+        let entry =
+            canary.filter(|live| live.ca_bundle().is_some()).and_then(|live| live.entries.first());
         let trusted = entry.and_then(|entry| entry.client_config.bundle().ok()).unwrap_or_default();
         (signing, Some(self.bundle(&trusted, own, *now)))
     }
@@ -147,7 +148,8 @@ mod tests {
     use crate::trust::{Purpose, assess};
 
     fn authority() -> Authority {
-        let (now, hour) = (Timestamp::now(), Duration::from_secs(3600));
+        let now = Timestamp::now();
+        let hour = Duration::from_secs(3600);
         Authority::new("ca", now - hour..now + hour).unwrap()
     }
 
@@ -180,7 +182,8 @@ mod tests {
                 .problem
                 .is_none()
         };
-        let (stale, both) = (bundle(&[&old]), bundle(&[&old, &new]));
+        let stale = bundle(&[&old]);
+        let both = bundle(&[&old, &new]);
 
         assert!(is_under(next(&[both.clone(), stale.clone()], start).unwrap(), &old));
         assert!(next(&[both.clone(), stale], start + 10 * SETTLE).is_none());

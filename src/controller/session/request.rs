@@ -50,7 +50,7 @@ struct Basis {
 }
 
 impl Session {
-    /// With the result comes what could not be read.
+    /// Returns what the plan should reach, and an error if part of the cluster could not be read.
     pub async fn protection(
         &self,
         request: &Request<'_>,
@@ -58,9 +58,10 @@ impl Session {
         let Request { keys, file, kind } = request;
         let canary = Canary::all(&self.cluster).map(|(canary, _)| canary).next();
         let file = file.map(|file| file.placed_like(canary.as_ref()));
-        // Of several guards, the one that covers these.
+        // If there are several guards, prefer one that covers these configurations.
         let stored = Coverage::all_stored(&self.cluster).map(|(coverage, _)| coverage);
-        let stored = stored.min_by_key(|it| keys.iter().all(|key| it.mode(&key.name).is_none()));
+        let stored =
+            stored.min_by_key(|coverage| keys.iter().all(|key| coverage.mode(&key.name).is_none()));
         let coverage = file.as_ref().map(File::coverage).or(stored).unwrap_or_default();
         let (installed, mut unread) = self.installed(&coverage).await;
         let has_file = file.is_some();
@@ -87,14 +88,17 @@ impl Session {
         let existing = existing.map_err(|error| unread = Some(error)).unwrap_or_default();
 
         let mut intents = BTreeMap::new();
-        // Those that were rescued earlier may gate the pods of these.
+        // A webhook that was rescued earlier may block the pods of the ones being rescued now.
         let earlier =
             originals.iter().filter(|original| is_named(original)).map(|original| &original.key);
         for key in keys.iter().chain(earlier).unique() {
             let original = match self.cluster.get(key) {
                 Some(live) => restored(live),
                 // Only the twin of this kind is left, and the other kind is what was meant.
-                None if Key::both(&key.name).iter().any(|it| self.cluster.contains_key(it)) => {
+                None if Key::both(&key.name)
+                    .iter()
+                    .any(|other| self.cluster.contains_key(other)) =>
+                {
                     continue;
                 }
                 None => return Err(self.unknown(&key.name)),
@@ -103,7 +107,8 @@ impl Session {
             let stored = self.twin_state(key);
             let spec = match (kind, stored) {
                 (RequestKind::Render, stored) => {
-                    self.rendered(&basis, key, stored.filter(|_| !has_file), &peers)
+                    let stored = if has_file { None } else { stored };
+                    self.rendered(&basis, key, stored, &peers)
                 }
                 (RequestKind::Rescue { .. }, Some(stored)) if !keys.contains(key) => {
                     let mut spec = TwinSpec::moving(stored.clone(), stored.position);
@@ -118,8 +123,9 @@ impl Session {
                     let is_guards = stored
                         .as_ref()
                         .is_some_and(|twin_state| twin_state.made_by == Maker::Guard);
-                    let stored = stored.filter(|_| is_guards || !has_file);
-                    let is_kept = stored.as_ref().is_some_and(|it| !it.settings.scope.is_detected);
+                    let stored = if is_guards || !has_file { stored } else { None };
+                    let is_kept =
+                        stored.as_ref().is_some_and(|state| !state.settings.scope.is_detected);
                     let mut settings = basis.settings(key, stored, &BTreeSet::new());
                     let scope = &mut settings.scope;
                     if !is_kept {
@@ -140,7 +146,9 @@ impl Session {
                         None => scope.own_namespace = true,
                     }
                     widen(scope, &(&peers | also));
-                    for rule in allowances.iter().flat_map(|it| it.rules(&basis.installed)) {
+                    for rule in
+                        allowances.iter().flat_map(|allowance| allowance.rules(&basis.installed))
+                    {
                         if !scope.allowed.contains(&rule) {
                             scope.allowed.push(rule);
                         }
@@ -239,7 +247,8 @@ impl Session {
         }
     }
 
-    /// With it comes why the evidence could not be read. What a guard has recorded then counts.
+    /// Detects the CNIs and platforms. If that fails, it uses what a guard has recorded and also
+    /// returns the error.
     async fn installed(&self, coverage: &Coverage) -> (Installed, Option<ApiError>) {
         if !coverage.criticals().any(Critical::detects) {
             return (Installed::default(), None);
@@ -265,10 +274,13 @@ fn step(twin_state: Option<&TwinState>, actor: Actor) -> Position {
     plan::step(&Current::new(twin_state, now), &facts, now).position
 }
 
-/// Says whether any of these was not critical yet.
+/// Makes these namespaces critical, and returns whether any of them was not yet.
 fn widen(scope: &mut Scope, namespaces: &BTreeSet<String>) -> bool {
     let new = Vec::from_iter(
-        namespaces.iter().filter(|it| !scope.covers(it) && !scope.rescued.contains(*it)).cloned(),
+        namespaces
+            .iter()
+            .filter(|name| !scope.covers(name) && !scope.rescued.contains(*name))
+            .cloned(),
     );
     let is_any = !new.is_empty();
     scope.rescued.extend(new);

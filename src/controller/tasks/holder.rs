@@ -13,10 +13,11 @@ use crate::plan::hold;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hold {
-    /// That in which the cluster serves mutating admission policies.
+    /// The API version of mutating admission policies, if the cluster serves them.
     pub version: Option<&'static str>,
     pub configurations: BTreeMap<Phase, BTreeSet<String>>,
-    /// It grows when a condition is removed all the same, as after someone has deleted the policy.
+    /// Counts removals that the policy did not prevent. Someone may have deleted the policy, so
+    /// each one has it written again.
     pub lapses: u64,
 }
 
@@ -28,8 +29,8 @@ impl Context {
         loop {
             let hold = self.requests.borrow().hold.clone();
             let error = self.write_policies(&hold, &mut written).await.err();
-            self.published.send_if_modified(|it| {
-                std::mem::replace(&mut it.hold_error, error.clone()) != error
+            self.published.send_if_modified(|published| {
+                std::mem::replace(&mut published.hold_error, error.clone()) != error
             });
             let change = self.wait_for(|requests| (requests.hold != hold).then_some(()));
             let _ = timeout(if error.is_some() { RETRY } else { Duration::MAX }, change).await;
@@ -42,7 +43,8 @@ impl Context {
         hold: &Hold,
         written: &mut BTreeSet<Phase>,
     ) -> Result<(), ApiError> {
-        let (guard, Some(version)) = (&self.cluster.name, hold.version) else { return Ok(()) };
+        let Some(version) = hold.version else { return Ok(()) };
+        let guard = &self.cluster.name;
         for phase in Phase::BOTH {
             let name = hold::name(guard, phase);
             if let Some(configurations) = hold.configurations.get(&phase) {

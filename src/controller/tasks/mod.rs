@@ -1,5 +1,5 @@
-//! Whatever may be slow or pass through admission, such as the CA, the canary and the witnesses. Each
-//! is a task beside the loop, which takes a request and publishes a value.
+//! Work that may be slow or may pass through admission, such as keeping the CA and making test
+//! calls. Each job is a task beside the main loop: it reads [`Requests`] and writes [`Published`].
 
 pub(super) mod holder;
 pub(super) mod preflight;
@@ -43,30 +43,41 @@ pub struct Tasks {
 /// What the loop wants of the tasks. Each is idle while its field is unset.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Requests {
+    /// How long a new CA lasts. It is unset unless the guard keeps its own CA.
     pub ca_validity: Option<Duration>,
-    /// The canary's.
+    /// The `caBundle` that is stored on the canary. A change means that another replica may have
+    /// made a new CA.
     pub ca_bundle: Option<String>,
     pub canary_urgency: CanaryUrgency,
-    /// Of ClusterRoleBindings.
+    /// How many ClusterRoleBindings exist. A change is the sign to look for new platforms.
     pub binding_count: usize,
-    /// The guard's main watch is forbidden.
+    /// The guard may no longer watch webhook configurations, so it may have been uninstalled.
     pub is_denied: bool,
+    /// The conditions that an admission policy should keep in place.
     pub hold: Hold,
+    /// The writes to try as dry runs, before an outage needs them.
     pub preflights: Arc<Preflights>,
-    /// Where the live canary points.
+    /// The guard's address as the stored canary has it. Canaries are sent only while this is set.
     pub canary_address: Option<Address>,
+    /// Whether to detect the platform from the apiserver's version and API groups.
     pub wants_platforms: bool,
+    /// Whether to check that the guard is still installed.
     pub wants_installation: bool,
+    /// The input for working out which webhooks could block a cold start.
     pub survey: Option<Arc<SurveyInput>>,
-    /// By witness.
+    /// The test calls to make through the apiserver, by witness ID.
     pub witness_requests: BTreeMap<String, WitnessRequest>,
-    /// Those whose results still matter.
+    /// The IDs of the witnesses whose results should be kept, even if they are not being called
+    /// now.
     pub witness_ids: BTreeSet<String>,
-    /// Those whose failed calls matter.
+    /// The webhook entries to look for in the apiserver's failure counters and in Events.
     pub entry_names: BTreeSet<String>,
-    /// The critical ones. A tenant could forge an Event anywhere else.
+    /// The namespaces whose Events are read. Only critical ones are, because a tenant could forge
+    /// an Event elsewhere.
     pub event_namespaces: BTreeSet<String>,
+    /// During an outage, the apiserver's failure counters are read more often.
     pub is_any_engaged: bool,
+    /// The failing webhooks whose blocked workloads should be woken.
     pub wake: Option<Wake>,
 }
 
@@ -88,13 +99,13 @@ pub struct Published {
     pub reach: Reach,
     /// What the apiserver's version and API groups show.
     pub platforms: Option<Detection>,
-    /// That in which mutating admission policies are served.
+    /// The API version of mutating admission policies, if the cluster serves them.
     pub policy_version: Option<&'static str>,
     pub hold_error: Option<ApiError>,
     pub refusals: Refusals,
     pub installation: Option<OwnInstallation>,
     pub surveyed: Arc<SurveyResult>,
-    /// By witness.
+    /// The results of the test calls, by witness ID.
     pub witness_statuses: BTreeMap<String, WitnessStatus>,
     pub suspicions: Suspicions,
 }
@@ -166,31 +177,35 @@ impl Context {
     async fn keep_authorities(mut self) -> Infallible {
         let mut current = None;
         loop {
-            let (validity, bundle) =
-                self.wait_for(|it| Some((it.ca_validity?, it.ca_bundle.clone()))).await;
+            let (validity, bundle) = self
+                .wait_for(|requests| Some((requests.ca_validity?, requests.ca_bundle.clone())))
+                .await;
             let refreshed =
                 authority::refresh(&self.client, &self.cluster, current.as_ref(), validity).await;
             current = refreshed.or(current);
             self.published.send_if_modified(|published| {
                 let last = std::mem::replace(&mut published.authorities, current.clone());
-                last.as_ref().map(|it| (&it.all, &it.unsaved))
-                    != current.as_ref().map(|it| (&it.all, &it.unsaved))
+                last.as_ref().map(|cas| (&cas.all, &cas.unsaved))
+                    != current.as_ref().map(|cas| (&cas.all, &cas.unsaved))
             });
             sleep(if current.is_some() { STEADY } else { SOON }).await;
             // Another replica's new CA shows in the canary's bundle.
-            let is_saved = current.as_ref().is_some_and(|it| it.unsaved.is_none());
-            let change = self.wait_for(|it| (!is_saved || it.ca_bundle != bundle).then_some(()));
+            let is_saved = current.as_ref().is_some_and(|cas| cas.unsaved.is_none());
+            let change =
+                self.wait_for(|requests| (!is_saved || requests.ca_bundle != bundle).then_some(()));
             let _ = timeout((validity / 100).min(CA_AGAIN), change).await;
         }
     }
 
-    /// A platform, or an upgrade that brings mutating policies, comes with new bindings.
+    /// Looks again when the number of ClusterRoleBindings changes, because a new platform or
+    /// Kubernetes version adds some.
     async fn detect_platforms(mut self) -> Infallible {
         let mut denials = Denials::default();
         loop {
             let bindings = self
-                .wait_for(|it| {
-                    (it.wants_platforms || it.wants_installation).then_some(it.binding_count)
+                .wait_for(|requests| {
+                    (requests.wants_platforms || requests.wants_installation)
+                        .then_some(requests.binding_count)
                 })
                 .await;
             let (found, version) = tokio::join!(
@@ -205,26 +220,29 @@ impl Context {
                 }
                 Some(_) => {}
             }
-            let is_passing = found
+            let should_retry = found
                 .error
                 .iter()
                 .chain(version.as_ref().err())
-                .any(|it| !matches!(it, ApiError::Forbidden(_)));
-            self.published.send_if_modified(|it| {
-                let version = version.unwrap_or(it.policy_version);
-                let is_news = std::mem::replace(&mut it.policy_version, version) != version;
-                it.platforms.replace(found.clone()) != Some(found) || is_news
+                .any(|error| !matches!(error, ApiError::Forbidden(_)));
+            self.published.send_if_modified(|published| {
+                let version = version.unwrap_or(published.policy_version);
+                let is_news = std::mem::replace(&mut published.policy_version, version) != version;
+                published.platforms.replace(found.clone()) != Some(found) || is_news
             });
             sleep(STEADY).await;
-            let change =
-                self.wait_for(|it| (is_passing || it.binding_count != bindings).then_some(()));
+            let change = self.wait_for(|requests| {
+                (should_retry || requests.binding_count != bindings).then_some(())
+            });
             let _ = timeout(PLATFORMS_AGAIN, change).await;
         }
     }
 
     async fn check_installation(mut self) -> Infallible {
         self.wait_for(|requests| requests.wants_installation.then_some(())).await;
-        let (mut own, mut failures, mut was_held) = (None, 0_u8, false);
+        let mut own = None;
+        let mut failures = 0_u8;
+        let mut denials = Denials::with_grace(AFTER_LOSS);
         loop {
             let found = async {
                 if own.is_none() {
@@ -237,17 +255,19 @@ impl Context {
             };
             let found = found.await.ok();
             let is_held = matches!(found, Some(OwnInstallation::Holds(_)));
-            // An apiserver that has just started denies everything for a moment.
-            if std::mem::replace(&mut was_held, is_held) && !is_held {
+            if is_held {
+                denials.end();
+            } else if denials.is_within_grace(Instant::now()) {
+                // An apiserver that has just started denies everything for a moment.
                 sleep(AFTER_LOSS).await;
                 continue;
             }
             failures = found.as_ref().map_or(failures.saturating_add(1), |_| 0);
-            self.published.send_if_modified(|it| {
+            self.published.send_if_modified(|published| {
                 // Protection waits for a first answer, but not for ever.
                 let given_up = (failures >= TRIES).then_some(OwnInstallation::Unknown);
-                let next = found.clone().or(it.installation.clone()).or(given_up);
-                std::mem::replace(&mut it.installation, next) != it.installation
+                let next = found.clone().or(published.installation.clone()).or(given_up);
+                std::mem::replace(&mut published.installation, next) != published.installation
             });
             sleep(if (1..TRIES).contains(&failures) { AFTER_LOSS } else { STEADY }).await;
             match found {
@@ -260,10 +280,11 @@ impl Context {
         }
     }
 
-    /// The check itself ends in an error either way, so it waits for a sign that its answer has changed.
+    /// Waits for a sign that the installation has changed. The check itself is not polled, because
+    /// the apiserver counts each one as an error.
     async fn await_change(&mut self, is_held: bool) {
         loop {
-            let is_denied = |it: &Requests| it.is_denied.then_some(());
+            let is_denied = |requests: &Requests| requests.is_denied.then_some(());
             if timeout(REVIEW_GAP, self.wait_for(is_denied)).await.is_ok()
                 || installation::is_denied(&self.client, &self.cluster.name).await == is_held
             {
@@ -273,8 +294,12 @@ impl Context {
     }
 
     async fn wait_for<T>(&mut self, field: impl Fn(&Requests) -> Option<T>) -> T {
-        let value =
-            self.requests.wait_for(|it| field(it).is_some()).await.ok().and_then(|it| field(&it));
+        let value = self
+            .requests
+            .wait_for(|requests| field(requests).is_some())
+            .await
+            .ok()
+            .and_then(|requests| field(&requests));
         match value {
             Some(value) => value,
             // The loop is gone, and this task is about to be dropped.

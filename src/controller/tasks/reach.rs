@@ -28,18 +28,22 @@ impl Context {
             let address = self.wait_for(|requests| requests.canary_address.clone()).await;
             let has_moved =
                 |requests: &Requests| requests.canary_address.as_ref() != Some(&address);
-            // `last` is the urgency of the last round, and whether all of its canaries came back.
-            let (since, mut pause, mut last) = (Instant::now(), SOON, (CanaryUrgency::Idle, false));
+            let since = Instant::now();
+            let mut pause = SOON;
+            let mut last_urgency = CanaryUrgency::Idle;
+            let mut last_came_back = false;
             loop {
                 let is_idle = |urgency| urgency == CanaryUrgency::Idle;
-                let is_news =
-                    |it: &Requests| has_moved(it) || is_idle(it.canary_urgency) != is_idle(last.0);
-                let _ = timeout(pause, self.wait_for(|it| is_news(it).then_some(()))).await;
+                let is_news = |requests: &Requests| {
+                    has_moved(requests) || is_idle(requests.canary_urgency) != is_idle(last_urgency)
+                };
+                let _ =
+                    timeout(pause, self.wait_for(|requests| is_news(requests).then_some(()))).await;
                 let urgency = self.requests.borrow().canary_urgency;
                 if has_moved(&self.requests.borrow()) {
                     break;
                 }
-                let count = if !last.1 || urgency > last.0 { IN_A_ROW } else { 1 };
+                let count = if !last_came_back || urgency > last_urgency { IN_A_ROW } else { 1 };
                 let is_quiet = urgency != CanaryUrgency::Outage;
                 let results = canary::send(&self.client, &self.cluster, count, is_quiet).await;
                 let came_back = results.iter().all(Result::is_ok);
@@ -47,7 +51,7 @@ impl Context {
                     has_moved(&self.requests.borrow()) || !came_back && since.elapsed() < SETTLING;
                 if is_void {
                     pause = SOON;
-                    last.0 = last.0.min(urgency);
+                    last_urgency = last_urgency.min(urgency);
                     sleep(SOON).await;
                     continue;
                 }
@@ -63,7 +67,8 @@ impl Context {
                 } else {
                     OFTEN
                 };
-                last = (urgency, came_back);
+                last_urgency = urgency;
+                last_came_back = came_back;
             }
         }
     }
@@ -98,17 +103,18 @@ impl Context {
             let has_loss = results.values().any(|came_back| !came_back);
             self.publish_reach(|reach| reach.by_apiserver = results);
             sleep(EACH_APISERVER).await;
-            let is_needed = |it: &Requests| {
-                (has_loss || it.canary_urgency != CanaryUrgency::Idle).then_some(())
+            let is_needed = |requests: &Requests| {
+                (has_loss || requests.canary_urgency != CanaryUrgency::Idle).then_some(())
             };
             let _ = timeout(EACH_APISERVER_SELDOM, self.wait_for(is_needed)).await;
         }
     }
 
-    /// Wakes the loop only for news.
+    /// Applies the change, and wakes the main loop only if the result differs.
     fn publish_reach(&self, change: impl FnOnce(&mut Reach)) {
-        let gist =
-            |it: &Reach| (it.reached.clone(), it.last.clone(), it.partial_loss(), it.is_stale);
+        let gist = |reach: &Reach| {
+            (reach.reached.clone(), reach.last.clone(), reach.partial_loss(), reach.is_stale)
+        };
         self.published.send_if_modified(|Published { reach, .. }| {
             let before = gist(reach);
             change(reach);

@@ -20,11 +20,12 @@ use crate::policy::Installed;
 pub struct SurveyInput {
     /// The originals, with nothing but their entries, and without the guard's conditions.
     pub configurations: Configurations,
-    /// The critical ones, and the webhooks' own.
+    /// The labels of the critical namespaces and of the webhooks' own.
     pub namespaces: BTreeMap<String, Arc<Labels>>,
     pub installed: Installed,
     pub coverage: Coverage,
-    /// The Services in rings for which a ClusterRoleBinding vouches.
+    /// Of the webhooks that block each other, the Services whose pods' account a ClusterRoleBinding
+    /// names.
     pub bound: BTreeSet<String>,
 }
 
@@ -32,7 +33,8 @@ pub struct SurveyInput {
 pub struct SurveyResult {
     pub of: Arc<SurveyInput>,
     pub survey: Survey,
-    /// Those that are left although the guard runs.
+    /// The groups of webhooks that would keep each other from starting, even with the guard
+    /// running.
     pub cycles: Vec<Cycle>,
 }
 
@@ -53,11 +55,12 @@ impl SurveyResult {
         let coverage = &input.coverage;
         let survey = Survey::of(&snapshot, coverage);
         // Without discovery, the webhooks that are not named are none of this guard's business.
-        let cycles = if coverage.discover.as_ref().is_some_and(|it| it.mode != Mode::Observe) {
-            analysis::cycles_left(&snapshot, coverage, &survey, &input.bound)
-        } else {
-            Vec::new()
-        };
+        let cycles =
+            if coverage.discover.as_ref().is_some_and(|discover| discover.mode != Mode::Observe) {
+                analysis::cycles_left(&snapshot, coverage, &survey, &input.bound)
+            } else {
+                Vec::new()
+            };
         Self { of: input, survey, cycles }
     }
 }
@@ -70,7 +73,9 @@ impl Context {
             let input = self.wait_for(|requests| requests.survey.clone().filter(is_new)).await;
             last = Some(input.clone());
             match tokio::task::spawn_blocking(|| SurveyResult::new(input)).await {
-                Ok(surveyed) => self.published.send_modify(|it| it.surveyed = Arc::new(surveyed)),
+                Ok(surveyed) => {
+                    self.published.send_modify(|published| published.surveyed = Arc::new(surveyed))
+                }
                 Err(error) => tracing::error!(%error, "the analysis of the webhooks failed"),
             }
         }

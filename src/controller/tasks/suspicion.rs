@@ -20,7 +20,7 @@ use crate::model::twin_entry::{Part, original_name};
 #[derive(Clone, Default)]
 pub struct Suspicions {
     /// By the entry's name, which is all that either source gives. An Event has no phase.
-    last: BTreeMap<String, [Option<Instant>; 2]>,
+    last: BTreeMap<String, BTreeMap<Phase, Instant>>,
     /// By a twin's entry: the last two scrapes between which its failures rose.
     failed_open: BTreeMap<(Phase, String), Range<Instant>>,
     /// The entries from which some apiserver has had a verdict.
@@ -31,13 +31,13 @@ pub struct Suspicions {
 /// A scrape costs the apiserver tens of milliseconds.
 const SCRAPE_GAP: Duration = Duration::from_secs(10);
 const ENGAGED_GAP: Duration = Duration::from_secs(3);
-/// However many Events tenants forge, they wake the loop no more often.
+/// The loop is woken at most this often, however many Events tenants forge.
 const MIN_GAP: Duration = Duration::from_secs(1);
 const APISERVERS: NonZero<usize> = NonZero::new(16).unwrap();
 
 impl Suspicions {
     pub fn at(&self, phase: Phase, entry: &str) -> Option<Instant> {
-        self.last.get(entry)?[phase as usize]
+        self.last.get(entry)?.get(&phase).copied()
     }
 
     pub fn failed_open(&self, phase: Phase, twin_entry: &str) -> Option<&Range<Instant>> {
@@ -48,19 +48,22 @@ impl Suspicions {
         self.failed_open.insert((phase, twin_entry.into()), span);
     }
 
-    /// Returns whether that is news.
+    /// Records a failed call, unless one was just recorded. Returns whether it did.
     pub fn add(&mut self, phase: Phase, entry: &str, now: Instant) -> bool {
-        let last = &mut self.last.entry(entry.into()).or_default()[phase as usize];
-        let is_news = last.is_none_or(|last| now >= last + MIN_GAP);
-        *last = last.filter(|_| !is_news).or(Some(now));
+        let by_phase = self.last.entry(entry.into()).or_default();
+        let is_news = by_phase.get(&phase).is_none_or(|last| now >= *last + MIN_GAP);
+        if is_news {
+            by_phase.insert(phase, now);
+        }
         is_news
     }
 }
 
 impl Context {
     pub(super) async fn gather_suspicions(mut self) -> Infallible {
-        self.wait_for(|it| (!it.entry_names.is_empty()).then_some(())).await;
-        let (mut events, mut denials) = (BTreeMap::new(), Denials::default());
+        self.wait_for(|requests| (!requests.entry_names.is_empty()).then_some(())).await;
+        let mut events = BTreeMap::new();
+        let mut denials = Denials::default();
         let mut last = LruCache::<String, (Counters, Instant)>::new(APISERVERS);
         loop {
             let namespaces = self.requests.borrow().event_namespaces.clone();
@@ -87,7 +90,7 @@ impl Context {
             }
             sleep(MIN_GAP).await;
             let names = self.requests.borrow().entry_names.clone();
-            self.published.send_if_modified(|it| {
+            self.published.send_if_modified(|published| {
                 let unseen = [
                     ("failed calls, in the apiserver's metrics", error),
                     (
@@ -97,21 +100,23 @@ impl Context {
                 ];
                 let unseen: BTreeMap<_, _> =
                     unseen.into_iter().filter_map(|(what, error)| Some((what, error?))).collect();
-                it.suspicions.last.retain(|name, _| names.contains(name));
-                it.suspicions
+                published.suspicions.last.retain(|name, _| names.contains(name));
+                published
+                    .suspicions
                     .failed_open
                     .retain(|(_, name), _| names.contains(original_name(name)));
-                answered.extend(it.suspicions.answered.iter().cloned());
+                answered.extend(published.suspicions.answered.iter().cloned());
                 answered.retain(|(_, name)| names.contains(name));
-                let has_news = answered != it.suspicions.answered || unseen != it.suspicions.unseen;
-                it.suspicions.answered = answered;
-                it.suspicions.unseen = unseen;
+                let has_news = answered != published.suspicions.answered
+                    || unseen != published.suspicions.unseen;
+                published.suspicions.answered = answered;
+                published.suspicions.unseen = unseen;
                 has_news
             });
             sleep(denials.pause(Instant::now()).unwrap_or(ENGAGED_GAP - MIN_GAP)).await;
             let _ = timeout(
                 SCRAPE_GAP - ENGAGED_GAP,
-                self.wait_for(|it| it.is_any_engaged.then_some(())),
+                self.wait_for(|requests| requests.is_any_engaged.then_some(())),
             )
             .await;
         }
@@ -128,15 +133,17 @@ impl Context {
     fn note_failures(&self, phase: Phase, entry: &str, since: Instant) {
         self.suspect(phase, original_name(entry));
         if Part::of(entry).is_some() {
-            self.published.send_modify(|it| {
-                it.suspicions.add_failed_open(phase, entry, since..Instant::now())
+            self.published.send_modify(|published| {
+                published.suspicions.add_failed_open(phase, entry, since..Instant::now())
             });
         }
     }
 
     fn suspect(&self, phase: Phase, entry: &str) {
         if self.requests.borrow().entry_names.contains(entry) {
-            self.published.send_if_modified(|it| it.suspicions.add(phase, entry, Instant::now()));
+            self.published.send_if_modified(|published| {
+                published.suspicions.add(phase, entry, Instant::now())
+            });
         }
     }
 }

@@ -16,7 +16,8 @@ pub struct Wake {
     pairs: Configurations,
 }
 
-/// For every apiserver to see the condition, and between rounds against an owner that reverts.
+/// Time for every apiserver to see the condition. It also spaces the rounds if an owner keeps
+/// removing it.
 const SETTLE: Duration = Duration::from_secs(2);
 const AGAIN: Duration = Duration::from_secs(60);
 
@@ -37,25 +38,30 @@ impl Wake {
 impl Context {
     pub(super) async fn wake_workloads(mut self) -> Infallible {
         loop {
-            self.wait_for(|it| it.wake.clone()).await;
+            self.wait_for(|requests| requests.wake.clone()).await;
             sleep(SETTLE).await;
             // The outage may be over by now, and the guard released.
-            let Some(wake) = self.wait_for(|it| Some(it.wake.clone())).await else { continue };
-            // Each still retries by itself, so this is only a warning.
+            let Some(wake) = self.wait_for(|requests| Some(requests.wake.clone())).await else {
+                continue;
+            };
+            // Each workload's controller still retries by itself, so this is only a warning.
             if let Err(error) = self.wake(&wake).await {
                 tracing::warn!(%error, "cannot wake the workloads that are backing off");
             }
             let token = wake.token();
             let _ = timeout(
                 AGAIN,
-                self.wait_for(|it| it.wake.as_ref().map(Wake::token).filter(|it| *it != token)),
+                self.wait_for(|requests| {
+                    requests.wake.as_ref().map(Wake::token).filter(|next| *next != token)
+                }),
             )
             .await;
         }
     }
 
     async fn wake(&self, wake: &Wake) -> Result<(), ApiError> {
-        let (token, mut result) = (wake.token(), Ok(()));
+        let token = wake.token();
+        let mut result = Ok(());
         for workload in workloads::critical(&self.client, &wake.pairs, &wake.keys).await? {
             if workloads::needs_waking(&workload, &token) {
                 let woken = workloads::annotate(&self.client, &workload, Some(&token)).await;

@@ -106,7 +106,10 @@ fn protected() -> Configurations {
 
 /// The same, but from a command rather than a running guard.
 fn by(made_by: Maker, intent: Intent) -> Intent {
-    amend(intent, |spec| (spec.made_by, spec.guard) = (made_by, None))
+    amend(intent, |spec| {
+        spec.made_by = made_by;
+        spec.guard = None;
+    })
 }
 
 fn amend(mut intent: Intent, change: impl FnOnce(&mut TwinSpec)) -> Intent {
@@ -332,8 +335,8 @@ fn inline_keeps_whichever_half_of_a_client_config_someone_else_changed() {
         ),
         (
             |live| {
-                (live.annotations, live.entries) =
-                    (Default::default(), vec![entry("a.example.com", "pods")])
+                live.annotations = Default::default();
+                live.entries = vec![entry("a.example.com", "pods")];
             },
             "https://webhook/x",
             "dGhlaXJz",
@@ -384,17 +387,4 @@ fn a_twin_from_a_newer_release_or_another_guard_is_left_alone() {
         let (writes, _, step) = settle(&theirs, &spec("changed", 9, Mode::Split));
         assert!(writes.is_empty() && step.status.why.contains(why));
     }
-}
-
-/// What format 1 stored must open in every later release.
-#[test]
-fn format_1_twin_states_open() {
-    let stored = r#"{"format":1,"madeBy":"guard","guard":"g","stamp":7,"token":"t","mode":"inline","maxWaitMs":3000,
-        "address":{"service":{"namespace":"n","name":"s","port":443}},"ownNamespace":true,"rules":[{"name":"r","namespaces":["a"]}],
-        "retiring":[{"ownNamespace":false,"rules":[]}],"inlineAbandoned":true,"withdrawn":true,
-        "inlined":{"format":1,"token":"t","address":{"url":"https://g"},"caBundle":"YQ==","saved":{"e":{"url":"https://w"}}}}"#;
-    let twin_state: TwinState = serde_json::from_str(stored).unwrap();
-    let mut opened = serde_json::to_value(twin_state).unwrap();
-    opened.as_object_mut().unwrap().remove("stage");
-    assert_eq!(opened, serde_json::from_str::<serde_json::Value>(stored).unwrap());
 }

@@ -31,25 +31,35 @@ fn rendered(cluster: &Configurations, covered: &str) -> Configurations {
 }
 
 fn names(cluster: &Configurations, name: &str) -> Vec<String> {
-    cluster[&key(name)].entries[0].match_conditions.iter().map(|it| it.name.clone()).collect()
+    cluster[&key(name)].entries[0]
+        .match_conditions
+        .iter()
+        .map(|condition| condition.name.clone())
+        .collect()
 }
 
 #[test]
 fn a_restored_condition_takes_new_rules_and_is_released() {
-    let of_164ce1d = edit(&protected(), "h", |live| {
-        let text = conditions::unsigned(live.entries[0].condition(CONDITION).unwrap()).to_owned();
-        set_condition(&mut live.entries[0], Some(text));
-    });
-    for before in [
-        restored(&protected()),
-        without(&restored(&protected()), "h--guard"),
-        restored(&of_164ce1d),
-    ] {
+    for before in [restored(&protected()), without(&restored(&protected()), "h--guard")] {
         let changed = settle(&before, &spec("new", 2, Mode::Split)).1;
         assert!(changed[&key("h")].entries[0].condition(CONDITION).unwrap().contains("\"new\""));
         assert!(is_covered(&changed) && changed[&key("h--guard")].owner.is_some());
         let (_, released, step) = settle(&before, &Intent::Release(Skip::Clear));
         assert_eq!((released.len(), names(&released, "h"), step.warnings), (1, vec![], vec![]));
+    }
+}
+
+#[test]
+fn a_restored_condition_that_is_unsigned_counts_as_the_owners_and_stays_covered() {
+    let unsigned = edit(&protected(), "h", |live| {
+        let text = conditions::unsigned(live.entries[0].condition(CONDITION).unwrap()).to_owned();
+        set_condition(&mut live.entries[0], Some(text));
+    });
+    let before = restored(&unsigned);
+    for intent in [spec("new", 2, Mode::Split), Intent::Release(Skip::Clear)] {
+        let after = settle(&before, &intent).1;
+        assert_eq!(after[&key("h")].entries, before[&key("h")].entries);
+        assert!(is_covered(&after) && after[&key("h--guard")].owner.is_none());
     }
 }
 
@@ -114,7 +124,7 @@ fn inline_gives_way_to_split_where_the_owner_could_not_apply_or_nothing_could_be
     ] {
         let after =
             expect(&before, &intent, &["Create h--guard", "Update h"], State::Protected, why);
-        let config = |it: &Configurations| it[&key("h")].entries[0].client_config.clone();
+        let config = |cluster: &Configurations| cluster[&key("h")].entries[0].client_config.clone();
         assert_eq!(config(&after), config(&before));
     }
 }
@@ -124,7 +134,8 @@ fn an_apply_that_takes_back_part_of_a_service_leaves_nothing_of_the_guards() {
     let inlined = settle(&behind_a_service(None), &inline_by_service()).1;
     let applied = edit(&inlined, "h", |live| {
         let service = live.entries[0].client_config.service.as_mut().unwrap();
-        (service.namespace, service.name) = ("n".into(), "s".into());
+        service.namespace = "n".into();
+        service.name = "s".into();
     });
     let after = settle(&applied, &inline_by_service()).1;
     assert_eq!(
@@ -144,12 +155,13 @@ fn fields_of_a_later_kubernetes_survive_every_write() {
     for intent in [by(Maker::Rescue, split()), inline_by_service(), Intent::Release(Skip::Set)] {
         let writes;
         (writes, state, _) = settle(&state, &intent);
-        let entry =
-            json!(writes.iter().rfind(|it| it.object.key == key("h")).unwrap().object.entries[0]);
+        let entry = json!(
+            writes.iter().rfind(|write| write.object.key == key("h")).unwrap().object.entries[0]
+        );
         let found =
             ["/clientConfig/service/later", "/clientConfig/later", "/matchConditions/0/later"];
         assert_eq!(
-            found.map(|at| entry.pointer(at).and_then(|it| it.as_u64())),
+            found.map(|at| entry.pointer(at).and_then(|value| value.as_u64())),
             [1, 2, 3].map(Some)
         );
     }

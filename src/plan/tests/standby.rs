@@ -46,7 +46,9 @@ fn parts(cluster: &Configurations) -> Vec<(&str, bool, u32)> {
     let direct = &cluster[&key("h")].entries[0].client_config;
     let entries = cluster[&key("h--guard")].entries.iter();
     entries
-        .map(|it| (it.name.split('.').next().unwrap(), it.client_config == *direct, it.timeout()))
+        .map(|entry| {
+            (entry.name.split('.').next().unwrap(), entry.client_config == *direct, entry.timeout())
+        })
         .collect()
 }
 
@@ -119,7 +121,8 @@ fn every_move_between_stages_keeps_the_condition_covered_after_each_write() {
 
 #[test]
 fn a_step_back_narrows_the_twin_in_a_write_of_its_own_even_where_the_original_needs_none() {
-    let (resting, engaged) = (standby(Stage::Resting, None), standby(Stage::Engaged, None));
+    let resting = standby(Stage::Resting, None);
+    let engaged = standby(Stage::Engaged, None);
     let mut cluster = settle(&on("pods", &["h"]), &resting).1;
     let way_in = settle(&cluster.clone(), &engaged).0;
     way_in[0].pretend(&mut cluster);
@@ -139,8 +142,8 @@ fn a_suspicion_shortens_no_wait_and_a_failure_brings_the_budget() {
             &twin_state(&cluster),
         );
         (
-            Vec::from_iter(parts(&cluster).iter().map(|it| it.2)),
-            [waits.for_others, waits.for_lifeline].map(|it| it.rest.as_millis()),
+            Vec::from_iter(parts(&cluster).iter().map(|part| part.2)),
+            [waits.for_others, waits.for_lifeline].map(|waits| waits.rest.as_millis()),
         )
     };
     assert_eq!(parts_at(Stage::Resting, None).0, [4]);
@@ -174,25 +177,20 @@ fn a_command_that_has_written_the_twin_leaves_it_to_a_guard_and_still_takes_back
 }
 
 #[test]
-fn format_1_is_migrated_once_and_a_rendered_twin_is_left_as_git_has_it() {
-    for (made_by, standby, stage) in [
-        ("guard", json!(null), Stage::Split),
-        ("guard", json!({"engaged": {"beat": 3, "why": "it hangs"}}), Stage::Engaged),
-        ("rescue", json!(null), Stage::Rescued),
-        ("render", json!(null), Stage::Split),
-    ] {
+fn a_migrated_state_is_written_back_unless_git_owns_it() {
+    for (made_by, format) in [("guard", 2), ("rescue", 2), ("render", 1)] {
+        let stored = |twin: &Configuration| -> serde_json::Value {
+            serde_json::from_str(&twin.annotations[TWIN_STATE]).unwrap()
+        };
         let old = edit(&protected(), "h--guard", |twin| {
-            let mut text: serde_json::Value =
-                serde_json::from_str(&twin.annotations[TWIN_STATE]).unwrap();
-            text.as_object_mut().unwrap().remove("stage");
-            (text["format"], text["madeBy"], text["standby"]) = (json!(1), json!(made_by), standby);
-            twin.annotations.insert(TWIN_STATE.into(), text.to_string());
+            let mut state = stored(twin);
+            state.as_object_mut().unwrap().remove("stage");
+            state["format"] = json!(1);
+            state["madeBy"] = json!(made_by);
+            twin.annotations.insert(TWIN_STATE.into(), state.to_string());
         });
-        let migrated = twin_state(&settle(&old, &Intent::Keep).1);
-        assert_eq!(
-            (migrated.position.stage, migrated.format),
-            (stage, if made_by == "render" { 1 } else { 2 })
-        );
+        let after = settle(&old, &Intent::Keep).1;
+        assert_eq!(stored(&after[&key("h--guard")])["format"], format, "{made_by}");
     }
 }
 

@@ -21,7 +21,8 @@ fn an_upgrade_in_an_outage_refuses_no_critical_request_and_keeps_the_record() {
         capture_an_outage();
     }
     // The first release kept no record.
-    let releases = Vec::from_iter(releases().into_iter().filter(|it| !it.ends_with("164ce1d")));
+    let releases =
+        Vec::from_iter(releases().into_iter().filter(|release| !release.ends_with("164ce1d")));
     assert!(!releases.is_empty());
     for release in releases {
         let read = |file| std::fs::read_to_string(release.join(file)).unwrap();
@@ -36,7 +37,8 @@ fn guard_setup(cluster: &Cluster) -> Setup {
 }
 
 fn capture_an_outage() {
-    let (cluster, mut webhook) = (Cluster::start(), Webhook::start());
+    let cluster = Cluster::start();
+    let mut webhook = Webhook::start();
     for name in ["hook", "rescued"] {
         let config = webhook.client_config(&format!("/{name}"));
         cluster.configure(VALIDATING, name, &[entry(&format!("{name}.a.b"), config, json!({}))]);
@@ -77,7 +79,9 @@ fn capture_an_outage() {
 }
 
 fn assert_opens(objects: &str, reported: &Value) {
-    let (cluster, mut webhook, ca) = (Cluster::start(), Webhook::start(), Ca::new("stored-ca"));
+    let cluster = Cluster::start();
+    let mut webhook = Webhook::start();
+    let ca = Ca::new("stored-ca");
     let setup = guard_setup(&cluster);
     let objects = objects
         .replace("GUARD-ADDRESS", &setup.listen.to_string())
@@ -108,8 +112,12 @@ fn assert_opens(objects: &str, reported: &Value) {
                 all.map(|item| Value::from_iter(keys.iter().map(|key| item[key].clone()))),
             )
         };
-        let (before, now) = (items(reported), items(&report));
-        assert!(!before.is_empty() && before.iter().all(|it| now.contains(it)), "{list}: {now:?}");
+        let before = items(reported);
+        let now = items(&report);
+        assert!(
+            !before.is_empty() && before.iter().all(|item| now.contains(item)),
+            "{list}: {now:?}"
+        );
     };
     holds("bypasses", &["route", "name", "user", "first"]);
     holds("outages", &["webhook", "from"]);

@@ -85,7 +85,9 @@ fn names(writes: &[(Key, Write)]) -> Vec<String> {
 }
 
 fn states(outputs: &Outputs) -> Vec<String> {
-    let line = |it: &Protection| format!("{} {}: {}", it.configuration, it.state.as_ref(), it.why);
+    let line = |protection: &Protection| {
+        format!("{} {}: {}", protection.configuration, protection.state.as_ref(), protection.why)
+    };
     outputs.status.protection.iter().map(line).collect()
 }
 
@@ -124,8 +126,9 @@ fn protecting(mut protect: Value, rules: Value) -> ControllerConfig {
 impl Replica {
     /// It protects `hook`, and each of its tasks has good news.
     fn new() -> Self {
-        let (config, now, time) =
-            (protecting(json!([{"name": "hook"}]), json!([])), Instant::now(), Timestamp::now());
+        let config = protecting(json!([{"name": "hook"}]), json!([]));
+        let now = Instant::now();
+        let time = Timestamp::now();
         let all = vec![Authority::new("ca", time..time + Duration::from_hours(24)).unwrap()];
         let mut published = Published {
             authorities: Some(Authorities { all, unsaved: None, clock: (time, now) }),
@@ -134,7 +137,8 @@ impl Replica {
             ..Published::default()
         };
         published.reach.record(&config.cluster.address().unwrap(), Ok(()));
-        let (memory, write_errors) = Default::default();
+        let memory = Default::default();
+        let write_errors = Default::default();
         Self {
             config,
             memory,
@@ -189,8 +193,10 @@ impl Replica {
     }
 
     fn with_inputs<T>(&self, cluster: &Configurations, work: impl FnOnce(&Inputs<'_>) -> T) -> T {
-        let services =
-            cluster.values().flat_map(|it| &it.entries).flat_map(|it| &it.client_config.service);
+        let services = cluster
+            .values()
+            .flat_map(|live| &live.entries)
+            .flat_map(|entry| &entry.client_config.service);
         let lookup = services.filter_map(|service| {
             let listed = self.service_lookup.clone()?;
             Some((service.key(), listed.map(|()| (self.service.clone(), Vec::new()))))
@@ -200,7 +206,8 @@ impl Replica {
         let reachability =
             |key: &Key| (format!("{}/validating/e", key.name).into(), self.reachability.clone());
         let mut watched = (self.watched)();
-        watched.namespaces = self.namespaces.clone().zip(watched.namespaces.map(|it| it.1));
+        watched.namespaces =
+            self.namespaces.clone().zip(watched.namespaces.map(|(_, listed)| listed));
         work(&Inputs {
             watched,
             reachabilities: cluster.keys().map(reachability).collect(),
@@ -227,7 +234,8 @@ impl Replica {
     /// Passes until nothing is left to write. Returns the writes, less those that only add or drop
     /// a witness, and the last pass's outputs.
     fn settle(&mut self, cluster: &mut Configurations) -> (Vec<String>, Outputs) {
-        let (mut made, mut passes) = (Vec::new(), 0);
+        let mut made = Vec::new();
+        let mut passes = 0;
         loop {
             let outputs = self.pass(cluster);
             if outputs.writes.is_empty() {
@@ -247,15 +255,16 @@ impl Replica {
 }
 
 fn adds_or_drops_witnesses(write: &Write, cluster: &Configurations) -> bool {
-    let epochs = |it: &Configuration| Witnesses::read(it).ok().map(|stored| stored.epochs);
+    let epochs = |live: &Configuration| Witnesses::read(live).ok().map(|stored| stored.epochs);
     let before = cluster.get(&write.object.key).and_then(|live| epochs(live)).unwrap_or_default();
     epochs(&write.object).is_some_and(|after| {
-        after.iter().all(|(id, epoch)| before.get(id).is_none_or(|it| it == epoch))
+        after.iter().all(|(id, epoch)| before.get(id).is_none_or(|was| was == epoch))
     })
 }
 
 fn protected() -> (Replica, Configurations) {
-    let (mut replica, mut cluster) = (Replica::new(), cluster(&["hook"]));
+    let mut replica = Replica::new();
+    let mut cluster = cluster(&["hook"]);
     assert_eq!(replica.settle(&mut cluster).0, WAY_IN);
     (replica, cluster)
 }

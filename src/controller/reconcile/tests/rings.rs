@@ -44,14 +44,15 @@ fn passes(outputs: &Outputs, user: &str) -> [bool; 2] {
             "pods",
             namespace,
         ));
-        assert!(critical.is_none_or(|it| !it.beyond_tenants));
+        assert!(critical.is_none_or(|critical| !critical.beyond_tenants));
         critical.is_some()
     })
 }
 
 #[test]
 fn a_discovered_webhooks_namespace_is_critical_only_for_controllers_and_while_it_has_no_pod() {
-    let (mut replica, mut cluster) = (discovering(), ring());
+    let mut replica = discovering();
+    let mut cluster = ring();
     assert_eq!(passes(&replica.settle(&mut cluster).1, CONTROLLER), [false, false]);
     lose_pods(&mut replica);
     let outputs = replica.settle(&mut cluster).1;
@@ -60,7 +61,7 @@ fn a_discovered_webhooks_namespace_is_critical_only_for_controllers_and_while_it
         [[false, true], [false; 2]]
     );
     assert!(
-        states(&outputs).iter().all(|it| it.contains(" partial: "))
+        states(&outputs).iter().all(|state| state.contains(" partial: "))
             && outputs.status.cycles.len() == 1
     );
     assert!(outputs.wanted.accounts_behind.is_empty(), "no binding names an account there");
@@ -72,7 +73,8 @@ fn a_discovered_webhooks_namespace_is_critical_only_for_controllers_and_while_it
 #[test]
 fn a_ring_heals_on_a_binding_to_its_pods_own_account() {
     let watched: [fn() -> Watched; 2] = [|| with_account("another"), || with_account("hook")];
-    let (mut replica, mut cluster) = (discovering(), ring());
+    let mut replica = discovering();
+    let mut cluster = ring();
     lose_pods(&mut replica);
     for (watched, heals) in watched.into_iter().zip([false, true]) {
         replica.watched = watched;
@@ -86,7 +88,8 @@ fn a_ring_heals_on_a_binding_to_its_pods_own_account() {
 
 #[test]
 fn a_ring_heals_where_one_member_can_mutate_the_others_pods() {
-    let (mut replica, mut cluster) = (discovering(), ring());
+    let mut replica = discovering();
+    let mut cluster = ring();
     let mut mesh = (*cluster.remove(&key("mesh")).unwrap()).clone();
     mesh.key.phase = Phase::Mutating;
     cluster.insert(mesh.key.clone(), Arc::new(mesh));
