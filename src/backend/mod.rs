@@ -21,6 +21,7 @@ mod pool;
 mod probe;
 mod reachability;
 mod replay;
+mod retry;
 mod status;
 mod webhook;
 
