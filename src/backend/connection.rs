@@ -86,7 +86,7 @@ async fn exchange_http2(
         match frame {
             Ok(frame) => keep(&mut body, frame.data_ref().map_or(&[], |data| data), lane)?,
             Err(error) => {
-                forgive(head.status, Failure::from_transport(&error))?;
+                forgive(head.status, Failure::from_http2(&error))?;
                 break;
             }
         }

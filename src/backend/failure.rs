@@ -1,8 +1,11 @@
 //! The ways in which a webhook fails a request.
 
+use std::error::Error;
+use std::io;
 use std::time::Duration;
 
 use http::StatusCode;
+use rustls::AlertDescription;
 
 use super::body::Excess;
 use crate::admission::CallError;
@@ -47,6 +50,15 @@ pub enum Failure {
     TooLarge,
 }
 
+/// The alerts with which a server refuses a client's certificate. In TLS 1.3 they arrive after
+/// the handshake seems to be over.
+const CERTIFICATE_ALERTS: [AlertDescription; 4] = [
+    AlertDescription::CertificateRequired,
+    AlertDescription::BadCertificate,
+    AlertDescription::UnknownCA,
+    AlertDescription::CertificateExpired,
+];
+
 impl Failure {
     pub fn reason(&self) -> Reason {
         match self {
@@ -79,18 +91,48 @@ impl Failure {
         }
     }
 
-    pub(super) fn from_transport(error: &(dyn std::error::Error + 'static)) -> Self {
+    /// For an error on an open connection.
+    pub(super) fn from_transport(error: &(dyn Error + 'static)) -> Self {
         let text = crate::text::causes(error);
-        // In TLS 1.3 a server refuses a client's certificate after the handshake seems over.
-        let alerts = ["CertificateRequired", "BadCertificate", "UnknownCA", "CertificateExpired"];
-        if alerts.iter().any(|alert| text.ends_with(&format!("fatal alert: {alert}"))) {
-            return Self::ClientCertificate(text);
+        match received_alert(error) {
+            Some(alert) if CERTIFICATE_ALERTS.contains(&alert) => Self::ClientCertificate(text),
+            Some(_) => Self::reset_by_alert(&text),
+            None => Self::Reset(text),
         }
-        if text.contains("fatal alert") {
-            let cure = "if it wants a client certificate, set clientCert and clientKey";
-            return Self::Reset(format!("{text}; {cure}"));
+    }
+
+    /// Once a connection is open, h2 keeps only the kind and the text of an I/O error. The
+    /// `rustls::Error` is lost, so over HTTP/2 an alert has to be recognised by its text.
+    pub(super) fn from_http2(error: &(dyn Error + 'static)) -> Self {
+        if received_alert(error).is_some() {
+            return Self::from_transport(error);
         }
-        Self::Reset(text)
+        let text = crate::text::causes(error);
+        let is_named = |alert| text.ends_with(&rustls::Error::AlertReceived(alert).to_string());
+        if CERTIFICATE_ALERTS.into_iter().any(is_named) {
+            Self::ClientCertificate(text)
+        } else if text.contains("fatal alert") {
+            Self::reset_by_alert(&text)
+        } else {
+            Self::Reset(text)
+        }
+    }
+
+    fn reset_by_alert(text: &str) -> Self {
+        let cure = "if it wants a client certificate, set clientCert and clientKey";
+        Self::Reset(format!("{text}; {cure}"))
+    }
+}
+
+/// The TLS alert from the peer that caused `error`, if there was one.
+fn received_alert(error: &(dyn Error + 'static)) -> Option<AlertDescription> {
+    if let Some(rustls::Error::AlertReceived(alert)) = error.downcast_ref() {
+        return Some(*alert);
+    }
+    // The `source` of an `io::Error` skips the error that it wraps.
+    match error.downcast_ref::<io::Error>() {
+        Some(error) => received_alert(error.get_ref()?),
+        None => received_alert(error.source()?),
     }
 }
 
@@ -100,5 +142,51 @@ impl From<Excess> for Failure {
             Excess::Size => Self::TooLarge,
             Excess::Budget => Self::Starved,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, thiserror::Error)]
+    #[error("connection error")]
+    struct Wrapped(#[source] io::Error);
+
+    fn typed(alert: AlertDescription) -> io::Error {
+        io::Error::new(io::ErrorKind::InvalidData, rustls::Error::AlertReceived(alert))
+    }
+
+    /// What h2 makes of the same error.
+    fn flattened(alert: AlertDescription) -> Wrapped {
+        Wrapped(io::Error::new(io::ErrorKind::InvalidData, typed(alert).to_string()))
+    }
+
+    fn on_each_path(alert: AlertDescription) -> [Failure; 3] {
+        [
+            Failure::from_transport(&typed(alert)),
+            Failure::from_http2(&Wrapped(typed(alert))),
+            Failure::from_http2(&flattened(alert)),
+        ]
+    }
+
+    #[test]
+    fn a_refused_client_certificate_is_recognised_on_each_path() {
+        for failure in CERTIFICATE_ALERTS.into_iter().flat_map(on_each_path) {
+            assert!(matches!(failure, Failure::ClientCertificate(_)), "{failure:?}");
+        }
+    }
+
+    #[test]
+    fn any_other_alert_is_a_reset_with_a_hint() {
+        for failure in on_each_path(AlertDescription::BadCertificateStatusResponse) {
+            assert!(matches!(&failure, Failure::Reset(text) if text.ends_with("and clientKey")));
+        }
+    }
+
+    #[test]
+    fn outside_http2_the_text_of_an_alert_is_not_enough() {
+        let failure = Failure::from_transport(&flattened(AlertDescription::UnknownCA));
+        assert!(matches!(&failure, Failure::Reset(text) if text.ends_with("UnknownCA")));
     }
 }

@@ -21,7 +21,7 @@ impl Connection {
             .max_header_list_size(1 << 20)
             .handshake(TokioIo::new(stream))
             .await
-            .map_err(|error| Failure::from_transport(&error))?;
+            .map_err(|error| Failure::from_http2(&error))?;
         tokio::spawn(connection);
         Ok(Self(sender))
     }
@@ -44,7 +44,7 @@ impl Connection {
         let request =
             request.map_err(|why| Failure::Connect(format!("its address is unusable: {why}")))?;
         let mut response =
-            self.0.send_request(request).await.map_err(|error| Failure::from_transport(&error))?;
+            self.0.send_request(request).await.map_err(|error| Failure::from_http2(&error))?;
         let mut relayed = RelayedHeaders::default();
         response.headers().iter().for_each(|(name, it)| relayed.add(name.clone(), it.clone()));
         *response.headers_mut() = relayed.kept;
