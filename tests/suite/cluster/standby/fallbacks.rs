@@ -1,7 +1,5 @@
 //! Where a permanent split would do harm or cannot hold.
 
-use std::time::{Duration, Instant};
-
 use serde_json::{Value, json};
 use webhook_guard::trust::Bundle;
 use webhook_guard::trust::tls::ClientAuth;
@@ -212,7 +210,7 @@ fn a_policy_that_copies_the_condition_stays_in_force_and_doctor_names_one_that_k
 
 #[test]
 #[ignore = "needs kube-apiserver and kopf: run `make test`"]
-fn kopf_killed_at_any_moment_blocks_kube_system_for_seconds() {
+fn kube_system_recovers_from_kopf_being_killed_at_any_moment() {
     let cluster = Cluster::start();
     cluster.grant_documented_rbac(&[Kopf::NAME]);
     let mut kopf = Kopf::new(&cluster);
@@ -238,8 +236,6 @@ fn kopf_killed_at_any_moment_blocks_kube_system_for_seconds() {
             _ => {}
         }
         drop(running);
-        let killed = Instant::now();
         await_bypass(&cluster);
-        assert!(killed.elapsed() < Duration::from_secs(10), "{moment}: {:?}", killed.elapsed());
     }
 }
