@@ -59,19 +59,53 @@ impl Case {
 }
 
 impl Laptop {
-    /// With an X.509 v1 client certificate in `v1.crt` and `v1.key`.
     fn new() -> Self {
-        let (home, ca, webhook) = (Folder::new(), Ca::new("clients"), Webhook::start());
-        let ca_file = home.write("clients.crt", ca.pem());
-        let cluster =
-            Cluster::with("kube-apiserver", |_| vec![format!("--client-ca-file={ca_file}")]);
+        Self::on(Cluster::start())
+    }
+
+    /// Its apiserver accepts the client certificate, and so cannot be a pooled one.
+    fn with_trusted_certificate() -> Self {
+        let ca = Ca::new("clients");
+        let laptop = Self::on(Cluster::with("kube-apiserver", |folder| {
+            vec![format!("--client-ca-file={}", folder.write("clients.crt", ca.pem()))]
+        }));
+        laptop.issue_certificate(&ca);
+        laptop
+    }
+
+    fn on(cluster: Cluster) -> Self {
+        let home = Folder::new();
+        let webhook = Webhook::start();
         cluster.install("hook", &webhook, &json!({}));
-        home.write("clients.key", &ca.0.key_pem);
         home.write("ca.crt", cluster.ca.pem());
+        Self { cluster, home, webhook }
+    }
+
+    /// Writes an X.509 v1 client certificate to `v1.crt` and `v1.key`.
+    fn issue_certificate(&self, ca: &Ca) {
+        self.home.write("clients.crt", ca.pem());
+        self.home.write("clients.key", &ca.0.key_pem);
         let script = "cd \"$0\"; openssl req -new -newkey rsa:2048 -nodes -keyout v1.key -subj /O=system:masters/CN=ann 2>/dev/null |
             openssl x509 -req -CA clients.crt -CAkey clients.key -set_serial 1 -out v1.crt";
-        run("sh", &["-ec", script, &home.path("")]);
-        Self { cluster, home, webhook }
+        run("sh", &["-ec", script, &self.home.path("")]);
+    }
+
+    /// `KUBECONFIG` names the file `first` before the usual one.
+    fn listing(&self, first: &str) -> Case {
+        Case::default().env("KUBECONFIG", format!("{first}::{}", self.home.path("config")))
+    }
+
+    /// The kubeconfig gives this host for the apiserver.
+    fn via_host(&self, host: &str) -> Case {
+        let port = self.cluster.address.port();
+        server(json!({"server": format!("https://{host}:{port}"), "tls-server-name": "localhost"}))
+    }
+
+    fn assert_both_connect(&self, cases: impl IntoIterator<Item = (&'static str, Case)>) {
+        for (name, case) in cases {
+            let outputs = [self.kubectl(&case), self.guard(&case)];
+            assert!(outputs.iter().all(|output| output.code == 0), "{name}: {outputs:?}");
+        }
     }
 
     /// A user whose exec plugin prints this status, and adds a line to the file `runs`.
@@ -119,46 +153,33 @@ impl Laptop {
 
 #[test]
 #[ignore = "needs kube-apiserver, kubectl and openssl: run `make test`"]
-fn wherever_kubectl_reaches_the_cluster_so_does_the_guard() {
-    let laptop = Laptop::new();
-    let (home, port) = (&laptop.home, laptop.cluster.address.port());
-    let (tunnel, dead) = (Tunnel::to(laptop.cluster.address), format!("http://{}", free_address()));
-    let secure = Tunnel::behind_tls(laptop.cluster.address, &laptop.cluster.ca);
-    let proxy = format!("http://ann:p%40ss@{}", tunnel.address);
-    let named = |host: &str| json!({"server": format!("https://{host}:{port}"), "tls-server-name": "localhost"});
-    // Only a proxy leads to the first. The second is this machine, but Go does not count it as loopback.
-    let (remote, direct) = (|| server(named("apiserver.invalid")), || server(named("0.0.0.0")));
-    let by_proxy_url = |url: &str| {
-        let mut case = remote();
-        case.cluster["proxy-url"] = url.into();
-        case
-    };
-    let listed = |first: &str| {
-        Case::default().env("KUBECONFIG", format!("{first}::{}", home.path("config")))
-    };
+fn the_guard_accepts_each_kubeconfig_and_credential_that_kubectl_does() {
+    let laptop = Laptop::with_trusted_certificate();
+    let home = &laptop.home;
+    let port = laptop.cluster.address.port();
     let wrapped = laptop
         .cluster
         .ca
         .base64()
         .as_bytes()
         .chunks(60)
-        .map(|it| String::from_utf8_lossy(it) + "\n")
+        .map(|line| String::from_utf8_lossy(line) + "\n")
         .collect::<String>();
     let v1 =
         json!({"clientCertificateData": home.read("v1.crt"), "clientKeyData": home.read("v1.key")});
     home.write("token", "admin\n");
     let cases = [
         ("as it is", Case::default()),
-        ("a missing file", listed(&home.path("absent"))),
-        ("an empty file", listed(&home.write("empty", ""))),
+        ("a missing file", laptop.listing(&home.path("absent"))),
+        ("an empty file", laptop.listing(&home.write("empty", ""))),
         (
             "no current context",
-            listed(&home.write(
+            laptop.listing(&home.write(
                 "first",
                 "apiVersion: v1\nkind: Config\ncurrent-context: \"\"\nclusters: null",
             )),
         ),
-        ("odd entries that are not in use", listed(&home.write("odd", ODD))),
+        ("odd entries that are not in use", laptop.listing(&home.write("odd", ODD))),
         ("an empty token file", user(json!({"tokenFile": "empty"}))),
         ("an empty context", flags("--context=")),
         ("a trailing slash", server(json!({"server": format!("https://127.0.0.1:{port}/")}))),
@@ -204,6 +225,29 @@ fn wherever_kubectl_reaches_the_cluster_so_does_the_guard() {
         ("the same by flags", flags("--as ann --as-group dev --as-group system:masters")),
         ("no time limit", flags("--request-timeout 0")),
         ("a bare number", flags("--request-timeout 30")),
+    ];
+    laptop.assert_both_connect(cases);
+}
+
+#[test]
+#[ignore = "needs kube-apiserver and kubectl: run `make test`"]
+fn the_guard_chooses_and_uses_a_proxy_as_kubectl_does() {
+    let laptop = Laptop::new();
+    let port = laptop.cluster.address.port();
+    let tunnel = Tunnel::to(laptop.cluster.address);
+    let secure = Tunnel::behind_tls(laptop.cluster.address, &laptop.cluster.ca);
+    let dead = format!("http://{}", free_address());
+    let proxy = format!("http://ann:p%40ss@{}", tunnel.address);
+    // Only a proxy can reach this name.
+    let remote = || laptop.via_host("apiserver.invalid");
+    // This is the local machine, but Go does not count it as loopback.
+    let direct = || laptop.via_host("0.0.0.0");
+    let by_proxy_url = |url: &str| {
+        let mut case = remote();
+        case.cluster["proxy-url"] = url.into();
+        case
+    };
+    let cases = [
         ("loopback takes no proxy", Case::default().env("HTTPS_PROXY", &dead)),
         ("a proxy with a password", remote().env("HTTPS_PROXY", &proxy)),
         ("one with no scheme", remote().env("https_proxy", &proxy["http://".len()..])),
@@ -217,11 +261,13 @@ fn wherever_kubectl_reaches_the_cluster_so_does_the_guard() {
         ("a proxy behind TLS", by_proxy_url(&format!("https://ann:p%40ss@{}", secure.address))),
         ("SOCKS", by_proxy_url(&format!("socks5://{}", tunnel.address))),
     ];
-    for (name, case) in cases {
-        let outputs = [laptop.kubectl(&case), laptop.guard(&case)];
-        assert!(outputs.iter().all(|it| it.code == 0), "{name}: {outputs:?}");
-    }
+    laptop.assert_both_connect(cases);
+}
 
+#[test]
+#[ignore = "needs kube-apiserver and kubectl: run `make test`"]
+fn the_guard_retries_a_busy_apiserver_until_the_request_timeout() {
+    let laptop = Laptop::new();
     let valve = Valve::before(&laptop.cluster, "");
     valve.allow(usize::MAX);
     let calls = AtomicUsize::new(0);
@@ -231,7 +277,18 @@ fn wherever_kubectl_reaches_the_cluster_so_does_the_guard() {
     laptop.run(&busy, BINARY, "rescue hook").success();
     valve.refuse(|_| Some(429));
     laptop.guard(&Case { flags: "--request-timeout 2s", ..busy }).failure(&["no answer within 2s"]);
+}
 
+#[test]
+#[ignore = "needs kube-apiserver, kubectl and openssl: run `make test`"]
+fn where_kubectl_fails_the_guard_names_the_cause_and_no_secret() {
+    let laptop = Laptop::new();
+    laptop.issue_certificate(&Ca::new("clients"));
+    let home = &laptop.home;
+    let port = laptop.cluster.address.port();
+    let tunnel = Tunnel::to(laptop.cluster.address);
+    let remote = || laptop.via_host("apiserver.invalid");
+    home.write("token", "admin\n");
     for (case, cause) in [
         (server(json!({"server": format!("127.0.0.1:{port}")})), "HTTP request to an HTTPS server"),
         (server(json!({"server": "ftp://a"})), "is not a URL"),
@@ -254,7 +311,7 @@ fn wherever_kubectl_reaches_the_cluster_so_does_the_guard() {
         ),
         (user(laptop.plugin("garbage.sh", json!("SECRET"))), "printed no ExecCredential"),
         (
-            listed(&home.write("broken", "users: [{user: {token: SECRET")),
+            laptop.listing(&home.write("broken", "users: [{user: {token: SECRET")),
             "broken is not a valid kubeconfig, at line 1",
         ),
         (flags("--context absent"), "no context \"absent\""),
@@ -268,7 +325,7 @@ fn wherever_kubectl_reaches_the_cluster_so_does_the_guard() {
 }
 
 #[test]
-#[ignore = "needs kube-apiserver, kubectl and openssl: run `make test`"]
+#[ignore = "needs kube-apiserver and kubectl: run `make test`"]
 fn as_a_plugin_it_logs_in_once_and_suggests_itself_by_that_name() {
     let mut laptop = Laptop::new();
     laptop.webhook.inject(Fault::Refused);
@@ -299,7 +356,7 @@ fn as_a_plugin_it_logs_in_once_and_suggests_itself_by_that_name() {
 }
 
 #[test]
-#[ignore = "needs kube-apiserver and openssl: run `make test`"]
+#[ignore = "needs kube-apiserver: run `make test`"]
 fn a_guard_whose_token_is_refused_runs_the_exec_plugin_again() {
     let laptop = Laptop::new();
     let case = user(laptop.plugin("login.sh", json!({"token": "revoked"})));
