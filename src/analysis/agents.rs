@@ -35,9 +35,13 @@ pub fn is_uncovered(context: &Context<'_>, workload: &Workload) -> bool {
 
 /// The namespaces of those that `hook` gates.
 pub fn gated(context: &Context<'_>, hook: &Hook) -> BTreeSet<String> {
-    let agents = context.snapshot.workloads.iter().filter(|it| is_uncovered(context, it));
-    let gated = agents.filter(|it| workload_gate(context, hook, it).is_some());
-    gated.map(|it| it.metadata.namespace.clone()).filter(|it| it != "default").collect()
+    let agents =
+        context.snapshot.workloads.iter().filter(|workload| is_uncovered(context, workload));
+    let gated = agents.filter(|workload| workload_gate(context, hook, workload).is_some());
+    gated
+        .map(|agent| agent.metadata.namespace.clone())
+        .filter(|namespace| namespace != "default")
+        .collect()
 }
 
 pub fn uncovered(context: &Context<'_>) -> Vec<Finding> {
@@ -64,7 +68,7 @@ pub fn uncovered(context: &Context<'_>) -> Vec<Finding> {
         let rule = serde_json::json!({"namespaces": [namespace]});
         let rescue = context
             .commands
-            .rescue(hooks().map(|it| &*it.object.name), &[namespace.clone()].into());
+            .rescue(hooks().map(|hook| &*hook.object.name), &[namespace.clone()].into());
         let finding = if namespace == "default" {
             finding.cure("Move the agent to a namespace of its own. `default` is everybody's.", [])
         } else {
@@ -76,7 +80,7 @@ pub fn uncovered(context: &Context<'_>) -> Vec<Finding> {
         .snapshot
         .workloads
         .iter()
-        .filter(|it| is_uncovered(context, it))
+        .filter(|workload| is_uncovered(context, workload))
         .filter_map(finding)
         .collect()
 }

@@ -77,7 +77,8 @@ fn is_cut_off(context: &Context<'_>, diagnosis: &Diagnosis, said: &str) -> bool 
     const SILENCE: [&str; 5] =
         ["deadline exceeded", "Timeout", "timeout", "no route to host", "No agent available"];
     let (target, snapshot) = (&diagnosis.target, context.snapshot);
-    let has_pods = target.config.service.as_ref().is_some_and(|it| !snapshot.has_no_endpoint(it));
+    let has_pods =
+        target.config.service.as_ref().is_some_and(|service| !snapshot.has_no_endpoint(service));
     let answers_doctor = Dials::of(snapshot, target).served().next().is_some();
     let is_silent = SILENCE.iter().any(|words| said.contains(words));
     has_pods && (is_silent && !diagnosis.is_dead || answers_doctor && said.contains("dial tcp"))

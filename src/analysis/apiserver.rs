@@ -22,12 +22,16 @@ pub fn diagnose(context: &Context<'_>, target: &CallTarget, is_served: bool) -> 
     let key = |hook: &Hook| (hook.phase, hook.entry.name.clone());
     let hook = context.hook(target);
     let (ever, lately) =
-        hook.and_then(|it| evidence.calls.get(&key(it))).copied().unwrap_or_default();
-    let proxied =
-        target.config.destination().ok().and_then(|it| evidence.proxied.get(&it.authority));
+        hook.and_then(|hook| evidence.calls.get(&key(hook))).copied().unwrap_or_default();
+    let proxied = target
+        .config
+        .destination()
+        .ok()
+        .and_then(|destination| evidence.proxied.get(&destination.authority));
     // The counters know an entry by its name alone.
-    let is_shared =
-        hook.is_some_and(|hook| context.hooks.iter().filter(|it| key(it) == key(hook)).count() > 1);
+    let is_shared = hook.is_some_and(|hook| {
+        context.hooks.iter().filter(|other| key(other) == key(hook)).count() > 1
+    });
     let lately = if is_shared { Calls::default() } else { lately };
 
     let address = target.address();
@@ -100,7 +104,9 @@ pub fn unregistered(context: &Context<'_>, unchecked: &mut Vec<Unchecked>) -> Ve
         return Vec::new();
     }
     let mut findings = Vec::new();
-    for ((phase, name), (ever, lately)) in snapshot.apiserver.iter().flat_map(|it| &it.calls) {
+    for ((phase, name), (ever, lately)) in
+        snapshot.apiserver.iter().flat_map(|evidence| &evidence.calls)
+    {
         if !snapshot.is_unregistered(name) {
             continue;
         }

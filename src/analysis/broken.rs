@@ -34,13 +34,14 @@ pub fn webhooks(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> 
             finding = way_out(context, diagnoses, finding, &hooks, has_rescue);
         }
         // A certificate that `repair` can mend is served by something that is still wanted.
-        if is_dead && !affected.iter().any(|it| can_repair(context, &it.target)) {
+        if is_dead && !affected.iter().any(|diagnosis| can_repair(context, &diagnosis.target)) {
             let prose = if fault.code == Code::ServiceMissing {
                 "Install the webhook again. If it was removed on purpose, save and delete what it left behind:"
             } else {
                 "If it is a leftover of something that was removed or upgraded, save and delete it:"
             };
-            let deletions = affected.iter().map(|it| context.commands.delete(&it.target.object));
+            let deletions =
+                affected.iter().map(|diagnosis| context.commands.delete(&diagnosis.target.object));
             finding = finding.cure(prose, deletions.unique());
         }
         finding
@@ -57,8 +58,11 @@ fn consequences(
 ) -> Finding {
     let share = if is_dead { "all" } else { "some" };
     let is_stalled = || {
-        let sum = timeouts::add_up(context, diagnoses).filter(|it| it.severity == Severity::Error);
-        sum.is_some_and(|it| hooks.iter().any(|(hook, _)| it.broken.contains(&hook.object.name)))
+        let sum = timeouts::add_up(context, diagnoses)
+            .filter(|finding| finding.severity == Severity::Error);
+        sum.is_some_and(|finding| {
+            hooks.iter().any(|(hook, _)| finding.broken.contains(&hook.object.name))
+        })
     };
     let called = hooks.iter().filter(|(hook, _)| hook.has_rules());
     for (fails_closed, entries) in grouped(called.map(|(h, _)| (h.fails_closed(), h.shown()))) {
@@ -93,14 +97,18 @@ fn first_cure(
     finding: Finding,
     hooks: &[(&Hook, Vec<String>)],
 ) -> Finding {
-    let dead = diagnoses.iter().filter(|it| it.is_dead && it.target.role == Role::Admission);
-    let blocks_a_start = |hook: &Hook| dead.clone().any(|it| blocks_start_of(context, hook, it));
+    let dead = diagnoses
+        .iter()
+        .filter(|diagnosis| diagnosis.is_dead && diagnosis.target.role == Role::Admission);
+    let blocks_a_start =
+        |hook: &Hook| dead.clone().any(|diagnosis| blocks_start_of(context, hook, diagnosis));
     let (mut names, mut also) = (BTreeSet::new(), BTreeSet::new());
     let mut may_be_a_tenants = false;
     for (hook, gated) in hooks.iter().filter(|(hook, _)| hook.fails_closed()) {
         let agents = agents::gated(context, hook);
-        let blocked = dead.clone().filter(|it| blocks_start_of(context, hook, it));
-        let (own, others): (Vec<_>, Vec<_>) = blocked.partition(|it| shares_namespace(hook, it));
+        let blocked = dead.clone().filter(|diagnosis| blocks_start_of(context, hook, diagnosis));
+        let (own, others): (Vec<_>, Vec<_>) =
+            blocked.partition(|diagnosis| shares_namespace(hook, diagnosis));
         let blocks_others = !gated.is_empty() || !others.is_empty();
         if blocks_others || !own.is_empty() || !agents.is_empty() {
             names.insert(hook.object.name.as_str());
@@ -162,8 +170,10 @@ fn way_out(
 /// As far as can be told without reading a Secret.
 fn can_repair(context: &Context<'_>, target: &CallTarget) -> bool {
     let targets = std::slice::from_ref(target);
-    let has_source =
-        target.injector.as_ref().is_some_and(|it| it.starts_with("cert-manager.io/inject-ca-from"));
+    let has_source = target
+        .injector
+        .as_ref()
+        .is_some_and(|injector| injector.starts_with("cert-manager.io/inject-ca-from"));
     let dials = Dials::of(context.snapshot, target);
     dials.served().any(|(place, seen)| {
         let mounts_a_secret = !repair::mounted_at(context.snapshot, targets, place).is_empty();
@@ -175,7 +185,8 @@ fn can_repair(context: &Context<'_>, target: &CallTarget) -> bool {
 
 fn blocks_start_of(context: &Context<'_>, hook: &Hook, server: &Diagnosis) -> bool {
     let Some(service) = &server.target.config.service else { return false };
-    let may_exist = context.snapshot.backend(service).is_none_or(|it| it.service.is_some());
+    let may_exist =
+        context.snapshot.backend(service).is_none_or(|backend| backend.service.is_some());
     hook.fails_closed()
         && service.namespace != "default"
         && may_exist
@@ -184,27 +195,28 @@ fn blocks_start_of(context: &Context<'_>, hook: &Hook, server: &Diagnosis) -> bo
 
 fn shares_namespace(hook: &Hook, server: &Diagnosis) -> bool {
     let theirs = server.target.config.service.as_ref();
-    theirs.map(|it| &it.namespace) == hook.service().map(|it| &it.namespace)
+    theirs.map(|service| &service.namespace) == hook.service().map(|service| &service.namespace)
 }
 
 /// Whether another configuration can block the start of a server in its namespace.
 fn is_gated_by_another(context: &Context<'_>, diagnoses: &[Diagnosis], hook: &Hook) -> bool {
-    let others = context.hooks.iter().filter(|it| it.object.name != hook.object.name);
-    let beside = diagnoses.iter().filter(|it| shares_namespace(hook, it));
+    let others = context.hooks.iter().filter(|other| other.object.name != hook.object.name);
+    let beside = diagnoses.iter().filter(|diagnosis| shares_namespace(hook, diagnosis));
     others.cartesian_product(beside).any(|(other, server)| blocks_start_of(context, other, server))
 }
 
 fn further_cures(context: &Context<'_>, finding: Finding, affected: &[&Diagnosis]) -> Finding {
-    let targets = || affected.iter().map(|it| &it.target);
+    let targets = || affected.iter().map(|diagnosis| &diagnosis.target);
     let service = targets()
-        .find_map(|it| it.config.service.as_ref())
-        .and_then(|it| context.snapshot.backend(it));
-    match (finding.code, service.map(|it| &it.elsewhere[..])) {
+        .find_map(|target| target.config.service.as_ref())
+        .and_then(|service| context.snapshot.backend(service));
+    match (finding.code, service.map(|backend| &backend.elsewhere[..])) {
         (Code::ServiceMissing, Some([namespace])) => {
-            let patch = |it: &CallTarget| {
-                context
-                    .commands
-                    .patch(&it.object, &it.patch("service/namespace", Some(namespace)).into())
+            let patch = |target: &CallTarget| {
+                context.commands.patch(
+                    &target.object,
+                    &target.patch("service/namespace", Some(namespace)).into(),
+                )
             };
             finding.cure(
                 "If that Service is this webhook's, correct the namespace in the source, and here:",
@@ -212,7 +224,7 @@ fn further_cures(context: &Context<'_>, finding: Finding, affected: &[&Diagnosis
             )
         }
         (Code::CertificateUntrusted | Code::BundleInvalid, _)
-            if let Some(target) = targets().find(|it| can_repair(context, it)) =>
+            if let Some(target) = targets().find(|target| can_repair(context, target)) =>
         {
             finding.cure(
                 "Or have it mended from its own Secret. This shows the change, and asks:",

@@ -54,8 +54,12 @@ impl Commands {
         names: impl IntoIterator<Item = &'a str>,
         also: &BTreeSet<String>,
     ) -> String {
-        let flag = |it: &String| {
-            format!(" --also{}{}", if it.starts_with('-') { "=" } else { " " }, shell_word(it))
+        let flag = |namespace: &String| {
+            format!(
+                " --also{}{}",
+                if namespace.starts_with('-') { "=" } else { " " },
+                shell_word(namespace)
+            )
         };
         self.with_names(verb, names, &(also.iter().map(flag).collect::<String>() + &self.flags))
     }

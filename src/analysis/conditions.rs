@@ -121,8 +121,12 @@ fn parse(expression: &str, has_spec: bool) -> Option<IdedExpr> {
 
 /// Makes an error of each look at what is not known, and returns a bound on the steps that it takes.
 fn restrict(expr: &mut Expr, (width, has_spec): (usize, bool), depth: usize) -> Option<usize> {
-    let of = |it: &mut IdedExpr| {
-        restrict(&mut it.expr, (width, has_spec), Some(depth + 1).filter(|it| *it < MAX_DEPTH)?)
+    let of = |child: &mut IdedExpr| {
+        restrict(
+            &mut child.expr,
+            (width, has_spec),
+            Some(depth + 1).filter(|depth| *depth < MAX_DEPTH)?,
+        )
     };
     let is_known = |path: &str| {
         KNOWN
@@ -141,39 +145,42 @@ fn restrict(expr: &mut Expr, (width, has_spec): (usize, bool), depth: usize) -> 
         (_, Expr::Call(call)) => call
             .target
             .iter_mut()
-            .map(|it| &mut **it)
+            .map(|child| &mut **child)
             .chain(&mut call.args)
             .map(of)
             .sum::<Option<usize>>()?,
-        (_, Expr::Comprehension(it)) => {
-            let range = of(&mut it.iter_range)?;
-            let rounds = match &it.iter_range.expr {
+        (_, Expr::Comprehension(comprehension)) => {
+            let range = of(&mut comprehension.iter_range)?;
+            let rounds = match &comprehension.iter_range.expr {
                 Expr::List(list) => list.elements.len(),
                 _ => width,
             };
             // Each step of the range may have doubled what the body works on.
             range.checked_add(
-                of(&mut it.loop_step)?
+                of(&mut comprehension.loop_step)?
                     .checked_mul(rounds)?
-                    .checked_mul(growth(&it.iter_range.expr))?,
+                    .checked_mul(growth(&comprehension.iter_range.expr))?,
             )?
         }
         _ => 0,
     };
-    Some(steps + 1).filter(|it| *it <= MAX_STEPS)
+    Some(steps + 1).filter(|steps| *steps <= MAX_STEPS)
 }
 
 /// How many values `+` joins into it.
 fn growth(expr: &Expr) -> usize {
     match expr {
         Expr::Call(call) if call.func_name == "_+_" => {
-            call.args.iter().map(|it| growth(&it.expr)).sum()
+            call.args.iter().map(|argument| growth(&argument.expr)).sum()
         }
-        Expr::Call(call) => call.args.iter().map(|it| growth(&it.expr)).max().unwrap_or(1),
-        Expr::List(list) => list.elements.iter().map(|it| growth(&it.expr)).max().unwrap_or(1),
-        Expr::Comprehension(it) => {
-            growth(&it.iter_range.expr).saturating_mul(growth(&it.loop_step.expr))
+        Expr::Call(call) => {
+            call.args.iter().map(|argument| growth(&argument.expr)).max().unwrap_or(1)
         }
+        Expr::List(list) => {
+            list.elements.iter().map(|element| growth(&element.expr)).max().unwrap_or(1)
+        }
+        Expr::Comprehension(comprehension) => growth(&comprehension.iter_range.expr)
+            .saturating_mul(growth(&comprehension.loop_step.expr)),
         _ => 1,
     }
 }

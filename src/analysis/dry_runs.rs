@@ -95,7 +95,7 @@ pub fn dry_runs(
     }
     let joining =
         units.iter().filter(|unit| unit.role == Role::Nodes).flat_map(|unit| &unit.writes);
-    for write in joining.filter(|it| it.request.envelope.operation == Operation::Create) {
+    for write in joining.filter(|write| write.request.envelope.operation == Operation::Create) {
         let what = match write.request.parts().1 {
             "nodes" => "a new node",
             "leases" => "a node's lease",
@@ -148,7 +148,7 @@ fn for_pods(
     let has_no_pod = served
         .iter()
         .filter_map(|hook| hook.service())
-        .any(|it| context.snapshot.has_no_endpoint(it));
+        .any(|service| context.snapshot.has_no_endpoint(service));
     let mut dry_runs = Vec::new();
     if let Some((creation, later)) = writes.split_first()
         && (unit.role != Role::Webhook || is_given && (are_named || has_no_pod) || lacks_pods)
@@ -160,7 +160,7 @@ fn for_pods(
         dry_runs.extend(DryRunRequest::new(context, given, &what, creation, later).map(
             |dry_run| DryRunRequest {
                 workload: unit.workload.map(|_| subject.clone()),
-                serves: served.iter().map(|it| it.object.name.clone()).collect(),
+                serves: served.iter().map(|hook| hook.object.name.clone()).collect(),
                 ..dry_run
             },
         ));
@@ -181,10 +181,13 @@ fn gate(context: &Context<'_>, given: &[Key], writes: &[Write]) -> Option<String
     let covers = |hook: &Hook, write: &Write| {
         !write.is_guess && hook.meets(context.snapshot, write) && !hook.excludes(&write.request)
     };
-    let is_sure =
-        |it: &&Hook| given.contains(&it.key()) && it.fails_closed() && it.undecided().is_empty();
+    let is_sure = |hook: &&Hook| {
+        given.contains(&hook.key()) && hook.fails_closed() && hook.undecided().is_empty()
+    };
     let mut hooks = context.hooks.iter().filter(is_sure);
-    hooks.find(|hook| writes.iter().any(|it| covers(hook, it))).map(|it| it.object.name.clone())
+    hooks
+        .find(|hook| writes.iter().any(|write| covers(hook, write)))
+        .map(|hook| hook.object.name.clone())
 }
 
 impl Callee {
@@ -257,11 +260,13 @@ impl DryRunRequest {
                 DryRunOutcome::SampleDenied(policy.into())
             };
         }
-        let denies = |it: &Callee| message::is_denial_by(refusal, &it.entry);
-        let is_named =
-            |it: &&Callee| denies(it) || message::failure_of(refusal, &it.entry).is_some();
+        let denies = |callee: &Callee| message::is_denial_by(refusal, &callee.entry);
+        let is_named = |callee: &&Callee| {
+            denies(callee) || message::failure_of(refusal, &callee.entry).is_some()
+        };
         // Several configurations may have an entry of that name.
-        let Some(callee) = self.callees.iter().filter(is_named).min_by_key(|it| it.is_excluded)
+        let Some(callee) =
+            self.callees.iter().filter(is_named).min_by_key(|callee| callee.is_excluded)
         else {
             let is_timeout = message::is_timeout(refusal) || refusal.contains("no answer within");
             return if is_timeout {
@@ -301,8 +306,8 @@ impl DryRunRequest {
 
     /// Whether it would still wait for an entry of this configuration.
     pub fn waits_for(&self, configuration: &str) -> bool {
-        self.callees
-            .iter()
-            .any(|it| it.configuration == configuration && !it.is_twin && !it.is_excluded)
+        self.callees.iter().any(|callee| {
+            callee.configuration == configuration && !callee.is_twin && !callee.is_excluded
+        })
     }
 }

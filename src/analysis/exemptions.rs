@@ -50,7 +50,7 @@ fn entry_patch(context: &Context<'_>, hook: &Hook, peers: &[&Hook]) -> Option<Va
         context.requests.iter().filter(is_gated).partition(has_own_namespace);
 
     let mut namespaces =
-        BTreeSet::from_iter(namespaced.iter().map(|it| it.envelope.namespace.clone()));
+        BTreeSet::from_iter(namespaced.iter().map(|request| request.envelope.namespace.clone()));
     let services = peers.iter().copied().chain([hook]).filter_map(Hook::service);
     let gated = services.filter(|service| {
         hook.fails_closed() && scope::service_gate(context, hook, service).is_some()

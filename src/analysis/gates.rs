@@ -8,7 +8,7 @@ use crate::model::objects::Workload;
 /// The first step in starting a system workload's pod that `hook` is called for.
 pub fn workload_gate(context: &Context<'_>, hook: &Hook, workload: &Workload) -> Option<String> {
     // A chart's output may leave the namespace to the installer.
-    let namespace = Some(&*workload.metadata.namespace).filter(|it| !it.is_empty());
+    let namespace = Some(&*workload.metadata.namespace).filter(|namespace| !namespace.is_empty());
     first_gate(
         context,
         hook,
@@ -17,6 +17,9 @@ pub fn workload_gate(context: &Context<'_>, hook: &Hook, workload: &Workload) ->
 }
 
 pub fn first_gate(context: &Context<'_>, hook: &Hook, writes: &[Write]) -> Option<String> {
-    let gated = writes.iter().find(|it| hook.gates(context.snapshot, &it.request, &it.labels));
-    gated.map(|it| format!("{} {}", it.request.envelope.operation, it.request.envelope.resource))
+    let gated =
+        writes.iter().find(|write| hook.gates(context.snapshot, &write.request, &write.labels));
+    gated.map(|write| {
+        format!("{} {}", write.request.envelope.operation, write.request.envelope.resource)
+    })
 }

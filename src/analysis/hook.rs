@@ -109,8 +109,9 @@ impl Hook {
             // With its guard uninstalled, a condition keeps nothing from an original, and all from a twin.
             let in_effect = |entry: &Entry| {
                 let mut kept = entry.clone();
-                kept.match_conditions
-                    .retain(|it| !(is_guards(&it.name) && snapshot.has_lapsed(&it.expression)));
+                kept.match_conditions.retain(|condition| {
+                    !(is_guards(&condition.name) && snapshot.has_lapsed(&condition.expression))
+                });
                 (!is_twin || kept.match_conditions == entry.match_conditions).then_some(kept)
             };
             configuration.entries.iter().filter_map(in_effect).map(hook).collect::<Vec<_>>()
@@ -136,7 +137,8 @@ impl Hook {
             let scope = scopes.iter().find(is_it)?;
             let mut rules = scope.rules_for(&entry.client_config);
             let awaited = scope.awaited.iter();
-            let bound = awaited.filter(|it| snapshot.installed.namespaces.contains(&it.namespace));
+            let bound = awaited
+                .filter(|awaited| snapshot.installed.namespaces.contains(&awaited.namespace));
             rules.list.extend(bound.flat_map(|awaited| awaited.rules.list.clone()));
             Some(rules)
         });
@@ -188,7 +190,7 @@ impl Hook {
     }
 
     pub(super) fn is_dead(&self, diagnoses: &[Diagnosis]) -> bool {
-        diagnoses.iter().any(|it| it.is_dead && it.is_of(self))
+        diagnoses.iter().any(|diagnosis| diagnosis.is_dead && diagnosis.is_of(self))
     }
 
     pub fn service(&self) -> Option<&ServiceRef> {
@@ -235,7 +237,7 @@ impl Hook {
             is_guards(name) && (self.excluded.is_some() || self.is_twin)
                 || name == EXEMPTION && self.exempt.is_some()
         };
-        self.entry.match_conditions.iter().filter(move |it| !is_known(&it.name))
+        self.entry.match_conditions.iter().filter(move |condition| !is_known(&condition.name))
     }
 
     /// A line for each condition that may keep requests away. Doctor runs nobody's CEL.

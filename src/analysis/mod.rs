@@ -73,7 +73,8 @@ pub fn check(snapshot: &Snapshot, criteria: &Criteria) -> Report {
     let context = Context::new(snapshot, criteria);
     let mut unchecked = snapshot.unchecked.clone();
     let targets = snapshot.call_targets().into_iter();
-    let diagnoses: Vec<_> = targets.map(|it| diagnose(&context, it, &mut unchecked)).collect();
+    let diagnoses: Vec<_> =
+        targets.map(|target| diagnose(&context, target, &mut unchecked)).collect();
 
     let mut findings = broken::webhooks(&context, &diagnoses);
     findings.extend(workloads::blocked(&context, &diagnoses));

@@ -22,20 +22,23 @@ impl Ordinary {
         let rules = Vec::from_iter(closed.flat_map(|entry| entry.matcher().rules));
         let spelled = Vec::from_iter(rules.iter().map(OperationRule::spelled_out));
         let line = |(operations, resources): &(&[String], Vec<String>)| {
-            let operations = if operations.iter().any(|it| it == "*") {
+            let operations = if operations.iter().any(|operation| operation == "*") {
                 "any write of".into()
             } else {
                 operations.join("/")
             };
-            let is_everything = resources.iter().any(|it| ["*.*", "*.*/*"].contains(&&**it));
+            let is_everything =
+                resources.iter().any(|resource| ["*.*", "*.*/*"].contains(&&**resource));
             format!(
                 "{operations} {}",
                 if is_everything { "any resource".into() } else { first_few(resources, 3) }
             )
         };
         let lines = Vec::from_iter(spelled.iter().map(line).unique());
-        let exact =
-            spelled.iter().flat_map(|(_, resources)| resources).filter(|it| !it.contains('*'));
+        let exact = spelled
+            .iter()
+            .flat_map(|(_, resources)| resources)
+            .filter(|resource| !resource.contains('*'));
         let example = match exact.min_by_key(|resource| *resource != "pods/eviction") {
             Some(resource) if resource == "pods/eviction" => "drain".into(),
             Some(resource) => as_argument(&format!("resource={resource}")),

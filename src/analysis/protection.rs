@@ -23,16 +23,19 @@ pub fn pairs(
     let repaired = plan::repaired_twins(cluster);
     let twinned = annotations::twinned(cluster);
     let marked = annotations::originals(cluster)
-        .filter(|it| it.entries.iter().any(conditions::has_condition));
+        .filter(|configuration| configuration.entries.iter().any(conditions::has_condition));
     let keys: BTreeSet<_> = twinned.chain(marked.map(|original| original.key.clone())).collect();
 
     let mut faults = Vec::new();
     // One that cannot be decoded is listed as unchecked already.
-    for key in keys.iter().filter(|key| cluster.get(key).is_none_or(|it| it.undecodable.is_none()))
-    {
+    for key in keys.iter().filter(|key| {
+        cluster.get(key).is_none_or(|configuration| configuration.undecodable.is_none())
+    }) {
         let twin_key = annotations::twin_key(key);
-        let twin = cluster.get(&twin_key).map(|it| &**it).filter(|it| annotations::is_ours(it));
-        let pair = Pair { context, key, original: cluster.get(key).map(|it| &**it), twin };
+        let twin =
+            cluster.get(&twin_key).map(|twin| &**twin).filter(|twin| annotations::is_ours(twin));
+        let pair =
+            Pair { context, key, original: cluster.get(key).map(|original| &**original), twin };
         let twin_state = twin.map(TwinState::read);
         let found = match (twin_state, pair.uninstalled().or_else(|| pair.incomplete())) {
             (Some(Err(Unreadable::Newer)), _) => {
@@ -52,7 +55,8 @@ pub fn pairs(
             (_, incomplete) => vec![incomplete],
         };
         let object = Object::from(if pair.original.is_some() { key } else { &twin_key });
-        faults.extend(found.into_iter().flatten().map(|it| ((&key.name, it), object.clone())));
+        faults
+            .extend(found.into_iter().flatten().map(|fault| ((&key.name, fault), object.clone())));
     }
     grouped(faults).into_iter().map(|((_, fault), objects)| fault.about(objects)).collect()
 }
@@ -68,7 +72,7 @@ impl Pair<'_> {
     fn uninstalled(&self) -> Option<Finding> {
         let all =
             Vec::from_iter(self.original?.entries.iter().flat_map(conditions::guard_conditions));
-        if !all.iter().all(|it| self.context.snapshot.has_lapsed(it)) {
+        if !all.iter().all(|expression| self.context.snapshot.has_lapsed(expression)) {
             return None;
         }
         let user = Installation::named_in(all.first()?)?.user();
@@ -91,9 +95,14 @@ impl Pair<'_> {
 
     /// What follows where nothing serves its critical requests.
     fn skipped(&self) -> String {
-        let mut asked =
-            self.original.iter().flat_map(|it| &it.entries).flat_map(Installation::all_in);
-        let caveat = if asked.any(|it| !self.context.snapshot.installations.contains_key(&it)) {
+        let mut asked = self
+            .original
+            .iter()
+            .flat_map(|original| &original.entries)
+            .flat_map(Installation::all_in);
+        let caveat = if asked
+            .any(|installation| !self.context.snapshot.installations.contains_key(&installation))
+        {
             ", unless the guard's ClusterRoleBinding is gone, which could not be checked"
         } else {
             ""

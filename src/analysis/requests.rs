@@ -114,7 +114,9 @@ pub fn is_cluster_scoped(resource: &str) -> bool {
 /// What the cluster's platforms write, under their own names, so that a node can join.
 pub fn of_platforms(snapshot: &Snapshot) -> Vec<Request> {
     let mut requests = Vec::new();
-    for platform in PLATFORMS.iter().filter(|it| snapshot.installed.platforms.contains(&it.name)) {
+    for platform in
+        PLATFORMS.iter().filter(|platform| snapshot.installed.platforms.contains(&platform.name))
+    {
         let rules = platform.rules.iter().filter(|rule| rule.resources.is_some());
         for request in rules.flat_map(|rule| of_rule(rule, &BTreeSet::new())) {
             let why = format!("add a node on {}", platform.name);

@@ -18,7 +18,9 @@ pub struct Restorer {
 pub fn of(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
     let mut found = resource_sets(context, object);
     let is_alone = found.is_empty();
-    found.extend(marked(context, object).into_iter().filter(|it| it.is_certain || is_alone));
+    found.extend(
+        marked(context, object).into_iter().filter(|restorer| restorer.is_certain || is_alone),
+    );
     found
 }
 
@@ -35,8 +37,8 @@ pub fn marked(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
     for Reference { api_version, kind, name, .. } in &object.owner_references {
         let group = api_version.rsplit_once('/').map(|(group, _)| format!(".{group}"));
         let resource = kind.trim_start_matches('-').to_owned() + &group.unwrap_or_default();
-        let [resource, field] =
-            [resource.to_lowercase(), format!("metadata.name={name}")].map(|it| shell_word(&it));
+        let [resource, field] = [resource.to_lowercase(), format!("metadata.name={name}")]
+            .map(|word| shell_word(&word));
         let command = kubectl("", &format!("get {resource} -A --field-selector {field}"));
         add(format!("its owner, {kind} {name},"), "change or delete the owner:", command);
     }

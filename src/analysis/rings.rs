@@ -111,8 +111,9 @@ impl Rings {
             let nearby = snapshot
                 .workloads
                 .iter()
-                .filter(|it| ["", namespace].contains(&&*it.metadata.namespace));
-            let mut accounts = nearby.filter_map(|it| it.account_behind(&service?.spec.selector));
+                .filter(|workload| ["", namespace].contains(&&*workload.metadata.namespace));
+            let mut accounts =
+                nearby.filter_map(|workload| workload.account_behind(&service?.spec.selector));
             accounts.any(|name| {
                 snapshot.evidence.bound_accounts.contains(&(namespace.clone(), name.into()))
             })

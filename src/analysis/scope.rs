@@ -168,7 +168,9 @@ pub fn own_needs(context: &Context<'_>, hook: &Hook) -> Vec<String> {
         format!("{step} in {namespace}, where the pods of its Service {namespace}/{name} run")
     }));
     if pods_of(context, reference).iter().flatten().any(|pod| !pod.spec.host_network) {
-        for cni in context.snapshot.workloads.iter().filter(|it| agents::is_cni(context, it)) {
+        for cni in
+            context.snapshot.workloads.iter().filter(|workload| agents::is_cni(context, workload))
+        {
             let line = |step| {
                 format!(
                     "{step} for the CNI, {}, without which its pods get no network",
@@ -215,6 +217,8 @@ pub fn protect<'a>(
     let cure = format!(
         "{standby}Narrow its rules or selectors, or list {names} under the guard's cluster.protect. To ship the same protection from Git, {when}print it:"
     );
-    finding
-        .cure(cure, hooks.iter().map(|it| context.commands.guard("render", [&it.object])).unique())
+    finding.cure(
+        cure,
+        hooks.iter().map(|hook| context.commands.guard("render", [&hook.object])).unique(),
+    )
 }

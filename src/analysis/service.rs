@@ -86,7 +86,8 @@ pub fn fault(context: &Context<'_>, target: &CallTarget, dials: &Dials<'_>) -> O
         let Some(port) = service.port(reference.port) else { return Some(site.lacks_port()) };
         // A port that answers is no fault, whatever the objects say.
         if dials.served().next().is_none() {
-            let is_empty = backend.ready_endpoints(reference).is_some_and(|it| it.is_empty());
+            let is_empty =
+                backend.ready_endpoints(reference).is_some_and(|endpoints| endpoints.is_empty());
             let fault = site.wrong_target(port, dials, is_empty);
             if let Some(fault) = fault.or_else(|| is_empty.then(|| site.no_endpoints())) {
                 return Some(fault);
@@ -140,11 +141,9 @@ fn missing(
     } else {
         format!("the namespace {namespace} has no Service {}", reference.name)
     };
-    let elsewhere = backend
-        .elsewhere
-        .iter()
-        .take(5)
-        .map(|it| format!("a Service {} exists in the namespace {it}", reference.name));
+    let elsewhere = backend.elsewhere.iter().take(5).map(|elsewhere| {
+        format!("a Service {} exists in the namespace {elsewhere}", reference.name)
+    });
     let summary = format!("Its {} does not exist.", target.address());
     Finding::new(Code::ServiceMissing, Severity::Error, summary)
         .evidence([seen])

@@ -116,7 +116,9 @@ fn lifelines(context: &Context<'_>, hooks: &[&Hook], coverage: &Coverage) -> BTr
     };
 
     let mut needs = BTreeMap::<Key, Need>::new();
-    for request in context.requests.iter().filter(|it| usual.classify(&it.envelope).is_some()) {
+    for request in
+        context.requests.iter().filter(|request| usual.classify(&request.envelope).is_some())
+    {
         let envelope = &request.envelope;
         let is_called = |hook: &&Hook| hook.selects(snapshot, request) && selects_object(hook);
         for hook in in_the_way(hooks.iter().copied().filter(is_called).collect(), request) {

@@ -11,10 +11,14 @@ use crate::text::{excerpt, first_few};
 const CONTROLLER: &str = "system:serviceaccount:kube-system:namespace-controller";
 
 pub fn namespaces(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
-    let deleted =
-        context.snapshot.namespaces.values().filter(|it| it.metadata.deletion_timestamp.is_some());
-    let held = deleted.filter_map(|it| {
-        holder(context, diagnoses, it).map(|(object, why)| (object, (&it.metadata.name, why)))
+    let deleted = context
+        .snapshot
+        .namespaces
+        .values()
+        .filter(|namespace| namespace.metadata.deletion_timestamp.is_some());
+    let held = deleted.filter_map(|namespace| {
+        holder(context, diagnoses, namespace)
+            .map(|(object, why)| (object, (&namespace.metadata.name, why)))
     });
     let finding = |(object, held): (Object, Vec<(&String, String)>)| {
         let names = first_few(held.iter().map(|(name, _)| name), 4);
@@ -31,15 +35,18 @@ fn holder(
     diagnoses: &[Diagnosis],
     namespace: &Namespace,
 ) -> Option<(Object, String)> {
-    let failures = namespace.status.conditions.iter().filter(|it| it.status == "True");
-    let named = failures.map(|it| &it.message).find_map(|said| {
+    let failures =
+        namespace.status.conditions.iter().filter(|condition| condition.status == "True");
+    let named = failures.map(|condition| &condition.message).find_map(|said| {
         let names = |hook: &&Hook| said.contains(&format!("webhook \"{}\"", hook.entry.name));
-        let converts = |it: &&Diagnosis| {
-            let group = it.target.object.name.split_once('.').map(|it| it.1);
-            it.target.role == Role::Conversion
-                && group.is_some_and(|it| said.contains(&format!("conversion webhook for {it}/")))
+        let converts = |diagnosis: &&Diagnosis| {
+            let group = diagnosis.target.object.name.split_once('.').map(|(_, group)| group);
+            diagnosis.target.role == Role::Conversion
+                && group
+                    .is_some_and(|group| said.contains(&format!("conversion webhook for {group}/")))
         };
-        let conversion = || diagnoses.iter().find(converts).map(|it| it.target.object.clone());
+        let conversion =
+            || diagnoses.iter().find(converts).map(|diagnosis| diagnosis.target.object.clone());
         Some((
             context.hooks.iter().find(names).map(Hook::original).or_else(conversion)?,
             excerpt(said, 300),
@@ -57,7 +64,7 @@ fn holder(
             .hooks
             .iter()
             .filter(is_dead)
-            .find(|it| it.gates(context.snapshot, &finish, &namespace.metadata.labels))?;
+            .find(|hook| hook.gates(context.snapshot, &finish, &namespace.metadata.labels))?;
         Some((
             hook.object.clone(),
             format!("{} is down, and gates {}", hook.shown(), finish.shown()),

@@ -58,10 +58,10 @@ pub fn stalling<'a>(
     hooks: impl Iterator<Item = &'a Hook>,
     write: &Write,
 ) -> Option<Vec<&'a Hook>> {
-    let is_called = |it: &&Hook| {
-        !it.fails_closed()
-            && !it.is_twin
-            && it.gates(context.snapshot, &write.request, &write.labels)
+    let is_called = |hook: &&Hook| {
+        !hook.fails_closed()
+            && !hook.is_twin
+            && hook.gates(context.snapshot, &write.request, &write.labels)
     };
     let called = Vec::from_iter(hooks.filter(is_called));
     let (group, resource, _) = write.request.parts();
@@ -73,7 +73,7 @@ pub fn hung<'a>(context: &'a Context<'_>, diagnoses: &[Diagnosis]) -> Vec<&'a Ho
     context
         .hooks
         .iter()
-        .filter(|hook| diagnoses.iter().any(|it| it.hangs && it.is_of(hook)))
+        .filter(|hook| diagnoses.iter().any(|diagnosis| diagnosis.hangs && diagnosis.is_of(hook)))
         .collect()
 }
 
@@ -95,24 +95,30 @@ fn writes_to(hook: &Hook) -> Vec<Write> {
 /// One finding, for the first write that entries under `Ignore` stop now, or the first critical one that they could.
 pub fn add_up(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Option<Finding> {
     let namespaces = context.critical_namespaces.iter();
-    let pods = namespaces.map(|it| Write::pod_creation("DaemonSet", it, &Labels::new()));
-    let nodes =
-        start::node(context.snapshot).into_iter().filter(|it| it.request.parts().1 == "nodes");
+    let pods =
+        namespaces.map(|namespace| Write::pod_creation("DaemonSet", namespace, &Labels::new()));
+    let nodes = start::node(context.snapshot)
+        .into_iter()
+        .filter(|write| write.request.parts().1 == "nodes");
     let writes = Vec::from_iter(pods.chain(nodes));
     let hung = hung(context, diagnoses);
     let mut others = Vec::from_iter(hung.iter().flat_map(|hook| writes_to(hook)));
     others.splice(..0, context.requests.iter().cloned().map(Write::from));
     let all = writes.iter().chain(&others);
     let stalled = Vec::from_iter(
-        all.filter_map(|it| Some((it, stalling(context, hung.iter().copied(), it)?))),
+        all.filter_map(|write| Some((write, stalling(context, hung.iter().copied(), write)?))),
     );
     let culprits = Vec::from_iter(
-        stalled.iter().flat_map(|(_, called)| called).copied().unique_by(|it| &it.object),
+        stalled.iter().flat_map(|(_, called)| called).copied().unique_by(|hook| &hook.object),
     );
     let now = stalled.into_iter().next();
     let is_now = now.is_some();
-    let at_risk =
-        |it| Some((it, stalling(context, context.hooks.iter(), it).filter(|it| it.len() > 1)?));
+    let at_risk = |write| {
+        Some((
+            write,
+            stalling(context, context.hooks.iter(), write).filter(|called| called.len() > 1)?,
+        ))
+    };
     let (write, called) = now.or_else(|| writes.iter().find_map(at_risk))?;
 
     let (group, resource, _) = write.request.parts();

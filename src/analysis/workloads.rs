@@ -57,10 +57,11 @@ fn culprit<'a>(
     {
         return None;
     }
-    let diagnosis = |hook: &Hook| diagnoses.iter().find(|it| it.is_of(hook));
+    let diagnosis = |hook: &Hook| diagnoses.iter().find(|diagnosis| diagnosis.is_of(hook));
     let blame = |hook: &'a Hook, said: Option<&'a str>| {
         let faults = diagnosis(hook).filter(|_| !hook.is_twin).into_iter().flat_map(|d| &d.faults);
-        let cause = faults.filter(|fault| fault.severity == Severity::Error).map(|f| f.code).next();
+        let cause =
+            faults.filter(|fault| fault.severity == Severity::Error).map(|fault| fault.code).next();
         let is_denial = said.is_some_and(|said| !message::is_failed_call(said));
         Blocked { workload, hook, said, is_denial, cause: cause.filter(|_| !is_denial) }
     };
@@ -82,7 +83,7 @@ fn culprit<'a>(
     };
     let stalled = || {
         // The apiserver's timeout names no webhook.
-        let said = complaint(snapshot, workload).filter(|it| message::is_timeout(it));
+        let said = complaint(snapshot, workload).filter(|said| message::is_timeout(said));
         let suspects = if said.is_some() {
             context.hooks.iter().collect()
         } else {
@@ -125,12 +126,16 @@ fn finding(context: &Context<'_>, object: Object, blocked: &[Blocked<'_>]) -> Fi
             .evidence([format!("{} {why}", workload.shown())])
             .consequences(waiting(context.snapshot, workload));
     }
-    let agents =
-        blocked.iter().map(|it| it.workload).filter(|it| agents::is_uncovered(context, it));
+    let agents = blocked
+        .iter()
+        .map(|blocked| blocked.workload)
+        .filter(|workload| agents::is_uncovered(context, workload));
     let also = BTreeSet::from_iter(
-        agents.map(|it| it.metadata.namespace.clone()).filter(|it| it != "default"),
+        agents
+            .map(|agent| agent.metadata.namespace.clone())
+            .filter(|namespace| namespace != "default"),
     );
-    if blocked.iter().any(|it| it.is_denial) {
+    if blocked.iter().any(|blocked| blocked.is_denial) {
         finding = finding.cure("The webhook answers, and denies them: change the pods or its policy, or give the guard an override.", []);
         let prose = "If it denies by a fault of its own, this lets critical requests skip it until you undo that:";
         finding =
@@ -191,7 +196,9 @@ fn belongs_on(pod: &Pod, node: &Node) -> bool {
             || taint.key.starts_with("node.kubernetes.io/")
             || pod.tolerates(taint)
     };
-    let is_met = |term: &NodeTerm| term.match_expressions.iter().all(|it| holds(it, labels));
+    let is_met = |term: &NodeTerm| {
+        term.match_expressions.iter().all(|requirement| holds(requirement, labels))
+    };
     Selector::of(&pod.spec.node_selector).matches(labels)
         && (terms.is_empty() || terms.iter().any(is_met))
         && node.spec.taints.iter().all(is_tolerated)
@@ -204,6 +211,7 @@ fn holds(requirement: &LabelSelectorRequirement, labels: &Labels) -> bool {
     match (requirement.operator.as_str(), number(labels.get(&requirement.key)).zip(bound)) {
         ("Gt", Some((value, bound))) => value > bound,
         ("Lt", Some((value, bound))) => value < bound,
-        _ => Expression::try_from(requirement.clone()).is_ok_and(|it| it.matches(labels)),
+        _ => Expression::try_from(requirement.clone())
+            .is_ok_and(|expression| expression.matches(labels)),
     }
 }

@@ -127,7 +127,7 @@ impl Endpoint {
                 header(LOCATION).filter(|_| matches!(status.as_u16(), 301..=303 | 307 | 308));
             let pause = header(RETRY_AFTER)
                 .and_then(|seconds| seconds.parse::<u16>().ok())
-                .map(|s| Duration::from_secs(s.into()));
+                .map(|seconds| Duration::from_secs(seconds.into()));
             let pause = pause.filter(|pause| {
                 (status == 429 || status.is_server_error())
                     && Instant::now() + *pause < options.deadline

@@ -66,7 +66,7 @@ impl Endpoints {
         let endpoint = |peer: Peer| {
             let floor = if has_pods && !peer.is_pod() { SPARE_INTERVAL } else { Duration::ZERO };
             let probe = Probe { interval: route.probe.interval.max(floor), ..route.probe.clone() };
-            old.iter().find(|it| it.prober.is(&peer, &probe)).cloned().unwrap_or_else(|| {
+            old.iter().find(|known| known.prober.is(&peer, &probe)).cloned().unwrap_or_else(|| {
                 let subscriber: Weak<Self> = Arc::downgrade(self);
                 Arc::new(Endpoint::new(probers.subscribe(peer, &probe, subscriber)))
             })
@@ -103,7 +103,7 @@ impl Endpoints {
     /// Why a call that may take `wait` would be futile at every endpoint, if it would.
     pub fn outage(&self, lane: Lane, wait: Duration) -> Option<Failure> {
         let in_use = self.in_use().0;
-        let is_futile = in_use.iter().all(|it| it.is_futile(lane, wait));
+        let is_futile = in_use.iter().all(|endpoint| endpoint.is_futile(lane, wait));
         if is_futile { in_use.first()?.cause.lock().clone() } else { None }
     }
 
@@ -144,7 +144,7 @@ impl Endpoints {
             *endpoint.cause.lock() = Some(failure.clone());
         }
         if endpoint.rank() != Rank::Down {
-            self.all.load().iter().for_each(|it| it.prober.hasten());
+            self.all.load().iter().for_each(|other| other.prober.hasten());
         }
         let event = if lane.is_core() { Event::CoreCallFailed(fault) } else { Event::SuspectCall };
         self.observe(endpoint, event);
@@ -161,9 +161,14 @@ impl Endpoints {
 
     /// The worst that any endpoint serves, since the apiserver may meet any of them.
     pub fn certificate(&self) -> TrustStatus {
-        let seen = |it: &Arc<Endpoint>| it.prober.state.connector.assessment.lock().clone();
+        let seen =
+            |endpoint: &Arc<Endpoint>| endpoint.prober.state.connector.assessment.lock().clone();
         let all = self.in_use().0;
-        match all.iter().filter_map(seen).min_by_key(|it| (it.problem.is_none(), it.expiry())) {
+        match all
+            .iter()
+            .filter_map(seen)
+            .min_by_key(|assessment| (assessment.problem.is_none(), assessment.expiry()))
+        {
             Some(worst) => (&worst).into(),
             None => TrustStatus::unknown("no handshake has shown a certificate yet"),
         }
@@ -194,7 +199,8 @@ impl Endpoints {
 impl Subscriber for Endpoints {
     fn probed(&self, by: &ProbeState, result: &Result<(), Failure>, started: tokio::time::Instant) {
         let all = self.all.load();
-        let Some(endpoint) = all.iter().find(|it| std::ptr::eq(&*it.prober.state, by)) else {
+        let Some(endpoint) = all.iter().find(|endpoint| std::ptr::eq(&*endpoint.prober.state, by))
+        else {
             return;
         };
         endpoint.pools.values().for_each(|pool| pool.prune());
@@ -206,17 +212,21 @@ impl Subscriber for Endpoints {
         };
         self.has_ever_reached.fetch_or(result.is_ok(), Relaxed);
         let before = endpoint.last_probe.lock().replace(probed);
-        if before.as_ref().is_none_or(|it| it.rejection_status != rejection_status) {
+        if before.as_ref().is_none_or(|probe| probe.rejection_status != rejection_status) {
             self.changed.notify_one();
         }
         let Err(failure) = result else {
             self.observe(endpoint, Event::ProbePassed);
             return self.replay_due.notify_one();
         };
-        if let Some(spare) = all.last().filter(|it| endpoint.peer().is_pod() && !it.peer().is_pod())
+        if let Some(spare) =
+            all.last().filter(|last| endpoint.peer().is_pod() && !last.peer().is_pod())
         {
             // Its last probe may be a minute old.
-            spare.last_probe.lock().take_if(|_| before.is_some_and(|it| it.failure.is_none()));
+            spare
+                .last_probe
+                .lock()
+                .take_if(|_| before.is_some_and(|probe| probe.failure.is_none()));
             spare.prober.hasten();
         }
         // A node without kube-proxy has no route to a ClusterIP, and needs none.

@@ -120,8 +120,10 @@ impl Health {
         if kind == FaultKind::Error && now < started + PROMPT {
             self.silent_calls = None;
         } else if kind == FaultKind::Timeout {
-            let (since, timeouts) =
-                self.silent_calls.as_ref().map_or((started, 0), |it| (it.since, it.timeouts));
+            let (since, timeouts) = self
+                .silent_calls
+                .as_ref()
+                .map_or((started, 0), |silence| (silence.since, silence.timeouts));
             let timeouts = timeouts.saturating_add(1);
             self.silent_calls = Some(Silence { since, last_timeout: now, timeouts });
         }
@@ -174,7 +176,7 @@ impl Health {
                 && now < silence.last_timeout + EVIDENCE_LIFE
         });
         let is_frozen =
-            self.silent_handshake.is_some_and(|it| now >= it + wait.min(HANDSHAKE_LIMIT));
+            self.silent_handshake.is_some_and(|since| now >= since + wait.min(HANDSHAKE_LIMIT));
         // An open connection outlives a bad certificate, for the apiserver too.
         is_hung || !has_connection && (is_frozen || self.failed_dials >= CALLS_TO_GO_DOWN)
     }
@@ -243,7 +245,7 @@ mod tests {
         assert!(
             health.has_worked_since(now - SECOND * 2) && !health.has_worked_since(now - SECOND)
         );
-        assert_eq!(["e", "eV"].map(|it| after(it).0.has_failed_calls()), [true, false]);
+        assert_eq!(["e", "eV"].map(|script| after(script).0.has_failed_calls()), [true, false]);
     }
 
     #[test]

@@ -67,7 +67,7 @@ impl Heartbeats {
     }
 
     pub fn stall(&self) -> Option<Duration> {
-        Some(self.silence()).filter(|it| *it >= STALL)
+        Some(self.silence()).filter(|silence| *silence >= STALL)
     }
 
     fn silence(&self) -> Duration {

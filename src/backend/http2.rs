@@ -46,7 +46,10 @@ impl Connection {
         let mut response =
             self.0.send_request(request).await.map_err(|error| Failure::from_http2(&error))?;
         let mut relayed = RelayedHeaders::default();
-        response.headers().iter().for_each(|(name, it)| relayed.add(name.clone(), it.clone()));
+        response
+            .headers()
+            .iter()
+            .for_each(|(name, value)| relayed.add(name.clone(), value.clone()));
         *response.headers_mut() = relayed.kept;
         Ok(response)
     }

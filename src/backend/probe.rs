@@ -62,7 +62,7 @@ pub(super) struct ProbeResult {
 
 impl AuthRejection {
     pub(super) fn status_in(status: http::StatusCode) -> Option<u16> {
-        Some(status.as_u16()).filter(|it| matches!(it, 401 | 403))
+        Some(status.as_u16()).filter(|code| matches!(code, 401 | 403))
     }
 }
 
@@ -92,10 +92,11 @@ impl Probers {
     ) -> Arc<Prober> {
         let mut all = self.all.lock();
         all.retain(|prober| prober.strong_count() > 0);
-        if let Some(shared) = all.iter().filter_map(Weak::upgrade).find(|it| it.is(&peer, settings))
+        if let Some(shared) =
+            all.iter().filter_map(Weak::upgrade).find(|prober| prober.is(&peer, settings))
         {
             let mut subscribers = shared.state.subscribers.lock();
-            subscribers.retain(|it| it.strong_count() > 0 && !it.ptr_eq(&subscriber));
+            subscribers.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&subscriber));
             subscribers.push(subscriber);
             shared.hasten();
             return shared.clone();
@@ -213,8 +214,8 @@ impl ProbeState {
         *since = lacks_credentials.then(|| since.unwrap_or(started));
         drop(since);
         let subscribers = self.subscribers.lock().clone();
-        for it in subscribers.iter().filter_map(Weak::upgrade) {
-            it.probed(self, &result, started);
+        for subscriber in subscribers.iter().filter_map(Weak::upgrade) {
+            subscriber.probed(self, &result, started);
         }
     }
 }

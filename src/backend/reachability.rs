@@ -66,14 +66,15 @@ impl Reachability {
         }
         match failed.iter().min_by_key(|(_, started)| started) {
             _ if reached.contains(&None) => {
-                let verdicts = endpoints.iter().filter_map(|it| it.health.lock().last_verdict());
+                let verdicts =
+                    endpoints.iter().filter_map(|endpoint| endpoint.health.lock().last_verdict());
                 Self::Reaches {
-                    trouble: trouble.map(|it| it.to_string()),
-                    is_down: endpoints.iter().all(|it| it.rank() == Rank::Down),
+                    trouble: trouble.map(|trouble| trouble.to_string()),
+                    is_down: endpoints.iter().all(|endpoint| endpoint.rank() == Rank::Down),
                     verdict_at: verdicts.max(),
                     has_failed_calls: endpoints
                         .iter()
-                        .any(|it| it.health.lock().has_failed_calls()),
+                        .any(|endpoint| endpoint.health.lock().has_failed_calls()),
                 }
             }
             _ if let Some(Some(refusal)) = reached.first() => Self::Rejected(*refusal),

@@ -48,12 +48,15 @@ impl Replays {
             let (endpoints, _) = dispatcher.endpoints.in_use();
             let payload = {
                 let mut kept = self.0.lock();
-                let is_needed = endpoints.iter().any(|it| it.health.lock().has_failed_calls());
+                let is_needed =
+                    endpoints.iter().any(|endpoint| endpoint.health.lock().has_failed_calls());
                 kept.retain(|_| is_needed && route.side_effects.allow_dry_runs());
                 kept.get(turn % kept.len().max(1)).cloned()
             };
-            let due: Vec<_> =
-                endpoints.into_iter().filter(|it| it.health.lock().needs_verdict()).collect();
+            let due: Vec<_> = endpoints
+                .into_iter()
+                .filter(|endpoint| endpoint.health.lock().needs_verdict())
+                .collect();
             let Some(payload) = payload.filter(|_| !due.is_empty()) else {
                 turn = 0;
                 continue;

@@ -50,7 +50,7 @@ pub struct EndpointStatus {
 impl From<&Endpoint> for EndpointStatus {
     fn from(endpoint: &Endpoint) -> Self {
         let (address, pod) = match &endpoint.peer().place {
-            Ok(Place::Endpoint(it)) => (it.address.to_string(), it.pod.as_ref()),
+            Ok(Place::Endpoint(ready)) => (ready.address.to_string(), ready.pod.as_ref()),
             Ok(Place::ClusterIp(address)) => (address.to_string(), None),
             Ok(host) => (printable(&host.to_string()).into_owned(), None),
             Err(_) => ("none".into(), None),

@@ -221,7 +221,8 @@ impl Backend {
             let result = Err(dispatch.time_out(wait));
             self.dispatcher.endpoints.replay_due.notify_one();
             let place = self.late_calls[lane].acquire(1).filter(|_| lane != Lane::Ordinary);
-            let late = |it| Unfinished { dispatch, started, waited: Some(wait), place: Some(it) };
+            let late =
+                |place| Unfinished { dispatch, started, waited: Some(wait), place: Some(place) };
             CallResponse { result, unfinished: place.map(late) }
         })
     }
@@ -286,7 +287,8 @@ impl Backend {
     pub fn status(&self) -> BackendStatus {
         let (route, endpoints) = (self.route(), &self.dispatcher.endpoints);
         let (cause, since) = endpoints.state();
-        let is_recent = |it: &CutShort| Timestamp::now().duration_since(it.at).as_hours() < 1;
+        let is_recent =
+            |cut_short: &CutShort| Timestamp::now().duration_since(cut_short.at).as_hours() < 1;
         BackendStatus {
             name: route.name.clone(),
             webhook: format!("https://{}{}", route.webhook.authority, route.webhook.path),
@@ -294,8 +296,8 @@ impl Backend {
             since,
             cause: cause.map(|failure| failure.to_string()),
             certificate: endpoints.certificate(),
-            endpoints: endpoints.in_use().0.iter().map(|it| (&**it).into()).collect(),
-            max_wait_seconds: route.waits.max_wait.map(|it| it.as_secs_f64()),
+            endpoints: endpoints.in_use().0.iter().map(|endpoint| (&**endpoint).into()).collect(),
+            max_wait_seconds: route.waits.max_wait.map(|wait| wait.as_secs_f64()),
             cut_short: self.last_cut_short.lock().clone().filter(is_recent),
         }
     }

@@ -90,12 +90,15 @@ pub async fn run(args: Args) -> CommandResult {
 fn read(path: &Path, keys: &[&str], host: &str) -> Result<Vec<u8>, String> {
     let bytes = read_input(path)?;
     let documents = Reader::default().documents(&decode(&bytes).0).into_iter().flatten();
-    let objects = Vec::from_iter(documents.map(|(_, it)| it).filter(|it| it.get("kind").is_some()));
+    let objects = Vec::from_iter(
+        documents.map(|(_, document)| document).filter(|document| document.get("kind").is_some()),
+    );
     let mut found = Vec::new();
     objects.iter().for_each(|object| find(object, keys, host, &mut found));
     let is_any_named = found.iter().any(|(_, is_named)| *is_named);
-    let values =
-        BTreeSet::from_iter(found.into_iter().filter(|it| it.1 == is_any_named).map(|it| it.0));
+    let values = BTreeSet::from_iter(
+        found.into_iter().filter(|(_, is_named)| *is_named == is_any_named).map(|(text, _)| text),
+    );
     let why = match Vec::from_iter(values)[..] {
         [value] => return Ok(value.into()),
         [] if objects.is_empty() || decode(&bytes).0.contains("-----BEGIN CERTIFICATE") => {
@@ -111,12 +114,12 @@ fn read(path: &Path, keys: &[&str], host: &str) -> Result<Vec<u8>, String> {
 fn find<'a>(value: &'a Value, keys: &[&str], host: &str, found: &mut Vec<(&'a str, bool)>) {
     if let Some(text) = keys.iter().find_map(|key| value.get(key)?.as_str()) {
         let destination =
-            ClientConfig::deserialize(value).ok().and_then(|it| it.destination().ok());
-        found.push((text, destination.is_some_and(|it| it.host == host)));
+            ClientConfig::deserialize(value).ok().and_then(|config| config.destination().ok());
+        found.push((text, destination.is_some_and(|destination| destination.host == host)));
     }
-    let members = value.as_object().into_iter().flat_map(|it| it.values());
-    for it in members.chain(value.as_array().into_iter().flatten()) {
-        find(it, keys, host, found);
+    let members = value.as_object().into_iter().flat_map(|object| object.values());
+    for child in members.chain(value.as_array().into_iter().flatten()) {
+        find(child, keys, host, found);
     }
 }
 

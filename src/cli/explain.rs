@@ -146,12 +146,15 @@ fn of_flags(args: &Args, user: &str, rules: &Rules) -> Envelope {
 /// `lease` and `leases` are `leases.coordination.k8s.io`, as they are to kubectl.
 fn spelled_out(typed: &str, rules: &Rules) -> String {
     let lists = rules.list.iter().chain(&rules.except).flat_map(|rule| &rule.resources);
-    let known = lists.flat_map(|list| list.iter()).map(|it| it.as_str());
-    let mut known = BTreeSet::from_iter(known.filter_map(|it| it.split('/').next()));
-    known.extend(known_resources().filter_map(|it| -> Option<&str> { it.split('/').next() }));
+    let known = lists.flat_map(|list| list.iter()).map(|pattern| pattern.as_str());
+    let mut known = BTreeSet::from_iter(known.filter_map(|resource| resource.split('/').next()));
+    known.extend(
+        known_resources().filter_map(|resource| -> Option<&str> { resource.split('/').next() }),
+    );
     let (name, rest) = typed.split_at(typed.find('/').unwrap_or(typed.len()));
-    let is_meant = |it: &&&str| {
-        it.split('.')
+    let is_meant = |resource: &&&str| {
+        resource
+            .split('.')
             .next()
             .is_some_and(|plural| plural == name || plural.strip_suffix('s') == Some(name))
     };
@@ -161,5 +164,5 @@ fn spelled_out(typed: &str, rules: &Rules) -> String {
 /// The rule that would hold where some CNI or platform is found.
 fn where_installed(policy: &Policy, request: &Envelope) -> Option<String> {
     let rules = policy.rules(&Installed::everything());
-    rules.classify(request).map(|it| rules.name(it).to_owned())
+    rules.classify(request).map(|criticality| rules.name(criticality).to_owned())
 }

@@ -93,7 +93,7 @@ pub fn main() -> ExitCode {
             .inspect_err(|error| output::complain(&error.to_string()))
             .map_or(2, |is_yes| u8::from(!is_yes))
     });
-    ExitCode::from(thread.ok().and_then(|it| it.join().ok()).unwrap_or(2))
+    ExitCode::from(thread.ok().and_then(|thread| thread.join().ok()).unwrap_or(2))
 }
 
 /// With examples that name the program as its user types it, except inside a pod.

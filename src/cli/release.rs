@@ -75,8 +75,8 @@ pub fn finish(release: &Release<'_>) -> bool {
 }
 
 fn kept(guard_id: &GuardId, access: &Access) -> String {
-    let [guard, namespace, name] =
-        [&guard_id.guard, &guard_id.namespace, &guard_id.record_name()].map(|it| shell_word(it));
+    let [guard, namespace, name] = [&guard_id.guard, &guard_id.namespace, &guard_id.record_name()]
+        .map(|word| shell_word(word));
     format!(
         "kept {2}: the record of outages and bypasses\n  To read it:   {1} report --guard {guard} --namespace {namespace}{0}\n  To delete it: kubectl delete configmap {name} --namespace {namespace}{0}",
         access.flags(),

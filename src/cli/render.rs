@@ -85,7 +85,7 @@ pub async fn run(args: Args) -> CommandResult {
         documents.push((comment.into(), json!({"matchConditions": [rendered(entry)]})));
     }
     for (twin, _) in pairs.iter().filter(|_| matches!(args.only, None | Some(Part::Twin))) {
-        let note = match TwinState::read(twin).map(|it| it.settings.address) {
+        let note = match TwinState::read(twin).map(|twin_state| twin_state.settings.address) {
             Ok(Some(_)) => "The guard fills in its caBundle.",
             _ => {
                 "No guard is known, so critical requests\n# will skip the webhook: render this again once one is installed."
@@ -123,7 +123,7 @@ fn patch(original: &Configuration) -> Value {
 }
 
 fn conditions(entry: &Entry) -> Vec<Condition> {
-    let theirs = entry.match_conditions.iter().filter(|it| it.name != CONDITION);
+    let theirs = entry.match_conditions.iter().filter(|condition| condition.name != CONDITION);
     theirs.cloned().chain(rendered(entry)).collect()
 }
 

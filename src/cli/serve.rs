@@ -130,7 +130,11 @@ impl Args {
             ("tls.cert", "--tls-cert", json!(route.tls_cert)),
             ("tls.key", "--tls-key", json!(route.tls_key)),
             ("tls.caBundle", "--ca-bundle", json!(route.ca_bundle)),
-            ("tls.webhookConfigs", "--webhook-config", json!(configs.filter(|it| !it.is_empty()))),
+            (
+                "tls.webhookConfigs",
+                "--webhook-config",
+                json!(configs.filter(|names| !names.is_empty())),
+            ),
             ("tls.clientCa", "--client-ca", json!(route.client_ca)),
             ("routes[0].name", "--backend", json!(url.as_ref().map(|_| "default"))),
             ("routes[0].maxWait", "--max-wait", json!(route.max_wait)),

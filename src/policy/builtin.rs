@@ -103,13 +103,16 @@ mod tests {
 
     #[test]
     fn no_platform_makes_critical_what_a_tenant_does_or_a_controller_does_for_one() {
-        let names = Vec::from_iter(PLATFORMS.iter().map(|it| it.name.as_str()));
+        let names = Vec::from_iter(PLATFORMS.iter().map(|platform| platform.name.as_str()));
         let all: Critical = serde_json::from_value(serde_json::json!({"presets": names})).unwrap();
         let rules = all.rules(&Installed::default());
-        let named = PLATFORMS.iter().flat_map(|it| &it.rules).flat_map(|it| it.resources.iter());
-        let resources = named.flat_map(|it| it.iter().map(Pattern::as_str));
+        let named = PLATFORMS
+            .iter()
+            .flat_map(|platform| &platform.rules)
+            .flat_map(|rule| rule.resources.iter());
+        let resources = named.flat_map(|patterns| patterns.iter().map(Pattern::as_str));
         let controllers = ["replicaset", "daemon-set", "job", "statefulset"]
-            .map(|it| format!("system:serviceaccount:kube-system:{it}-controller"));
+            .map(|kind| format!("system:serviceaccount:kube-system:{kind}-controller"));
         let workloads = ["pods", "secrets", "persistentvolumeclaims"];
         for (resource, operation) in
             itertools::iproduct!(resources.chain(workloads), Operation::ALL)
@@ -126,7 +129,7 @@ mod tests {
                 }
             }
         }
-        for rule in PLATFORMS.iter().flat_map(|it| &it.rules) {
+        for rule in PLATFORMS.iter().flat_map(|platform| &platform.rules) {
             let is_bounded = rule.resources.is_some() || rule.users.is_none();
             assert!(is_bounded && rule.groups.is_none(), "{}", rule.name);
         }

@@ -41,15 +41,17 @@ pub fn opening() -> String {
 /// `meets` takes a resource as rules spell it, or `None` for any.
 pub fn critical_among(rules: &Rules, meets: impl Fn(Option<&str>, Operation) -> bool) -> String {
     let narrowed = |rule: Rule| {
-        let allows =
-            |op: &Operation| rule.operations.as_ref().is_none_or(|it| it.matches(op.as_str()));
+        let allows = |op: &Operation| {
+            rule.operations.as_ref().is_none_or(|operations| operations.matches(op.as_str()))
+        };
         let is_met = |resource: Option<&str>| {
             Operation::ALL.into_iter().filter(allows).any(|op| meets(resource, op))
         };
         let resources = match &rule.resources {
             Some(list) => {
-                let exact = |it: &Pattern| it.prefix().is_none();
-                let is_kept = |it: &&Pattern| is_met(exact(it).then_some(it.as_str()));
+                let exact = |pattern: &Pattern| pattern.prefix().is_none();
+                let is_kept =
+                    |pattern: &&Pattern| is_met(exact(pattern).then_some(pattern.as_str()));
                 Some(Patterns::try_from(list.iter().filter(is_kept).cloned().collect_vec()).ok()?)
             }
             None if is_met(None) => None,
@@ -69,7 +71,8 @@ pub fn critical_among(rules: &Rules, meets: impl Fn(Option<&str>, Operation) -> 
     });
     // The rules come first, so an ordinary request never gets as far as the exceptions.
     let plain = any_rule_inline(rules.spelled_out().filter_map(narrowed));
-    let mut parts = Vec::from_iter(plain.map(|it| format!("({it}) &&\n!({})", tests.join(" || "))));
+    let mut parts =
+        Vec::from_iter(plain.map(|clauses| format!("({clauses}) &&\n!({})", tests.join(" || "))));
     for (guarded, test) in Guarded::ALL.into_iter().zip(&tests) {
         let naming = rules.spelled_out().filter_map(|rule| narrowed(rule.naming(guarded)?));
         parts.extend(any_rule_inline(naming).map(|naming| format!("{test} && ({naming})")));
@@ -163,7 +166,7 @@ fn any_rule_inline(rules: impl Iterator<Item = Rule>) -> Option<String> {
         merged(rules).into_iter().partition(|rule| rule.resources.is_some());
     let bound = (!bound.is_empty()).then(|| bound.iter().map(clause).join(" ||\n"));
     let bound = bound.map(|clauses| format!("[{RESOURCE}].exists(resource,\n{clauses})"));
-    Some(free.iter().map(clause).chain(bound).join(" ||\n")).filter(|it| !it.is_empty())
+    Some(free.iter().map(clause).chain(bound).join(" ||\n")).filter(|clauses| !clauses.is_empty())
 }
 
 fn is_core(resource: &str) -> String {
@@ -251,8 +254,9 @@ mod tests {
     fn an_entry_gets_only_the_rules_that_it_can_meet() {
         let rules = crate::policy::presets::Critical::default()
             .rules(&crate::policy::Installed::everything());
-        let on_pods =
-            |it: Option<&str>, op| it.is_none_or(|it| it == "pods") && op == Operation::Create;
+        let on_pods = |resource: Option<&str>, op| {
+            resource.is_none_or(|resource| resource == "pods") && op == Operation::Create
+        };
         let short = critical_among(&rules, on_pods);
         assert!(short.contains("kube-system") && short.contains("system:apiserver"), "{short}");
         assert!(!short.contains("nodes/status") && !short.contains("exists(resource"), "{short}");

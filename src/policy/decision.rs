@@ -74,7 +74,7 @@ pub fn decide<'a, A, F>(case: &Case<'a>, result: CallResult<A, F>) -> Decision<'
 impl<'a> Case<'a> {
     fn override_for(&self, denial: &Denial) -> Option<(Envelope, &'a Override)> {
         let find = |request: &Envelope| {
-            self.overrides.iter().find(|it| it.applies(self.route, request, denial, self.now))
+            self.overrides.iter().find(|entry| entry.applies(self.route, request, denial, self.now))
         };
         // The skim saves most denials a full parse.
         find(self.skimmed?)?;

@@ -38,22 +38,22 @@ impl Override {
             one.as_ref().zip(other.as_ref()).is_none_or(|(one, other)| one.overlap(other))
         };
         // Only of a service account is it known which groups it cannot be in.
-        let is_account = |it: &Pattern| it.as_str().starts_with("system:serviceaccount:");
+        let is_account = |user: &Pattern| user.as_str().starts_with("system:serviceaccount:");
         let are_accounts =
             self.rule.users.as_ref().is_some_and(|users| users.iter().all(is_account));
-        let is_theirs = |it: &Pattern| {
-            it.as_str().starts_with("system:serviceaccounts")
+        let is_theirs = |pattern: &Pattern| {
+            pattern.as_str().starts_with("system:serviceaccounts")
                 || ["system:serviceaccounts", "system:authenticated"]
                     .iter()
-                    .any(|group| it.matches(group))
+                    .any(|group| pattern.matches(group))
         };
-        rules.spelled_out().any(|it| {
-            meet(&it.namespaces, &self.rule.namespaces)
-                && meet(&it.users, &self.rule.users)
-                && meet(&it.resources, &self.rule.resources)
-                && meet(&it.operations, &self.rule.operations)
+        rules.spelled_out().any(|rule| {
+            meet(&rule.namespaces, &self.rule.namespaces)
+                && meet(&rule.users, &self.rule.users)
+                && meet(&rule.resources, &self.rule.resources)
+                && meet(&rule.operations, &self.rule.operations)
                 && (!are_accounts
-                    || it.groups.as_ref().is_none_or(|groups| groups.iter().any(is_theirs)))
+                    || rule.groups.as_ref().is_none_or(|groups| groups.iter().any(is_theirs)))
         })
     }
 
@@ -109,11 +109,11 @@ mod tests {
 
     #[test]
     fn an_override_needs_its_route_rule_text_and_time() {
-        let it: Override = serde_saphyr::from_str(
+        let entry: Override = serde_saphyr::from_str(
             "{name: n, match: {users: [op]}, denial: Unauthorized, expires: 2030-01-01, routes: [r]}",
         )
         .unwrap();
-        assert_eq!(it.expires.to_string(), "2030-01-01T00:00:00Z");
+        assert_eq!(entry.expires.to_string(), "2030-01-01T00:00:00Z");
         let request = |user| Envelope::sample(user, Operation::Create, "namespaces", "");
         let by_reason = Denial { reason: "Unauthorized".into(), ..Denial::default() };
         let by_message = Denial {
@@ -121,13 +121,13 @@ mod tests {
             reason: "Forbidden".into(),
             code: 403,
         };
-        let before = it.expires - jiff::SignedDuration::from_secs(1);
+        let before = entry.expires - jiff::SignedDuration::from_secs(1);
 
-        assert!(it.applies(&"r".into(), &request("op"), &by_reason, before));
-        assert!(it.applies(&"r".into(), &request("op"), &by_message, before));
-        assert!(!it.applies(&"other".into(), &request("op"), &by_reason, before));
-        assert!(!it.applies(&"r".into(), &request("eve"), &by_reason, before));
-        assert!(!it.applies(&"r".into(), &request("op"), &Denial::default(), before));
-        assert!(!it.applies(&"r".into(), &request("op"), &by_reason, it.expires));
+        assert!(entry.applies(&"r".into(), &request("op"), &by_reason, before));
+        assert!(entry.applies(&"r".into(), &request("op"), &by_message, before));
+        assert!(!entry.applies(&"other".into(), &request("op"), &by_reason, before));
+        assert!(!entry.applies(&"r".into(), &request("eve"), &by_reason, before));
+        assert!(!entry.applies(&"r".into(), &request("op"), &Denial::default(), before));
+        assert!(!entry.applies(&"r".into(), &request("op"), &by_reason, entry.expires));
     }
 }

@@ -67,14 +67,15 @@ impl Patterns {
     }
 
     pub(super) fn add(&mut self, more: &Self) {
-        let new: Vec<_> = more.iter().unique().filter(|it| !self.0.contains(it)).cloned().collect();
+        let new: Vec<_> =
+            more.iter().unique().filter(|pattern| !self.0.contains(pattern)).cloned().collect();
         self.0.extend(new);
     }
 
     /// Without any name that would be read as a prefix. `None` where none is left.
     pub fn exactly<'a>(names: impl IntoIterator<Item = &'a str>) -> Option<Self> {
         let patterns = names.into_iter().flat_map(|name| Pattern::try_from(name.to_owned()));
-        Self::try_from(Vec::from_iter(patterns.filter(|it| it.prefix().is_none()))).ok()
+        Self::try_from(Vec::from_iter(patterns.filter(|pattern| pattern.prefix().is_none()))).ok()
     }
 }
 

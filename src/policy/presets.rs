@@ -67,7 +67,8 @@ impl Policy {
     /// For `rescue`, which does not stay to see the operator's bindings appear.
     pub fn awaited(&self, installed: &Installed) -> Option<Awaited> {
         let mut operators = CNIS.iter().flat_map(|cni| &cni.operator);
-        let operator = operators.find(|it| installed.namespaces.contains(&it.namespace))?;
+        let operator =
+            operators.find(|operator| installed.namespaces.contains(&operator.namespace))?;
         let mut later = installed.clone();
         later.namespaces.insert(operator.installs.clone());
         let (now, mut rules) = (self.rules(installed), self.rules(&later));
@@ -91,7 +92,9 @@ impl Critical {
             list.extend(installed.narrowed(preset));
         }
         let cnis = CNIS.iter().map(|cni| (cni, self.names("cni")));
-        let platforms = PLATFORMS.iter().map(|it| (it, self.names("platforms") && is_found(it)));
+        let platforms = PLATFORMS
+            .iter()
+            .map(|platform| (platform, self.names("platforms") && is_found(platform)));
         for (preset, is_implied) in cnis.chain(platforms) {
             if self.names(&preset.name) {
                 list.extend(preset.named_rules());
@@ -111,7 +114,7 @@ impl Critical {
     }
 
     fn names(&self, preset: &str) -> bool {
-        self.presets.iter().any(|it| it.0 == preset)
+        self.presets.iter().any(|name| name.0 == preset)
     }
 }
 
@@ -134,7 +137,8 @@ fn named<'a>(key: &'a str, rules: &'a [Rule]) -> impl Iterator<Item = Rule> {
 
 /// Kubernetes' own users, and those of the presets in force.
 pub(super) fn machines(presets: &[Rule]) -> Option<Patterns> {
-    let mut all = Vec::from_iter(MACHINES.iter().flat_map(|it| Pattern::try_from(it.to_string())));
+    let mut all =
+        Vec::from_iter(MACHINES.iter().flat_map(|user| Pattern::try_from(user.to_string())));
     for user in presets.iter().flat_map(|rule| &rule.users).flat_map(Patterns::iter) {
         if !all.iter().any(|known| known.matches(user.as_str())) {
             all.push(user.clone());
@@ -144,7 +148,10 @@ pub(super) fn machines(presets: &[Rule]) -> Option<Patterns> {
 }
 
 fn preset_names() -> Vec<&'static str> {
-    ["cni", "platforms"].into_iter().chain(builtin::all().map(|it| it.name.as_str())).collect()
+    ["cni", "platforms"]
+        .into_iter()
+        .chain(builtin::all().map(|preset| preset.name.as_str()))
+        .collect()
 }
 
 impl TryFrom<String> for PresetName {

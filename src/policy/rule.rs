@@ -59,7 +59,8 @@ pub(super) enum Guarded {
 
 impl Rules {
     pub fn classify(&self, request: &Envelope) -> Option<Criticality> {
-        let is_machine = self.machines.as_ref().is_none_or(|it| it.matches(&request.user));
+        let is_machine =
+            self.machines.as_ref().is_none_or(|machines| machines.matches(&request.user));
         let holds = |rule: &Rule| (is_machine || rule.names_someone()) && rule.matches(request);
         let rule = self.list.iter().position(holds)?;
         if !self.is_within(request) || self.exception(request).is_some() {
@@ -139,7 +140,8 @@ impl Rule {
 
     /// Everything in these. `default` is everybody's, so it never gets such a rule.
     pub fn for_namespaces<'a>(name: &str, all: impl IntoIterator<Item = &'a str>) -> Option<Self> {
-        let namespaces = Patterns::exactly(all.into_iter().filter(|it| *it != "default"))?;
+        let namespaces =
+            Patterns::exactly(all.into_iter().filter(|namespace| *namespace != "default"))?;
         Some(Self { name: name.to_owned(), namespaces: Some(namespaces), ..Self::default() })
     }
 
@@ -162,7 +164,8 @@ impl Rule {
             Guarded::Connect if names(&self.operations, "CONNECT") => true,
             Guarded::Connect => {
                 let suffixes = ["/exec", "/attach", "/portforward", "/proxy"];
-                let connects = |it: &Pattern| suffixes.iter().any(|end| it.as_str().ends_with(end));
+                let connects =
+                    |pattern: &Pattern| suffixes.iter().any(|end| pattern.as_str().ends_with(end));
                 return Some(Self {
                     resources: Some(self.resources.as_ref()?.keep(connects)?),
                     ..self.clone()
@@ -192,7 +195,8 @@ impl Rule {
         if *self == (Self { name: self.name.clone(), ..Self::default() }) {
             return Err("an empty rule would match everything; give it namespaces, users, groups, resources or operations".into());
         }
-        let is_unknown = |it: &&Pattern| !Operation::ALL.iter().any(|op| it.matches(op.as_str()));
+        let is_unknown =
+            |pattern: &&Pattern| !Operation::ALL.iter().any(|op| pattern.matches(op.as_str()));
         if let Some(unknown) = self.operations.iter().flat_map(Patterns::iter).find(is_unknown) {
             let unknown = unknown.as_str();
             return Err(format!(

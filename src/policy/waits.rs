@@ -164,7 +164,7 @@ mod tests {
             let waits = Waits { max_wait, entry_timeout, twin: None };
             let timeout = Timeout::of_seconds(30);
             ["pods", "nodes/status", "leases.coordination.k8s.io"]
-                .map(|it| critical(waits.clone(), timeout, it))
+                .map(|resource| critical(waits.clone(), timeout, resource))
         };
         assert_eq!(waits(None, None), [28_750, 3000, 3000]);
         assert_eq!(waits(None, seconds(10)), [28_750; 3]);
@@ -188,7 +188,7 @@ mod tests {
                 .for_trial(Timeout::of_seconds(timeout))
         };
         let all = [trial(None, 1), trial(None, 20), trial(seconds(30), 4)];
-        assert_eq!(all.map(|it| it.as_secs()), [10, 20, 30]);
+        assert_eq!(all.map(|wait| wait.as_secs()), [10, 20, 30]);
     }
 
     #[test]

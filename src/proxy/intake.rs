@@ -88,8 +88,9 @@ async fn read_body(
     timeout: Timeout,
 ) -> Result<Bytes, Refusal> {
     let too_large = || Refusal::TooLarge(proxy.capacity.max_body);
-    let lane_of =
-        |start: &[u8]| Lane::of(Envelope::peek(start).and_then(|it| matched?.rules.classify(&it)));
+    let lane_of = |start: &[u8]| {
+        Lane::of(Envelope::peek(start).and_then(|envelope| matched?.rules.classify(&envelope)))
+    };
     let mut buffer =
         BodyBuffer::new(body.size_hint().exact(), &proxy.capacity).map_err(|_| too_large())?;
     let reading = async {
@@ -122,7 +123,12 @@ async fn read_body(
 impl Drop for Pending {
     fn drop(&mut self) {
         // The guard's own writes to the record would otherwise keep the alert on bypasses firing.
-        if self.payload.envelope.as_ref().is_some_and(|it| self.proxy.bypasses.is_own_write(it)) {
+        if self
+            .payload
+            .envelope
+            .as_ref()
+            .is_some_and(|envelope| self.proxy.bypasses.is_own_write(envelope))
+        {
             return;
         }
         let is_critical = self.criticality.is_some();

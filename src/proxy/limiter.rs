@@ -92,10 +92,10 @@ impl ConnectionLimiter {
 
 /// The one with the most half-sent bodies. One with a request in flight goes last, unless it is abusive.
 fn with_most_bodies(connections: &BTreeMap<u64, Arc<Activity>>) -> Option<u64> {
-    let rank = |(id, it): (&u64, &Arc<Activity>)| {
-        let bodies = it.arriving.load(Relaxed);
-        let has_reviewed = it.last_review.load(Relaxed) > 0;
-        let priority = (bodies < ABUSIVE_BODIES, it.is_busy(), Reverse(bodies), has_reviewed);
+    let rank = |(id, activity): (&u64, &Arc<Activity>)| {
+        let bodies = activity.arriving.load(Relaxed);
+        let has_reviewed = activity.last_review.load(Relaxed) > 0;
+        let priority = (bodies < ABUSIVE_BODIES, activity.is_busy(), Reverse(bodies), has_reviewed);
         (bodies > 0).then_some((priority, *id))
     };
     connections.iter().filter_map(rank).min().map(|(.., id)| id)
@@ -104,8 +104,8 @@ fn with_most_bodies(connections: &BTreeMap<u64, Arc<Activity>>) -> Option<u64> {
 /// The longest idle, from the larger of two groups: those that have sent a review, and those that
 /// have not yet. So a flood of either kind cannot close the apiserver's connection of the other.
 fn idlest(connections: &BTreeMap<u64, Arc<Activity>>) -> Option<u64> {
-    let idle = connections.iter().filter(|(_, it)| !it.is_busy());
-    let ages = idle.map(|(id, it)| (it.last_review.load(Relaxed), *id));
+    let idle = connections.iter().filter(|(_, activity)| !activity.is_busy());
+    let ages = idle.map(|(id, activity)| (activity.last_review.load(Relaxed), *id));
     let (unused, used): (Vec<_>, Vec<_>) = ages.partition(|(last_review, _)| *last_review == 0);
     let larger = if used.len() > unused.len() { used } else { unused };
     larger.into_iter().min().map(|(_, id)| id)

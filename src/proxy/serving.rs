@@ -206,11 +206,13 @@ fn log_changes(old: &ServingStatus, new: &ServingStatus) {
             "the new certificate is held back until the bundle trusts it"
         );
     }
-    let summary = |it: &TrustStatus| (it.trusted, it.problem.clone(), it.unknown.is_some());
+    let summary =
+        |status: &TrustStatus| (status.trusted, status.problem.clone(), status.unknown.is_some());
     if summary(&old.overall) == summary(&new.overall) {
         return;
     }
-    let mismatch = new.checks.iter().find_map(|it| Some((&it.source, it.problem.as_ref()?)));
+    let mismatch =
+        new.checks.iter().find_map(|check| Some((&check.source, check.problem.as_ref()?)));
     if let Some((source, Explanation { cause, cure, .. })) = mismatch {
         let message = "certificate mismatch: the apiserver does not trust the guard's certificate";
         tracing::error!(source, cause, cure, "{message}");

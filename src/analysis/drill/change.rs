@@ -47,7 +47,7 @@ pub fn smallest(
     // Each is freed only once nothing else moves, when the fewest gates are still dead.
     loop {
         let frontier = Vec::from_iter(graph.frontier(&state));
-        let Some(at) = freed.iter().position(|it| frontier.contains(it)) else { break };
+        let Some(at) = freed.iter().position(|unit| frontier.contains(unit)) else { break };
         let unit = freed.remove(at);
         for block in graph.blocks(unit, &graph.dead(&state)) {
             exempt.extend(block.gates.iter().map(|at| (graph.gates[*at].hook, unit, block.write)));
@@ -90,7 +90,7 @@ fn to_free(graph: &DependencyGraph<'_>, from: &State) -> Vec<usize> {
         graph.bring_up(&mut state, &[unit]);
     }
     for unit in freed.clone() {
-        let without = Vec::from_iter(freed.iter().copied().filter(|it| *it != unit));
+        let without = Vec::from_iter(freed.iter().copied().filter(|other| *other != unit));
         if recovers(&without) {
             freed = without;
         }
@@ -144,7 +144,7 @@ fn describe(
         shortfalls.map(|(key, why)| format!("The guard cannot free {key}: {why}.")).collect();
     for name in &change.protect {
         if !change.namespaces.is_empty()
-            && guard.coverage.named(name).is_some_and(|it| it.critical.is_some())
+            && guard.coverage.named(name).is_some_and(|named| named.critical.is_some())
         {
             change.notes.push(format!("{name} has a `critical` of its own under cluster.protect, so the rule has to go there."));
         }
@@ -177,10 +177,9 @@ fn addition(
         addition.names.insert(name);
         // Naming a webhook makes its namespace critical for the others.
         let unit = &graph.units[*unit];
-        let served = context
-            .hooks
-            .iter()
-            .filter(|it| !it.is_twin && unit.role == Role::Webhook && unit.is_server_of(it));
+        let served = context.hooks.iter().filter(|served| {
+            !served.is_twin && unit.role == Role::Webhook && unit.is_server_of(served)
+        });
         addition.names.extend(served.map(|hook| hook.object.name.clone()));
     }
     // So that a ring gets the same cure here as from `status` and `doctor`.

@@ -28,7 +28,8 @@ pub fn deadlocks(waits: &[BTreeSet<usize>]) -> Vec<Deadlock> {
     let deadlock = |first: usize| {
         let members = (0..waits.len())
             .filter(|at| paths[first][*at].is_some() && paths[*at][first].is_some());
-        let members = Some(BTreeSet::from_iter(members)).filter(|it| it.first() == Some(&first))?;
+        let members =
+            Some(BTreeSet::from_iter(members)).filter(|members| members.first() == Some(&first))?;
         let back = std::iter::successors(paths[first][first], |at| {
             paths[first][*at].filter(|_| *at != first)
         });

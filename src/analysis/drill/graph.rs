@@ -87,15 +87,15 @@ impl<'a> DependencyGraph<'a> {
                     let covers = |rules: &Option<Rules>| {
                         rules
                             .as_ref()
-                            .is_some_and(|it| it.classify(&write.request.envelope).is_some())
+                            .is_some_and(|rules| rules.classify(&write.request.envelope).is_some())
                     };
                     let called = match &twin_state {
                         // A twin that is only planned is not here to hang, and the plan would fit its timeouts.
                         _ if covers(&at_rest) => None,
                         // The rules in `--config` replace any condition that is there now.
                         twin_state if at_rest.is_none() && hook.excludes(&write.request) => {
-                            twin_state.as_ref().and_then(|it| {
-                                Some(twins_at + twin_part(&gates[twins_at..], it, write)?)
+                            twin_state.as_ref().and_then(|twin_state| {
+                                Some(twins_at + twin_part(&gates[twins_at..], twin_state, write)?)
                             })
                         }
                         _ if covers(&in_an_outage) => Some(until_guard_at),
@@ -121,8 +121,9 @@ impl<'a> DependencyGraph<'a> {
 
     /// The pods of a webhook that stays alive need no start.
     pub fn initial_state(&self) -> State {
-        let is_dead =
-            |at: usize| self.gates.iter().any(|it| it.starts_dead && it.servers.contains(&at));
+        let is_dead = |at: usize| {
+            self.gates.iter().any(|gate| gate.starts_dead && gate.servers.contains(&at))
+        };
         let is_alive = |at: usize| self.units[at].role == Role::Webhook && !is_dead(at);
         (0..self.units.len()).map(is_alive).collect()
     }
@@ -154,13 +155,13 @@ impl<'a> DependencyGraph<'a> {
 
     /// The units that it needs, and that are down.
     pub fn missing(&self, state: &State, unit: usize) -> impl Iterator<Item = usize> {
-        self.needs[unit].iter().copied().filter(|it| !state[*it])
+        self.needs[unit].iter().copied().filter(|needed| !state[*needed])
     }
 
     pub fn dead(&self, state: &State) -> Vec<bool> {
         self.gates
             .iter()
-            .map(|it| it.starts_dead && it.servers.iter().all(|at| !state[*at]))
+            .map(|gate| gate.starts_dead && gate.servers.iter().all(|at| !state[*at]))
             .collect()
     }
 
@@ -171,7 +172,7 @@ impl<'a> DependencyGraph<'a> {
             Block { write, gates: calls.iter().copied().filter(blocks).collect() }
         };
         let all = self.units[unit].writes.iter().zip(&self.calls[unit]);
-        all.map(block).filter(|it| !it.gates.is_empty()).collect()
+        all.map(block).filter(|block| !block.gates.is_empty()).collect()
     }
 
     fn refuses(&self, write: &Write, calls: &[usize], dead: &[bool]) -> bool {
@@ -183,7 +184,7 @@ impl<'a> DependencyGraph<'a> {
     fn stalls(&self, write: &Write, calls: &[usize], dead: &[bool]) -> bool {
         let hung = calls.iter().filter(|at| dead[**at]).map(|at| self.gates[*at].hook);
         let (group, resource, _) = write.request.parts();
-        hook::wait(hung.filter(|it| !it.fails_closed())).total()
+        hook::wait(hung.filter(|hook| !hook.fails_closed())).total()
             >= timeouts::deadline((group, resource))
     }
 
@@ -239,7 +240,9 @@ fn twin_part(parts: &[Gate<'_>], twin_state: &TwinState, write: &Write) -> Optio
     let apart = SET_APART.iter().find(|(apart, _)| *apart == (group, resource));
     let own = is_set_apart.then(|| apart.map_or(Part::Lifeline, |(_, part)| *part));
     let find = |part| {
-        parts.iter().position(|gate| Part::of(&gate.hook.entry.name).is_some_and(|it| it.0 == part))
+        parts.iter().position(|gate| {
+            Part::of(&gate.hook.entry.name).is_some_and(|(found, _)| found == part)
+        })
     };
     own.and_then(find).or_else(|| find(Part::Main))
 }

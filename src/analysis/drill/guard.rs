@@ -36,8 +36,10 @@ struct Protected {
 impl Guard {
     pub fn new(snapshot: &Snapshot, given: Option<&Coverage>) -> Self {
         let stored = Coverage::stored(&snapshot.configurations).map(|(coverage, _)| coverage);
-        let survey =
-            given.or(stored.as_ref()).map(|it| Survey::of(snapshot, it)).unwrap_or_default();
+        let survey = given
+            .or(stored.as_ref())
+            .map(|coverage| Survey::of(snapshot, coverage))
+            .unwrap_or_default();
         Self::surveyed(snapshot, given, &survey, &survey.rings.bound_in(snapshot))
     }
 
@@ -66,7 +68,9 @@ impl Guard {
                     && (coverage.named(&key.name).is_some() || survey.risky.contains(key))
             };
             let Some(mode) = coverage.mode(&key.name).filter(is_chosen) else { continue };
-            let has = |reason| fallbacks.iter().any(|it| it.is_for(key) && it.reason == reason);
+            let has = |reason| {
+                fallbacks.iter().any(|fallback| fallback.is_for(key) && fallback.reason == reason)
+            };
             let mut peers = webhook_namespaces.gated_by(original);
             peers.retain(|namespace| snapshot.may_have_namespace(namespace));
             let starting = survey.rings.starting(original, &coverage, bound, |_| true);
@@ -78,7 +82,7 @@ impl Guard {
                 made_by: Maker::Guard,
                 guard: canary
                     .as_ref()
-                    .map(|it| it.guard.clone())
+                    .map(|canary| canary.guard.clone())
                     .or_else(|| TwinState::of(cluster, key)?.guard),
                 stamp: i64::MAX,
                 settings: Settings { mode, max_wait_ms: u64::MAX, address: None, scope, lifeline },
@@ -122,8 +126,8 @@ impl Guard {
     /// Whether there is a guard behind a Service, and that has no ready endpoint.
     pub fn has_no_pod(snapshot: &Snapshot) -> bool {
         let mut services = Canary::all(&snapshot.configurations)
-            .filter_map(|(it, _)| it.address.client_config("", None).service);
-        services.any(|it| snapshot.has_no_endpoint(&it))
+            .filter_map(|(canary, _)| canary.address.client_config("", None).service);
+        services.any(|service| snapshot.has_no_endpoint(&service))
     }
 
     pub fn protects_any(&self) -> bool {
@@ -144,8 +148,9 @@ impl Guard {
     /// Under `inline`, nothing reaches the webhook but through the guard.
     pub fn cuts_off(&self, snapshot: &Snapshot, hook: &Hook) -> bool {
         let live = snapshot.configurations.get(&hook.key());
-        let is_inline = live.is_some_and(|it| it.annotations.contains_key(INLINED))
-            || self.is_given && self.protected.get(&hook.key()).is_some_and(|it| it.is_inline);
+        let is_inline = live.is_some_and(|live| live.annotations.contains_key(INLINED))
+            || self.is_given
+                && self.protected.get(&hook.key()).is_some_and(|protected| protected.is_inline);
         self.is_down && is_inline
     }
 }
@@ -153,7 +158,8 @@ impl Guard {
 /// Where a guard takes a resting configuration whose entries all have this health.
 fn stepped(spec: &TwinSpec, facts: &Facts, original: &Configuration, health: Health) -> TwinSpec {
     let entry = EntryFacts { health, access: Access::Connects, has_override: false };
-    let entries = original.entries.iter().map(|it| (it.name.clone(), entry.clone())).collect();
+    let entries =
+        original.entries.iter().map(|listed| (listed.name.clone(), entry.clone())).collect();
     let now = Instant::now();
     let next = plan::step(&Current::new(None, now), &Facts { entries, ..facts.clone() }, now);
     TwinSpec { position: next.position, ..spec.clone() }

@@ -98,24 +98,29 @@ pub fn drill(
             || policies.refusal(&write.clone().guessed(), None).is_some()
     });
     // Entries that share a Service share its pods, and so die together.
-    let named = Vec::from_iter(context.hooks.iter().filter(|it| names.contains(&it.object.name)));
+    let named =
+        Vec::from_iter(context.hooks.iter().filter(|hook| names.contains(&hook.object.name)));
     let starts_dead = |hook: &Hook| {
-        let shares = |it: &&Hook| {
-            it.service()
+        let shares = |other: &&Hook| {
+            other
+                .service()
                 .zip(hook.service())
                 .is_some_and(|(a, b)| (&a.namespace, &a.name) == (&b.namespace, &b.name))
         };
         names.is_empty() && !hook.is_platforms_own
             || names.contains(&hook.object.name)
             || named.iter().any(shares)
-            || hook.service().is_some_and(|it| snapshot.is_live && snapshot.has_no_endpoint(it))
+            || hook
+                .service()
+                .is_some_and(|service| snapshot.is_live && snapshot.has_no_endpoint(service))
     };
     let mut conditions = Conditions::default();
     let mut undecided = BTreeSet::new();
     let mut graph_where = |undecided_matches: bool| {
         let is_called = |hook: &Hook, _: &Unit, write: &Write| {
             let results = Vec::from_iter(
-                hook.foreign_conditions().map(|it| (it, conditions.holds(&it.expression, write))),
+                hook.foreign_conditions()
+                    .map(|condition| (condition, conditions.holds(&condition.expression, write))),
             );
             let is_exempt = results.iter().any(|(_, holds)| *holds == Some(false));
             let open =
@@ -152,12 +157,12 @@ pub fn drill(
     let subjects =
         |round: Vec<usize>| round.into_iter().map(|at| units[at].subject.clone()).collect();
     let unchecked = Vec::from_iter(snapshot.unchecked.iter().cloned().sorted().dedup());
-    let dead = graph.gates.iter().filter(|it| it.starts_dead && !it.hook.is_twin);
+    let dead = graph.gates.iter().filter(|gate| gate.starts_dead && !gate.hook.is_twin);
     let (start, dead_at_last) = (graph.initial_state(), graph.dead(&state));
     let dead_at_first = graph.dead(&start);
     Drill {
         recovers: !is_stuck && unchecked.iter().all(|gap| gap.reason == Gap::NeedsCluster),
-        dead: dead.map(|it| it.hook.object.name.clone()).collect(),
+        dead: dead.map(|gate| gate.hook.object.name.clone()).collect(),
         order: rounds.into_iter().map(subjects).collect(),
         stuck: stuck(&state).map(|at| explain(&graph, &state, &dead_at_last, at)).collect(),
         cycles: cycles(&graph, &state),
@@ -228,30 +233,35 @@ fn assumptions(
             (!items.is_empty()).then(|| format!("{text}: {}", first_few(items.iter().unique(), 6))),
         );
     };
-    let gone =
-        graph.gates.iter().filter(|it| it.starts_dead && it.servers.is_empty() && !it.hook.is_twin);
+    let gone = graph
+        .gates
+        .iter()
+        .filter(|gate| gate.starts_dead && gate.servers.is_empty() && !gate.hook.is_twin);
     say(
         "these stay down, since no pod here brings them back",
-        gone.map(|it| it.hook.object.name.clone()).collect(),
+        gone.map(|gate| gate.hook.object.name.clone()).collect(),
     );
-    let platforms = graph.gates.iter().filter(|it| it.hook.is_platforms_own && !it.starts_dead);
+    let platforms =
+        graph.gates.iter().filter(|gate| gate.hook.is_platforms_own && !gate.starts_dead);
     say(
         "these stay up, since the platform runs them",
-        platforms.map(|it| it.hook.object.name.clone()).collect(),
+        platforms.map(|gate| gate.hook.object.name.clone()).collect(),
     );
     let refused = guard.refused.iter().map(|(key, why)| format!("{key} ({why})"));
     say("the guard cannot engage on these", refused.collect());
-    let unknown = graph.units.iter().filter(|it| it.role == Role::Webhook && it.workload.is_none());
+    let unknown =
+        graph.units.iter().filter(|unit| unit.role == Role::Webhook && unit.workload.is_none());
     say(
         "something starts these, though no workload was found",
-        unknown.map(|it| it.subject.to_string()).collect(),
+        unknown.map(|unit| unit.subject.to_string()).collect(),
     );
     let dead = graph.dead(state);
-    let is_held = |at: &usize| graph.blocks(*at, &dead).iter().any(|it| it.write.is_guess);
+    let is_held = |at: &usize| graph.blocks(*at, &dead).iter().any(|block| block.write.is_guess);
     let unseen = stuck(state).filter(is_held).flat_map(|at| graph.units[at].unseen.clone());
     say("these have to be made first, since nothing shows that they exist", unseen.collect());
-    let guards =
-        Vec::from_iter(Coverage::all_stored(&snapshot.configurations).map(|it| it.1.guard));
+    let guards = Vec::from_iter(
+        Coverage::all_stored(&snapshot.configurations).map(|(_, canary)| canary.guard),
+    );
     if let ([first, _, ..], false) = (&guards[..], guard.is_given) {
         lines.push(format!(
             "of several guards, only {first} engages; give another's config with --config"

@@ -60,7 +60,8 @@ pub fn all(context: &Context<'_>) -> Vec<Unit> {
     ];
     let services =
         context.hooks.iter().filter(|hook| !hook.is_twin).filter_map(|hook| hook.service());
-    let services = Vec::from_iter(services.unique_by(|it| (&it.namespace, &it.name)));
+    let services =
+        Vec::from_iter(services.unique_by(|service| (&service.namespace, &service.name)));
     units
         .extend((0..snapshot.workloads.len()).filter_map(|at| of_workload(context, at, &services)));
     for service in services {
@@ -91,8 +92,9 @@ pub fn add_rules(
     mut is_in_the_way: impl FnMut(&Write) -> bool,
 ) {
     let mut unit = |subject, role, requests: Vec<Request>| {
-        let writes =
-            Vec::from_iter(requests.into_iter().map(Write::from).filter(|it| is_in_the_way(it)));
+        let writes = Vec::from_iter(
+            requests.into_iter().map(Write::from).filter(|write| is_in_the_way(write)),
+        );
         (!writes.is_empty()).then(|| Unit::new(subject, role, writes))
     };
     for (platform, requests) in requests::starts_of_platforms(&context.rules) {
@@ -132,13 +134,16 @@ fn of_workload(context: &Context<'_>, at: usize, services: &[&ServiceRef]) -> Op
     let workload = &snapshot.workloads[at];
     let Workload { kind, metadata, spec, .. } = workload;
     // A chart's output may leave the namespace to the installer.
-    let selects = |it: &&&ServiceRef| {
-        let service = snapshot.backend(it).and_then(|backend| backend.service.as_ref());
-        ["", &it.namespace].contains(&&*metadata.namespace)
+    let selects = |reference: &&&ServiceRef| {
+        let service = snapshot.backend(reference).and_then(|backend| backend.service.as_ref());
+        ["", &reference.namespace].contains(&&*metadata.namespace)
             && service.is_some_and(|service| service.selects(&spec.template.metadata.labels))
     };
-    let serves: BTreeSet<_> =
-        services.iter().filter(selects).map(|it| (it.namespace.clone(), it.name.clone())).collect();
+    let serves: BTreeSet<_> = services
+        .iter()
+        .filter(selects)
+        .map(|service| (service.namespace.clone(), service.name.clone()))
+        .collect();
     let is_agent = kind == "DaemonSet" && spec.template.is_node_agent();
     let namespace = match (&*metadata.namespace, serves.first()) {
         ("", Some((namespace, _))) => namespace,
@@ -162,16 +167,17 @@ fn of_workload(context: &Context<'_>, at: usize, services: &[&ServiceRef]) -> Op
 /// By name, which only an administrator chooses in a critical namespace.
 fn system_role(workload: &Workload) -> Option<Role> {
     let name = &workload.metadata.name;
-    let is_any =
-        |names: &[&str]| names.iter().any(|it| name.contains(it)) && !name.contains("autoscaler");
+    let is_any = |names: &[&str]| {
+        names.iter().any(|part| name.contains(part)) && !name.contains("autoscaler")
+    };
     let routing = is_any(&["kube-proxy", "konnectivity-agent"]).then_some(Role::Routing);
     routing.or(is_any(&["coredns", "kube-dns", "dns-default"]).then_some(Role::Dns))
 }
 
 fn is_owned_by_another(snapshot: &Snapshot, workload: &Workload) -> bool {
     workload.metadata.controller().is_some_and(|owner| {
-        snapshot.workloads.iter().any(|it| {
-            (&it.kind, &it.metadata.namespace, &it.metadata.name)
+        snapshot.workloads.iter().any(|other| {
+            (&other.kind, &other.metadata.namespace, &other.metadata.name)
                 == (&owner.kind, &workload.metadata.namespace, &owner.name)
         })
     })
@@ -181,8 +187,8 @@ fn is_owned_by_another(snapshot: &Snapshot, workload: &Workload) -> bool {
 fn stand_in(snapshot: &Snapshot, service: &ServiceRef) -> Option<Unit> {
     let mut pod = Pod::default();
     if let Some(backend) = snapshot.backend(service) {
-        pod.metadata.labels =
-            Some(backend.service.as_ref()?.spec.selector.clone()).filter(|it| !it.is_empty())?;
+        pod.metadata.labels = Some(backend.service.as_ref()?.spec.selector.clone())
+            .filter(|selector| !selector.is_empty())?;
         pod = backend.pods.iter().flatten().next().cloned().unwrap_or(pod);
     }
     let subject = Subject::new("Service", &service.namespace, &service.name);
@@ -192,7 +198,9 @@ fn stand_in(snapshot: &Snapshot, service: &ServiceRef) -> Option<Unit> {
 impl Unit {
     pub fn is_server_of(&self, hook: &Hook) -> bool {
         let service = hook.service();
-        service.is_some_and(|it| self.serves.contains(&(it.namespace.clone(), it.name.clone())))
+        service.is_some_and(|service| {
+            self.serves.contains(&(service.namespace.clone(), service.name.clone()))
+        })
     }
 
     fn new(subject: Subject, role: Role, writes: Vec<Write>) -> Self {
@@ -234,8 +242,8 @@ impl Unit {
         ];
         let needs = needs
             .into_iter()
-            .filter(|(it, is_needed)| *is_needed && *it < role)
-            .map(|it| it.0)
+            .filter(|(needed, is_needed)| *is_needed && *needed < role)
+            .map(|(needed, _)| needed)
             .collect();
         Self { needs, unseen, ..Self::new(subject, role, writes) }
     }

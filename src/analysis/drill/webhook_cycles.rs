@@ -40,8 +40,8 @@ pub fn find<'a>(context: &'a Context<'_>, units: &'a [Unit], guard: &Guard) -> V
         let blocks = deadlock.members.iter().flat_map(|unit| graph.blocks(*unit, &dead));
         let gates =
             blocks.flat_map(|block| block.gates).sorted().dedup().map(|at| &graph.gates[at]);
-        let inside =
-            gates.filter(|gate| gate.servers.iter().any(|it| deadlock.members.contains(it)));
+        let inside = gates
+            .filter(|gate| gate.servers.iter().any(|server| deadlock.members.contains(server)));
         (inside.map(|gate| gate.hook).collect(), cycle_links(&graph, &state, &deadlock.cycle))
     };
     deadlocks(&graph.waits(&state)).into_iter().map(of).collect()

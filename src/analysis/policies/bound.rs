@@ -112,13 +112,17 @@ impl<'a> BoundPolicy<'a> {
             conditions.define((&variable.name, &variable.expression), write, &mut extras);
         }
         let mut holds = |expression: &str| conditions.holds_with(expression, write, &extras);
-        let applies = Vec::from_iter(spec.match_conditions.iter().map(|it| holds(&it.expression)));
+        let applies = Vec::from_iter(
+            spec.match_conditions.iter().map(|condition| holds(&condition.expression)),
+        );
         let results = Vec::from_iter(
-            spec.validations.iter().map(|it| (holds(&it.expression), &it.expression)),
+            spec.validations
+                .iter()
+                .map(|validation| (holds(&validation.expression), &validation.expression)),
         );
         // Without its parameter such a policy is skipped.
         let may_be_skipped =
-            self.binding.spec.param_ref.as_ref().is_some_and(|it| !it.is_required());
+            self.binding.spec.param_ref.as_ref().is_some_and(|reference| !reference.is_required());
         match results.iter().find(|(holds, _)| *holds == Some(false)) {
             _ if applies.contains(&Some(false)) => PolicyDecision::Admits,
             Some((_, expression)) if !applies.contains(&None) && !may_be_skipped => {
@@ -131,7 +135,7 @@ impl<'a> BoundPolicy<'a> {
 
     /// Such as `ConfigMap default/limits`.
     pub fn parameter(&self) -> String {
-        let kind = self.policy.spec.param_kind.as_ref().map_or("parameter", |it| &it.kind);
+        let kind = self.policy.spec.param_kind.as_ref().map_or("parameter", |kind| &kind.kind);
         let Some(wanted) = &self.binding.spec.param_ref else { return kind.into() };
         match (&*wanted.namespace, &*wanted.name) {
             ("", "") => format!("{kind} with the labels {}", wanted.selector.0),

@@ -6,13 +6,14 @@ use crate::model::admission_policy::AdmissionPolicy;
 
 pub fn copies(context: &Context<'_>) -> Vec<Finding> {
     let finding = |(kind, policy): &(&'static str, AdmissionPolicy)| {
-        let sources = context.hooks.iter().filter(|it| !it.is_twin && policy.copies(&it.entry));
+        let sources =
+            context.hooks.iter().filter(|hook| !hook.is_twin && policy.copies(&hook.entry));
         let seen: Vec<_> = sources
             .map(|hook| format!("the same text is on the {} of {}", hook.shown(), hook.object.name))
             .collect();
         // A copy of a lifeline that leaves out pods is what the guard means such a policy to have.
         let is_wide = policy.has_wide_copy()
-            || context.hooks.iter().any(|it| it.is_protected() && policy.copies(&it.entry));
+            || context.hooks.iter().any(|hook| hook.is_protected() && policy.copies(&hook.entry));
         let summary =
             "It carries the guard's match condition, so critical requests skip it, with no trace.";
         let cure = "Protect the webhook that it was copied from in mode standby, and ship no condition for it. Then have the policy's owner write the policy again, or remove that condition by hand.";

@@ -95,11 +95,12 @@ impl<'a> Policies<'a> {
             Unchecked::new(Gap::NotSeen, format!("whether {policy} admits {write}"), why)
         };
         let mut unchecked = Vec::from_iter(self.undecided().into_iter().map(undecided));
-        let counted = self.context.snapshot.apiserver.as_ref().map(|it| &it.policy_denials);
+        let counted =
+            self.context.snapshot.apiserver.as_ref().map(|evidence| &evidence.policy_denials);
         for bound in self.all.iter().filter(|bound| bound.defect().is_none()) {
             let (policy, binding) = (bound.object(), bound.binding_object());
-            let Some(count) =
-                counted.and_then(|it| it.get(&(policy.name.clone(), binding.name.clone())))
+            let Some(count) = counted
+                .and_then(|denials| denials.get(&(policy.name.clone(), binding.name.clone())))
             else {
                 continue;
             };
@@ -138,8 +139,11 @@ impl<'a> Policies<'a> {
     }
 
     fn samples(&self) -> Vec<Sample<'a>> {
-        let listed =
-            self.context.requests.iter().map(|it| (Write::from(it.clone()).guessed(), None));
+        let listed = self
+            .context
+            .requests
+            .iter()
+            .map(|request| (Write::from(request.clone()).guessed(), None));
         self.pods().into_iter().chain(listed).collect()
     }
 
@@ -162,7 +166,10 @@ impl<'a> Policies<'a> {
 }
 
 fn shown((write, workload): &Sample<'_>) -> String {
-    workload.map_or_else(|| write.request.shown(), |it| format!("the pods of {}", it.shown()))
+    workload.map_or_else(
+        || write.request.shown(),
+        |workload| format!("the pods of {}", workload.shown()),
+    )
 }
 
 fn finding(

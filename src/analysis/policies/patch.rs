@@ -47,9 +47,10 @@ pub fn freeing(bound: &BoundPolicy<'_>, refused: &[(&Write, &Cause)]) -> Patch {
 /// For controllers' pods alone, so that a person's are still judged.
 fn by_condition(bound: &BoundPolicy<'_>, writes: &[&Write]) -> Patch {
     let envelopes = || writes.iter().map(|write| &write.request.envelope);
-    let namespaces = envelopes().map(|it| quote(&it.namespace)).unique().join(", ");
+    let namespaces = envelopes().map(|envelope| quote(&envelope.namespace)).unique().join(", ");
     // The controllers have accounts of their own only with --use-service-account-credentials.
-    let users = envelopes().map(|it| &*it.user).chain(["system:kube-controller-manager"]);
+    let users =
+        envelopes().map(|envelope| &*envelope.user).chain(["system:kube-controller-manager"]);
     let users = users.map(quote).unique().join(", ");
     let expression = format!(
         "!(has(request.namespace) && request.namespace in [{namespaces}] && request.userInfo.username in [{users}])"

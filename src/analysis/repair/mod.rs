@@ -86,14 +86,16 @@ struct Server<'a> {
 /// The Services that the objects of this name call, each with everything that calls it.
 pub fn callers(snapshot: &Snapshot, name: &str) -> Vec<Vec<CallTarget>> {
     let mut all = snapshot.call_targets();
-    all.retain(|it| !matches!(it.role, Role::Guard | Role::Aggregated { verifies: false }));
-    let server = |it: &CallTarget| it.config.destination().ok().map(|it| it.host);
-    let own =
-        BTreeSet::from_iter(all.iter().filter(|it| it.object.name == name).filter_map(server));
+    all.retain(|target| !matches!(target.role, Role::Guard | Role::Aggregated { verifies: false }));
+    let server =
+        |target: &CallTarget| target.config.destination().ok().map(|destination| destination.host);
+    let own = BTreeSet::from_iter(
+        all.iter().filter(|target| target.object.name == name).filter_map(server),
+    );
     // A URL's host may front unrelated webhooks.
-    all.retain(|it| {
-        server(it).is_some_and(|it| own.contains(&it))
-            && (it.config.service.is_some() || it.object.name == name)
+    all.retain(|target| {
+        server(target).is_some_and(|host| own.contains(&host))
+            && (target.config.service.is_some() || target.object.name == name)
     });
     let by_server = all.into_iter().into_group_map_by(server).into_iter();
     by_server.sorted_by(|a, b| a.0.cmp(&b.0)).map(|(_, targets)| targets).collect()
@@ -159,8 +161,12 @@ impl<'a> Server<'a> {
         }
         for of_one_object in self.targets.chunk_by(|a, b| a.object == b.object) {
             let lacks = |target: &CallTarget, chain| !self.is_trusted_by(target, chain);
-            let lacking = of_one_object.iter().filter(|it| needed.iter().any(|n| lacks(it, n.0)));
-            let cas = needed.iter().filter(|n| of_one_object.iter().any(|it| lacks(it, n.0)));
+            let lacking = of_one_object
+                .iter()
+                .filter(|target| needed.iter().any(|need| lacks(target, need.0)));
+            let cas = needed
+                .iter()
+                .filter(|need| of_one_object.iter().any(|target| lacks(target, need.0)));
             let cas = Vec::from_iter(cas.map(|(_, ca)| *ca).unique_by(|ca| &ca.der));
             if !cas.is_empty() {
                 plan.additions.push(addition(self.context, &Vec::from_iter(lacking), &cas));
@@ -232,19 +238,23 @@ impl<'a> Server<'a> {
 /// `targets` are of one object.
 fn addition(context: &Context<'_>, targets: &[&CallTarget], cas: &[&Certificate]) -> Addition {
     let (snapshot, object) = (context.snapshot, &targets[0].object);
-    let live = snapshot.configurations.values().find(|it| Object::from(&it.key) == *object);
+    let live = snapshot
+        .configurations
+        .values()
+        .find(|configuration| Object::from(&configuration.key) == *object);
     let (mut patch, mut undo) = (Vec::new(), Vec::new());
     for target in targets {
         // Under `inline` the stored bundle is the guard's, which passes on what is added to it.
-        let entry = live.and_then(|live| live.entries.iter().find(|it| it.name == target.entry));
+        let entry =
+            live.and_then(|live| live.entries.iter().find(|entry| entry.name == target.entry));
         let ClientConfig { ca_bundle: old, .. } =
-            entry.map_or(&target.config, |it| &it.client_config);
+            entry.map_or(&target.config, |entry| &entry.client_config);
         let mut pem =
             BASE64_STANDARD.decode(old.as_deref().unwrap_or_default()).unwrap_or_default();
-        pem.extend(pem.last().is_some_and(|it| *it != b'\n').then_some(b'\n'));
+        pem.extend(pem.last().is_some_and(|byte| *byte != b'\n').then_some(b'\n'));
         pem.extend(cas.iter().flat_map(|ca| ca.pem().into_bytes()));
         patch.extend(old.as_ref().map(
-            |it| json!({"op": "test", "path": format!("{}/caBundle", target.pointer), "value": it}),
+            |bundle| json!({"op": "test", "path": format!("{}/caBundle", target.pointer), "value": bundle}),
         ));
         patch.extend(target.patch("caBundle", Some(&BASE64_STANDARD.encode(pem))));
         undo.extend(target.patch("caBundle", old.as_deref()));
@@ -252,14 +262,17 @@ fn addition(context: &Context<'_>, targets: &[&CallTarget], cas: &[&Certificate]
     let crds =
         snapshot.crds.iter().map(|it| &it.metadata).filter(|_| targets[0].role == Role::Conversion);
     let whole = crds
-        .chain(snapshot.api_services.iter().map(|it| &it.metadata))
-        .find(|it| it.name == object.name);
+        .chain(snapshot.api_services.iter().map(|api_service| &api_service.metadata))
+        .find(|metadata| metadata.name == object.name);
     let metadata = snapshot.metadata.get(object).or(whole);
     let managers = metadata
         .into_iter()
-        .flat_map(|it| restorers::marked(context, it))
-        .map(|it| it.who.trim_end_matches(',').to_owned());
-    let injector = targets[0].injector.iter().map(|it| format!("the injector that follows {it}"));
+        .flat_map(|metadata| restorers::marked(context, metadata))
+        .map(|restorer| restorer.who.trim_end_matches(',').to_owned());
+    let injector = targets[0]
+        .injector
+        .iter()
+        .map(|annotation| format!("the injector that follows {annotation}"));
     let names = cas.iter().map(|ca| shown(&ca.summary())).join(" and ");
     Addition {
         object: object.clone(),
@@ -293,13 +306,15 @@ fn restart(
     let creation = Write::pod_creation(&owner.kind, &pod.namespace, &pod.labels).request.envelope;
     let mut writes = start::pod(&owner.kind, &pod.namespace, whole);
     writes.push(Write::endpoints(&pod.namespace));
-    let mut hooks =
-        targets.iter().filter_map(|it| context.hook(it)).filter(|it| is_last && it.fails_closed());
+    let mut hooks = targets
+        .iter()
+        .filter_map(|target| context.hook(target))
+        .filter(|hook| is_last && hook.fails_closed());
     let gate = hooks.find(|hook| {
-        writes.iter().any(|it| hook.meets(snapshot, it) && !hook.excludes(&it.request))
+        writes.iter().any(|write| hook.meets(snapshot, write) && !hook.excludes(&write.request))
     });
     Ok(Restart {
-        last_of: gate.map(|it| it.object.name.clone()),
+        last_of: gate.map(|hook| hook.object.name.clone()),
         service,
         expected: expected.clone(),
         pod: pod.clone(),

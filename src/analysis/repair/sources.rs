@@ -78,7 +78,9 @@ impl Secrets {
         (chain, server_name): (&[Certificate], &str),
         now: Timestamp,
     ) -> Option<(&'a SecretName, &'a Certificate)> {
-        let all = self.chains(names).flat_map(|(name, file)| file.iter().map(move |it| (name, it)));
+        let all = self
+            .chains(names)
+            .flat_map(|(name, file)| file.iter().map(move |certificate| (name, certificate)));
         // Trusting the leaf itself would hold only until it is renewed.
         let issuers = all.filter(|(_, ca)| chain.first() != Some(*ca) || ca.is_self_issued());
         issuers

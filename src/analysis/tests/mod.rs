@@ -53,8 +53,8 @@ impl Fixture {
         let endpoint =
             json!({"addresses": ["10.0.0.1"], "targetRef": {"kind": "Pod", "name": "hook-0"}});
         let slices = json!([{"ports": [{"port": 8443}], "endpoints": [endpoint]}]);
-        for it in snapshot.backends.values_mut() {
-            it.slices = serde_json::from_value(slices.clone()).ok();
+        for backend in snapshot.backends.values_mut() {
+            backend.slices = serde_json::from_value(slices.clone()).ok();
         }
         let criteria = Criteria { expiry_window: 14 * DAY, ..Criteria::default() };
         let mut fixture = Self { snapshot, ca, criteria };
@@ -131,7 +131,7 @@ impl Fixture {
         let found = report
             .findings
             .iter()
-            .map(|it| format!("{} {}", it.severity.as_ref(), it.code.as_ref()));
+            .map(|finding| format!("{} {}", finding.severity.as_ref(), finding.code.as_ref()));
         let text = serde_json::to_string(&report).unwrap();
         assert_eq!(Vec::from_iter(found), findings, "{text}");
         parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in {text}"));

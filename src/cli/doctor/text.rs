@@ -17,7 +17,10 @@ pub fn report(report: &Report) -> String {
     let mut blocks: Vec<_> = report.findings.chunk_by(is_sibling).map(block).collect();
     blocks.extend(could_not_check(&report.unchecked));
     let ignored = Vec::from_iter(
-        report.ignored.iter().map(|it| format!("{}:{}", it.code.as_ref(), it.object.name)),
+        report
+            .ignored
+            .iter()
+            .map(|finding| format!("{}:{}", finding.code.as_ref(), finding.object.name)),
     );
     blocks.extend((!ignored.is_empty()).then(|| wrapped("Ignored: ", &first_few(&ignored, NAMED))));
     blocks.push(labelled("", &verdict(report)));

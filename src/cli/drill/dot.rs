@@ -6,17 +6,18 @@ use crate::text::printable;
 pub fn graph(drill: &Drill) -> String {
     let mut lines = vec!["digraph drill {".to_owned(), "  rankdir=LR; node [shape=box];".into()];
     for (round, subjects) in drill.order.iter().enumerate() {
-        lines.extend(
-            subjects
-                .iter()
-                .map(|it| format!("  {} [xlabel={}, color=darkgreen];", node(it), round + 1)),
-        );
+        lines.extend(subjects.iter().map(|subject| {
+            format!("  {} [xlabel={}, color=darkgreen];", node(subject), round + 1)
+        }));
     }
     lines.extend(
-        drill.stuck.iter().map(|it| format!("  {} [color=red, style=bold];", node(&it.subject))),
+        drill
+            .stuck
+            .iter()
+            .map(|stuck| format!("  {} [color=red, style=bold];", node(&stuck.subject))),
     );
     let is_in_cycle = |link: &Link| {
-        drill.cycles.iter().flatten().any(|it| (&it.from, &it.to) == (&link.from, &link.to))
+        drill.cycles.iter().flatten().any(|step| (&step.from, &step.to) == (&link.from, &link.to))
     };
     for link in &drill.links {
         let style = match link.configuration.as_ref().zip(link.request.as_ref()) {

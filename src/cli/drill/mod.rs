@@ -113,8 +113,9 @@ impl Args {
         };
         // Where something could not be read, the name may be in that.
         let is_whole = snapshot.unchecked.iter().all(|gap| gap.reason != Gap::Unreadable);
-        let is_unknown =
-            |name: &&String| is_whole && snapshot.originals().all(|it| it.key.name != **name);
+        let is_unknown = |name: &&String| {
+            is_whole && snapshot.originals().all(|original| original.key.name != **name)
+        };
         match self.names.iter().find(is_unknown) {
             Some(name) => Err(Error::unknown(&snapshot.configurations, name).into()),
             None => Ok(drill(&snapshot, &criteria, &self.names, self.guard_down)),

@@ -30,7 +30,7 @@ pub fn drill(drill: &Drill) -> String {
     }
     blocks.extend(tree(
         "Stuck:",
-        drill.stuck.iter().map(|it| (it.subject.to_string(), it.reasons.clone())),
+        drill.stuck.iter().map(|stuck| (stuck.subject.to_string(), stuck.reasons.clone())),
     ));
     blocks.extend(drill.change.as_ref().map(change));
     blocks.extend(drill.findings.chunks(1).map(block));
