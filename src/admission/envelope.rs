@@ -232,7 +232,11 @@ impl TryFrom<RequestReview<'_>> for Envelope {
             uid,
             operation: request.operation.ok_or(NotAReview::Missing("request.operation"))?,
             resource,
-            namespace: request.namespace.filter(|_| !is_namespace).unwrap_or_default(),
+            namespace: if is_namespace {
+                String::new()
+            } else {
+                request.namespace.unwrap_or_default()
+            },
             name: request.name.unwrap_or_default(),
             user: user.username.unwrap_or_default(),
             groups: user.groups.unwrap_or_default(),

@@ -41,7 +41,8 @@ const BEFORE_AN_ANSWER: [&str; 6] =
 pub fn without_answer(message: &str) -> String {
     // A denial's text may hold anything, even the words of a failed call.
     let is_denial = message.find(DENIED).is_some_and(|at| !is_failed_call(&message[..at]));
-    let Some(entry) = failed_entry(message).filter(|_| !is_denial) else {
+    let failed = if is_denial { None } else { failed_entry(message) };
+    let Some(entry) = failed else {
         let (before, rest) = message.split_at(message.find(DENIED).unwrap_or(0));
         return format!("{before}{}", rest.split(": ").next().unwrap_or_default());
     };

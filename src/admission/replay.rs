@@ -40,14 +40,16 @@ pub fn dry_run(envelope: &Envelope, body: &[u8], objects: Objects) -> Option<Dry
         options.insert("dryRun".into(), json!(["All"]));
         changes.push(("options", options.into()));
     }
-    for key in ["object", "oldObject"].into_iter().filter(|_| objects == Objects::Emptied) {
-        let object =
-            request.get(key).and_then(|raw| serde_json::from_str::<Object<'_>>(raw.get()).ok());
-        let emptied = object.map(|object| {
+    if objects == Objects::Emptied {
+        for key in ["object", "oldObject"] {
+            let object =
+                request.get(key).and_then(|raw| serde_json::from_str::<Object<'_>>(raw.get()).ok());
+            let emptied = object.map(|object| {
             let metadata = json!({"name": name, "namespace": envelope.namespace});
             json!({"apiVersion": object.get("apiVersion"), "kind": object.get("kind"), "metadata": metadata})
         });
-        changes.push((key, emptied.into()));
+            changes.push((key, emptied.into()));
+        }
     }
 
     let raw = |(key, value): &(&str, Value)| Some(((*key).to_owned(), to_raw_value(value).ok()?));

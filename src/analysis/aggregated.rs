@@ -12,7 +12,8 @@ const ARRIVAL: [Code; 4] =
     [Code::ServiceMissing, Code::PortMismatch, Code::NoEndpoints, Code::Unreachable];
 
 pub fn apis(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
-    let (mut stale, mut others) = (Vec::new(), Vec::new());
+    let mut stale = Vec::new();
+    let mut others = Vec::new();
     for diagnosis in diagnoses.iter().filter(|d| matches!(d.target.role, Role::Aggregated { .. })) {
         let target = &diagnosis.target;
         let api =
@@ -76,7 +77,8 @@ pub fn apis(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
 fn is_cut_off(context: &Context<'_>, diagnosis: &Diagnosis, said: &str) -> bool {
     const SILENCE: [&str; 5] =
         ["deadline exceeded", "Timeout", "timeout", "no route to host", "No agent available"];
-    let (target, snapshot) = (&diagnosis.target, context.snapshot);
+    let target = &diagnosis.target;
+    let snapshot = context.snapshot;
     let has_pods =
         target.config.service.as_ref().is_some_and(|service| !snapshot.has_no_endpoint(service));
     let answers_doctor = Dials::of(snapshot, target).served().next().is_some();

@@ -38,7 +38,8 @@ pub fn diagnose(context: &Context<'_>, target: &CallTarget, is_served: bool) -> 
     let fault = |severity, seen: String, hangs: bool| {
         let summary = format!("The apiserver's own calls to {address} fail.");
         let finding = Finding::new(Code::ApiserverCannotCall, severity, summary).evidence([seen]);
-        let finding = match ever.http_error.filter(|_| !hangs && !is_shared) {
+        let http_error = if hangs || is_shared { None } else { ever.http_error };
+        let finding = match http_error {
             Some(code) => finding
                 .evidence([format!("the server answers them with HTTP {code}, so the path to it is open")])
                 .cure("See its log. A server that no longer has this entry's path, or its version of AdmissionReview, answers so.", []),

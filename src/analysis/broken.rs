@@ -102,7 +102,8 @@ fn first_cure(
         .filter(|diagnosis| diagnosis.is_dead && diagnosis.target.role == Role::Admission);
     let blocks_a_start =
         |hook: &Hook| dead.clone().any(|diagnosis| blocks_start_of(context, hook, diagnosis));
-    let (mut names, mut also) = (BTreeSet::new(), BTreeSet::new());
+    let mut names = BTreeSet::new();
+    let mut also = BTreeSet::new();
     let mut may_be_a_tenants = false;
     for (hook, gated) in hooks.iter().filter(|(hook, _)| hook.fails_closed()) {
         let agents = agents::gated(context, hook);
@@ -256,7 +257,8 @@ pub fn conversions(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Findin
             };
             (effect, &crd.metadata.name)
         }));
-        let (code, summary) = (fault.code.as_ref(), &fault.summary);
+        let code = fault.code.as_ref();
+        let summary = &fault.summary;
         let summary = format!("Its conversion webhook is broken ({code}). {summary}");
         let finding = Finding { code: Code::ConversionBroken, summary, ..finding }.consequences(
             effects.into_iter().map(|(effect, crds)| format!("{}: {effect}", first_few(crds, 3))),

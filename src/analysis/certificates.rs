@@ -78,7 +78,8 @@ fn untrusted(
     let good = dials.served().filter(|(_, seen)| seen.problem.is_none());
     let good: Vec<_> = good.map(|(place, _)| place.to_string()).collect();
     let whose = if good.is_empty() { "" } else { "some endpoints of " };
-    let (address, code) = (target.address(), first.code());
+    let address = target.address();
+    let code = first.code();
     let summary =
         format!("The apiserver does not trust the certificate of {whose}{address} ({code}).");
     let severity = if caveat.is_some() { Severity::Warning } else { Severity::Error };

@@ -88,7 +88,8 @@ impl Commands {
 
     /// A merge patch, which replaces each list that it names.
     pub fn merge(&self, object: &Object, patch: &serde_json::Value) -> String {
-        let (name, patch) = (named(object.kind, &object.name), shell_word(&patch.to_string()));
+        let name = named(object.kind, &object.name);
+        let patch = shell_word(&patch.to_string());
         self.kubectl("", &format!("patch {name} --type merge -p {patch}"))
     }
 

@@ -210,17 +210,16 @@ impl DryRunRequest {
     #[cfg(test)]
     pub fn of_a_pod_in(namespace: &str) -> Self {
         let request = Write::pod_creation("DaemonSet", namespace, &Labels::new()).request.envelope;
-        let (what, workload, labels, serves, callees, gate_now, gate_later) = Default::default();
         Self {
-            what,
-            workload,
+            what: Default::default(),
+            workload: None,
             request,
-            labels,
-            serves,
+            labels: Default::default(),
+            serves: BTreeSet::new(),
             is_critical: true,
-            callees,
-            gate_now,
-            gate_later,
+            callees: Default::default(),
+            gate_now: None,
+            gate_later: None,
         }
     }
 

@@ -181,7 +181,8 @@ impl Hook {
     /// The configuration to blame: a twin only stands in for its original.
     pub fn original(&self) -> Object {
         let name = &self.object.name;
-        let original = name.strip_suffix(TWIN_SUFFIX).filter(|_| self.is_twin).unwrap_or(name);
+        let original =
+            if self.is_twin { name.strip_suffix(TWIN_SUFFIX).unwrap_or(name) } else { name };
         Object { name: original.to_owned(), ..self.object.clone() }
     }
 

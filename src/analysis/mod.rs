@@ -161,12 +161,14 @@ fn diagnose(
         Unchecked::new(Gap::NotDialled, what, format!("could not try: {why}"))
     };
     unchecked.extend(dials.untried().map(gap));
-    let (mut is_dead, mut hangs) = (false, false);
+    let mut is_dead = false;
+    let mut hangs = false;
     match apiserver::diagnose(context, &target, is_any_trusted) {
         ApiserverDiagnosis::Nothing => {}
         ApiserverDiagnosis::Gap(gap) => unchecked.push(gap),
         ApiserverDiagnosis::Fault { finding, hangs: is_hung } => {
-            (is_dead, hangs) = (finding.severity == Severity::Error, is_hung);
+            is_dead = finding.severity == Severity::Error;
+            hangs = is_hung;
             faults.push(*finding);
         }
     }

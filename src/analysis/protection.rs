@@ -167,7 +167,8 @@ impl Pair<'_> {
     }
 
     fn unserved(&self, twin_state: &TwinState, diagnoses: &[Diagnosis]) -> Option<Finding> {
-        let (original, twin) = (self.original?, Object::from(&self.twin?.key));
+        let original = self.original?;
+        let twin = Object::from(&self.twin?.key);
         let skipped = self.skipped();
         let undo = || self.run("rescue --undo");
         let warning = |summary| Finding::new(Code::TwinStale, Severity::Warning, summary);
@@ -226,7 +227,8 @@ impl Pair<'_> {
 
     /// `due` is the twin as a guard would rewrite it.
     fn lagging(&self, twin_state: &TwinState, due: Option<&Configuration>) -> Option<Finding> {
-        let (live, due) = (&self.twin?.entries, &due?.entries);
+        let live = &self.twin?.entries;
+        let due = &due?.entries;
         let find = |list: &'_ [Entry], name: &str| list.iter().position(|entry| entry.name == name);
         let mut evidence = Vec::new();
         for entry in due {
@@ -313,7 +315,8 @@ fn differences(live: &Entry, due: &Entry) -> Vec<String> {
         let fields = value.as_object().cloned().unwrap_or_default().into_iter();
         fields.filter(|(_, value)| !is_default(value)).collect::<BTreeMap<_, _>>()
     };
-    let (live, due) = (fields(live), fields(due));
+    let live = fields(live);
+    let due = fields(due);
     let keys: BTreeSet<_> = live.keys().chain(due.keys()).collect();
     keys.into_iter().filter(|key| live.get(*key) != due.get(*key)).cloned().collect()
 }

@@ -85,7 +85,9 @@ pub fn marked(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
         add("the add-on manager".into(), advice, None);
     }
     // Argo CD's older default, which many charts also set for themselves.
-    if let Some(app) = mark("app.kubernetes.io/instance").filter(|_| found.is_empty()) {
+    if found.is_empty()
+        && let Some(app) = mark("app.kubernetes.io/instance")
+    {
         found.push(Restorer {
             who: format!("an Argo CD application or a release named {app}"),
             is_certain: false,
@@ -101,8 +103,11 @@ pub fn marked(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
 fn resource_sets(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
     let snapshot = context.snapshot;
     let held = |set: &ResourceSet, source: &Reference| {
+        if source.kind != "ConfigMap" {
+            return None;
+        }
         let key = (set.metadata.namespace.clone(), source.name.clone());
-        let names = snapshot.carried.get(&key).filter(|_| source.kind == "ConfigMap")?;
+        let names = snapshot.carried.get(&key)?;
         Some(names.contains(&object.name))
     };
     let sources = |verdict: Option<bool>| {

@@ -135,7 +135,8 @@ fn missing(
     reference: &ServiceRef,
     backend: &ServiceBackend,
 ) -> Finding {
-    let (snapshot, namespace) = (context.snapshot, &reference.namespace);
+    let snapshot = context.snapshot;
+    let namespace = &reference.namespace;
     let seen = if !snapshot.may_have_namespace(namespace) {
         format!("its namespace, {namespace}, does not exist either")
     } else {
@@ -211,7 +212,8 @@ impl Site<'_> {
         };
         let ports: std::collections::BTreeSet<_> = declared.iter().map(shown).collect();
         let ports = if ports.is_empty() { "no port".into() } else { first_few(ports, 8) };
-        let (address, number) = (self.target.address(), port.port);
+        let address = self.target.address();
+        let number = port.port;
         let summary = format!(
             "Its {address} sends port {number} to targetPort {target}, but its pods declare {ports}."
         );

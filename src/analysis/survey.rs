@@ -51,7 +51,7 @@ impl Survey {
 
     /// What the twin of `key` should keep in place.
     pub fn lifeline(&self, coverage: &Coverage, key: &Key, installed: &Installed) -> Lifeline {
-        let need = self.lifelines.get(key).filter(|_| coverage.wants_lifeline(&key.name));
+        let need = if coverage.wants_lifeline(&key.name) { self.lifelines.get(key) } else { None };
         Lifeline {
             rules: coverage.lifeline_rules(&key.name, installed),
             entries: need.map(|need| need.entries.clone()).unwrap_or_default(),
@@ -102,7 +102,8 @@ fn risky(context: &Context<'_>, hooks: &[&Hook]) -> BTreeSet<Key> {
 }
 
 fn lifelines(context: &Context<'_>, hooks: &[&Hook], coverage: &Coverage) -> BTreeMap<Key, Need> {
-    let (snapshot, installed) = (context.snapshot, &context.snapshot.installed);
+    let snapshot = context.snapshot;
+    let installed = &context.snapshot.installed;
     let usual = coverage.policy.lifeline(installed);
     let has_own_rules =
         |name: &&String| coverage.named(name).is_some_and(|named| named.critical.is_some());

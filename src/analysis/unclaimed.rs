@@ -11,6 +11,9 @@ use crate::text::first_few;
 /// Only rules that are in force count: those of twins, and of a config that doctor was given.
 pub fn namespaces(context: &Context<'_>) -> Option<Finding> {
     let snapshot = context.snapshot;
+    if !snapshot.has_all_namespaces {
+        return None;
+    }
     let mut trusting = Vec::new();
     for original in snapshot.originals() {
         let Some(twin_state) = snapshot.twin_state(&original.key) else { continue };
@@ -24,8 +27,9 @@ pub fn namespaces(context: &Context<'_>) -> Option<Finding> {
     let is_open = |name: &&str| {
         !snapshot.namespaces.contains_key(*name) && !snapshot.installed.reserves(name)
     };
-    let (mut absent, mut configurations) = (BTreeMap::new(), Vec::new());
-    for (object, rules) in trusting.iter().filter(|_| snapshot.has_all_namespaces) {
+    let mut absent = BTreeMap::new();
+    let mut configurations = Vec::new();
+    for (object, rules) in &trusting {
         for rule in &rules.list {
             for namespace in claimable(rule).filter(is_open) {
                 absent.entry(namespace).or_insert(rule.name.as_str());

@@ -59,11 +59,12 @@ fn culprit<'a>(
     }
     let diagnosis = |hook: &Hook| diagnoses.iter().find(|diagnosis| diagnosis.is_of(hook));
     let blame = |hook: &'a Hook, said: Option<&'a str>| {
-        let faults = diagnosis(hook).filter(|_| !hook.is_twin).into_iter().flat_map(|d| &d.faults);
+        let diagnosis = if hook.is_twin { None } else { diagnosis(hook) };
+        let faults = diagnosis.into_iter().flat_map(|diagnosis| &diagnosis.faults);
         let cause =
             faults.filter(|fault| fault.severity == Severity::Error).map(|fault| fault.code).next();
         let is_denial = said.is_some_and(|said| !message::is_failed_call(said));
-        Blocked { workload, hook, said, is_denial, cause: cause.filter(|_| !is_denial) }
+        Blocked { workload, hook, said, is_denial, cause: if is_denial { None } else { cause } }
     };
     // An entry that no longer matches, as after a rescue, is not refusing it now.
     let mut called =
@@ -166,9 +167,10 @@ fn finding(context: &Context<'_>, object: Object, blocked: &[Blocked<'_>]) -> Fi
 
 /// The nodes that should have one of a DaemonSet's pods, and have none.
 fn waiting(snapshot: &Snapshot, workload: &Workload) -> Vec<String> {
-    let pods =
-        snapshot.pods.get(&workload.metadata.namespace).filter(|_| workload.kind == "DaemonSet");
-    let Some(pods) = pods else { return Vec::new() };
+    if workload.kind != "DaemonSet" {
+        return Vec::new();
+    }
+    let Some(pods) = snapshot.pods.get(&workload.metadata.namespace) else { return Vec::new() };
     let own = pods
         .iter()
         .filter(|pod| !pod.is_over() && workload.spec.selector.matches(&pod.metadata.labels));

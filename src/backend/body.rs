@@ -66,7 +66,8 @@ impl<'a> BodyBuffer<'a> {
             self.grow();
             self.buffer.bytes.extend_from_slice(chunk);
             if self.length > FREE_BYTES && self.charge(lane_of).is_none() {
-                (self.buffer, self.permit) = Default::default();
+                self.buffer = Default::default();
+                self.permit = None;
             }
         }
         if self.is_whole() { Ok(()) } else { Err(Excess::Budget) }

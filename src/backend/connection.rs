@@ -107,7 +107,8 @@ fn forgive(status: StatusCode, failure: Failure) -> Result<(), Failure> {
 
 fn answer(status: StatusCode, headers: HeaderMap, body: BodyBuffer<'_>) -> Result<Answer, Failure> {
     let mut answer = Answer::new(body.finish()?);
-    (*answer.status_mut(), *answer.headers_mut()) = (status, headers);
+    *answer.status_mut() = status;
+    *answer.headers_mut() = headers;
     Ok(answer)
 }
 

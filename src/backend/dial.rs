@@ -31,7 +31,8 @@ pub(super) async fn dial(place: &Place) -> Result<TcpStream, Failure> {
     addresses[..family].rotate_left(DIALS.fetch_add(1, Relaxed) % family.max(1));
     let stream = race(addresses).await?;
     // Keep-alives find a pooled connection whose peer vanished before a request does.
-    let (idle, interval) = (Duration::from_secs(5), Duration::from_secs(1));
+    let idle = Duration::from_secs(5);
+    let interval = Duration::from_secs(1);
     let keepalive = TcpKeepalive::new().with_time(idle).with_interval(interval);
     let tuned = SockRef::from(&stream).set_tcp_keepalive(&keepalive).and(stream.set_nodelay(true));
     tuned.map(|()| stream).map_err(|error| Failure::Reset(error.to_string()))

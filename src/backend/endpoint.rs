@@ -45,8 +45,14 @@ const MAX_FOLLOW_UPS: usize = 10;
 
 impl Endpoint {
     pub fn new(prober: Arc<Prober>) -> Self {
-        let (pools, health, cause, last_probe, late_dials) = Default::default();
-        Self { prober, pools, health, cause, last_probe, late_dials }
+        Self {
+            prober,
+            pools: Lanes::default(),
+            health: Mutex::default(),
+            cause: Mutex::default(),
+            last_probe: Mutex::default(),
+            late_dials: Lanes::default(),
+        }
     }
 
     pub fn peer(&self) -> &Peer {
@@ -69,7 +75,8 @@ impl Endpoint {
         lane: Lane,
         max_idle: usize,
     ) -> Result<(Connection, bool), Failure> {
-        let (pool, late_dials) = (&self.pools[lane], &self.late_dials[lane]);
+        let pool = &self.pools[lane];
+        let late_dials = &self.late_dials[lane];
         if Arc::strong_count(late_dials) > 1
             && let Ok(free) = timeout(SLOW_DIAL, pool.next_free()).await
         {
@@ -82,7 +89,8 @@ impl Endpoint {
             free = async { sleep(SLOW_DIAL).await; pool.next_free().await } => free,
         };
         // The webhook pays for the dial either way, and the pool must grow.
-        let (own, late) = (self.clone(), late_dials.clone());
+        let own = self.clone();
+        let late = late_dials.clone();
         tokio::spawn(async move {
             // It counts as a late dial for as long as this is held.
             let _late = late;
@@ -111,7 +119,8 @@ impl Endpoint {
         options: CallOptions,
         capacity: &Capacity,
     ) -> Result<Answer, Failure> {
-        let (mut first, mut redirected) = (Some(first), None::<Box<Call>>);
+        let mut first = Some(first);
+        let mut redirected = None::<Box<Call>>;
         let mut follow_ups = 0..MAX_FOLLOW_UPS;
         loop {
             let call = redirected.as_deref().unwrap_or(call);
@@ -123,8 +132,8 @@ impl Endpoint {
             }
             let header =
                 |name| Some(String::from_utf8_lossy(answer.headers().get(name)?.as_bytes()));
-            let location =
-                header(LOCATION).filter(|_| matches!(status.as_u16(), 301..=303 | 307 | 308));
+            let is_redirect = matches!(status.as_u16(), 301..=303 | 307 | 308);
+            let location = if is_redirect { header(LOCATION) } else { None };
             let pause = header(RETRY_AFTER)
                 .and_then(|seconds| seconds.parse::<u16>().ok())
                 .map(|seconds| Duration::from_secs(seconds.into()));

@@ -61,7 +61,8 @@ impl Endpoints {
 
     /// An endpoint that is new, or is trusted anew, is up until shown otherwise.
     pub fn update(self: &Arc<Self>, route: &Route, probers: &Probers) {
-        let (old, peers) = (self.all.load(), Peer::all(&route.webhook));
+        let old = self.all.load();
+        let peers = Peer::all(&route.webhook);
         let has_pods = peers.iter().any(Peer::is_pod);
         let endpoint = |peer: Peer| {
             let floor = if has_pods && !peer.is_pod() { SPARE_INTERVAL } else { Duration::ZERO };
@@ -182,11 +183,13 @@ impl Endpoints {
 
     fn report(&self) {
         let mut reported = self.reported.lock();
-        let (route, cause) = (self.name.as_str(), self.cause());
+        let route = self.name.as_str();
+        let cause = self.cause();
         if reported.is_up == cause.is_none() {
             return;
         }
-        (reported.is_up, reported.since) = (cause.is_none(), (Instant::now(), clock::now()));
+        reported.is_up = cause.is_none();
+        reported.since = (Instant::now(), clock::now());
         match cause {
             Some(failure) => {
                 tracing::warn!(route, healthy = false, reason = failure.reason().as_ref(), cause = %failure, "the webhook is down")

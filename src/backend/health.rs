@@ -83,10 +83,14 @@ impl Health {
                 *self = Self { last_good: Some(now), ..Self::default() }
             }
             Event::ProbePassed => {
-                (self.failed_probes, self.is_suspect) = (0, false);
+                self.failed_probes = 0;
+                self.is_suspect = false;
                 self.observe(Event::Connected, now);
             }
-            Event::Connected => (self.failed_dials, self.silent_handshake) = (0, None),
+            Event::Connected => {
+                self.failed_dials = 0;
+                self.silent_handshake = None;
+            }
             Event::Verdict => {
                 let Self { failed_probes, failed_dials, .. } = *self;
                 *self = Self {
@@ -116,7 +120,8 @@ impl Health {
     fn fail_call(&mut self, Fault { kind, started }: Fault, now: Instant) {
         let is_dial = kind == FaultKind::Dial;
         let count = if is_dial { &mut self.failed_dials } else { &mut self.failed_calls };
-        (*count, self.is_suspect) = (count.saturating_add(1), true);
+        *count = count.saturating_add(1);
+        self.is_suspect = true;
         if kind == FaultKind::Error && now < started + PROMPT {
             self.silent_calls = None;
         } else if kind == FaultKind::Timeout {
@@ -161,7 +166,7 @@ impl Health {
 
     /// `None` where a core call has failed since.
     pub fn last_verdict(&self) -> Option<Instant> {
-        self.last_verdict.filter(|_| !self.has_failed_calls())
+        if self.has_failed_calls() { None } else { self.last_verdict }
     }
 
     pub fn has_failed_calls(&self) -> bool {
@@ -194,7 +199,8 @@ mod tests {
     /// `C` connects, `d` cannot, `e` has an error at once and `s` after a second, `t` times out, `o`
     /// is overtaken, and `?` is suspect. Each takes a second, and the last ends at the time returned.
     fn after(script: &str) -> (Health, Instant) {
-        let (mut health, mut now) = (Health::default(), Instant::now());
+        let mut health = Health::default();
+        let mut now = Instant::now();
         for letter in script.chars() {
             let started = if letter == 'e' { now + SECOND / 2 } else { now };
             let fault = |kind| Fault { kind, started };

@@ -55,7 +55,8 @@ impl Pool {
     /// Shares a new HTTP/2 connection at once, unless a burst has already opened enough.
     pub fn share(&self, connection: &Connection) {
         let Connection::Http2(connection, streams) = connection else { return };
-        let (connection, streams) = (connection.clone(), streams.clone());
+        let connection = connection.clone();
+        let streams = streams.clone();
         let shared = &mut self.open.lock().shared;
         if !shared.iter().any(Shared::has_room) {
             shared.push(Shared { connection, streams, last_used: Instant::now() });

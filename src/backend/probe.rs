@@ -132,7 +132,8 @@ impl ProbeState {
     async fn run(self: Arc<Self>) -> Infallible {
         let mut running = FuturesUnordered::new();
         loop {
-            let (started, mut gap) = (Instant::now(), self.settings.interval);
+            let started = Instant::now();
+            let mut gap = self.settings.interval;
             if self.rejection_status().is_none() {
                 gap = gap.max(self.credentials_backoff(started));
             }

@@ -47,8 +47,9 @@ impl Reachability {
                 continue;
             };
             let is_down = endpoint.rank() == Rank::Down;
-            let cause =
-                failure.clone().or_else(|| endpoint.cause.lock().clone().filter(|_| is_down));
+            let cause = failure
+                .clone()
+                .or_else(|| if is_down { endpoint.cause.lock().clone() } else { None });
             match failure {
                 None | Some(Failure::Probe { .. }) => {
                     let real = match &cause {
@@ -79,7 +80,8 @@ impl Reachability {
             }
             _ if let Some(Some(refusal)) = reached.first() => Self::Rejected(*refusal),
             Some((_, since)) if failed.len() == endpoints.len() => {
-                let (why, reason) = (failed[0].0.to_string(), failed[0].0.reason());
+                let why = failed[0].0.to_string();
+                let reason = failed[0].0.reason();
                 let wants_certificate = failed
                     .iter()
                     .all(|(failure, _)| matches!(failure, Failure::ClientCertificate(_)));

@@ -24,7 +24,10 @@ const MIN_GAP: Duration = Duration::from_millis(500);
 impl Replays {
     pub fn keep(&self, Payload { call, envelope, timeout }: &Payload) {
         let mut kept = self.0.lock();
-        let Some(request) = envelope.as_ref().filter(|_| kept.is_empty()) else { return };
+        if !kept.is_empty() {
+            return;
+        }
+        let Some(request) = envelope else { return };
         let is_keepable = !request.is_sensitive() && call.body.len() <= MAX_BYTES;
         let forms = [Objects::Emptied].into_iter().chain(is_keepable.then_some(Objects::Whole));
         let payload = |DryRun { envelope, body }| Payload {
@@ -57,7 +60,8 @@ impl Replays {
                 .into_iter()
                 .filter(|endpoint| endpoint.health.lock().needs_verdict())
                 .collect();
-            let Some(payload) = payload.filter(|_| !due.is_empty()) else {
+            let payload = if due.is_empty() { None } else { payload };
+            let Some(payload) = payload else {
                 turn = 0;
                 continue;
             };

@@ -56,7 +56,8 @@ impl From<&Endpoint> for EndpointStatus {
             Err(_) => ("none".into(), None),
         };
         let healthy = endpoint.rank() != Rank::Down;
-        let cause = endpoint.cause.lock().as_ref().filter(|_| !healthy).map(Failure::to_string);
+        let cause =
+            if healthy { None } else { endpoint.cause.lock().as_ref().map(Failure::to_string) };
         Self { address, pod: pod.map(|(_, name)| printable(name).into_owned()), healthy, cause }
     }
 }

@@ -135,14 +135,14 @@ impl Backend {
         lane: Lane,
         started: Instant,
     ) -> Result<CallResponse, LaneFull> {
-        let (wait, deadline) = match payload.envelope.as_ref().filter(|_| lane != Lane::Ordinary) {
-            Some(request) => {
+        let (wait, deadline) = match &payload.envelope {
+            Some(request) if lane != Lane::Ordinary => {
                 let is_down = || self.fault().is_some();
                 let wait = self.route.load().waits.for_critical(payload.timeout, request, is_down);
                 // However slowly the body came, the webhook gets half of the wait.
                 (wait, (started + wait).max(Instant::now() + wait / 2))
             }
-            None => (payload.timeout.for_ordinary(), started + payload.timeout.for_ordinary()),
+            _ => (payload.timeout.for_ordinary(), started + payload.timeout.for_ordinary()),
         };
         let request = Request { payload, lane, started, wait, deadline };
         if let Some(outage) = self.outage(&request) {
@@ -220,7 +220,8 @@ impl Backend {
         result.map(CallResponse::from).unwrap_or_else(|| {
             let result = Err(dispatch.time_out(wait));
             self.dispatcher.endpoints.replay_due.notify_one();
-            let place = self.late_calls[lane].acquire(1).filter(|_| lane != Lane::Ordinary);
+            let place =
+                if lane == Lane::Ordinary { None } else { self.late_calls[lane].acquire(1) };
             let late =
                 |place| Unfinished { dispatch, started, waited: Some(wait), place: Some(place) };
             CallResponse { result, unfinished: place.map(late) }
@@ -245,8 +246,10 @@ impl Backend {
         // Bodies have a small budget of their own here, which leaves room for waiting requests.
         let charged = dispatch.payload.call.body.len().saturating_sub(FREE_BYTES);
         let lane = dispatch.lane();
-        let bytes = self.dispatcher.capacity.background.acquire(charged);
-        let Some(bytes) = bytes.filter(|_| lane.is_core() || charged == 0) else { return };
+        if !lane.is_core() && charged > 0 {
+            return;
+        }
+        let Some(bytes) = self.dispatcher.capacity.background.acquire(charged) else { return };
         let route = self.route();
         let timeout = dispatch.payload.timeout;
         let limit = if waited.is_some() { MAX_TIMEOUT } else { route.waits.for_trial(timeout) };
@@ -259,7 +262,9 @@ impl Backend {
             if lane == Lane::Heartbeat {
                 backend.heartbeats.record_answer();
             }
-            if let Some(waited) = waited.filter(|_| started.elapsed() < route.waits.own(timeout)) {
+            if let Some(waited) = waited
+                && started.elapsed() < route.waits.own(timeout)
+            {
                 *backend.last_cut_short.lock() = Some(CutShort {
                     at: Timestamp::now(),
                     waited_seconds: waited.as_secs_f64(),
@@ -285,7 +290,8 @@ impl Backend {
     }
 
     pub fn status(&self) -> BackendStatus {
-        let (route, endpoints) = (self.route(), &self.dispatcher.endpoints);
+        let route = self.route();
+        let endpoints = &self.dispatcher.endpoints;
         let (cause, since) = endpoints.state();
         let is_recent =
             |cut_short: &CutShort| Timestamp::now().duration_since(cut_short.at).as_hours() < 1;
@@ -314,7 +320,10 @@ impl Backend {
 
     /// A full lane is the guard's failure, but for heartbeats that pile up before a silent webhook.
     fn overflow(&self, lane: Lane) -> Result<CallResponse, LaneFull> {
-        let stall = self.heartbeats.stall().filter(|_| lane == Lane::Heartbeat).ok_or(LaneFull)?;
+        if lane != Lane::Heartbeat {
+            return Err(LaneFull);
+        }
+        let stall = self.heartbeats.stall().ok_or(LaneFull)?;
         Ok(Err(Failure::Timeout(stall)).into())
     }
 }

@@ -111,7 +111,9 @@ pub fn run(args: Args) -> CommandResult {
             None => format!("ordinary, since no rule matches: {described}"),
         },
     });
-    if let Some(rule) = where_installed(&policy, &request).filter(|_| criticality.is_none()) {
+    if criticality.is_none()
+        && let Some(rule) = where_installed(&policy, &request)
+    {
         say(&labelled(
             "",
             &format!(

@@ -52,7 +52,8 @@ pub async fn run(args: Args) -> CommandResult {
     let notify = |notice: Notice<'_>| say_notice(notice, args.dry_run);
     let mut release = Release::new(session, &notify);
     if args.all {
-        let (guard, namespace) = (args.guard.as_deref(), args.namespace.as_deref());
+        let guard = args.guard.as_deref();
+        let namespace = args.namespace.as_deref();
         release.all(Uninstall { guard, namespace, deletes_record: args.delete_record }).await?;
     } else if args.undo {
         release.undo(&args.names).await?;

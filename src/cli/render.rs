@@ -84,19 +84,23 @@ pub async fn run(args: Args) -> CommandResult {
         let comment = "A running guard that lists this configuration makes the twin.";
         documents.push((comment.into(), json!({"matchConditions": [rendered(entry)]})));
     }
-    for (twin, _) in pairs.iter().filter(|_| matches!(args.only, None | Some(Part::Twin))) {
-        let note = match TwinState::read(twin).map(|twin_state| twin_state.settings.address) {
-            Ok(Some(_)) => "The guard fills in its caBundle.",
-            _ => {
-                "No guard is known, so critical requests\n# will skip the webhook: render this again once one is installed."
-            }
-        };
-        let comment = format!("The twin. Apply it first, and remove it last. {note}");
-        documents.push((comment, manifest(twin)));
+    if matches!(args.only, None | Some(Part::Twin)) {
+        for (twin, _) in &pairs {
+            let note = match TwinState::read(twin).map(|twin_state| twin_state.settings.address) {
+                Ok(Some(_)) => "The guard fills in its caBundle.",
+                _ => {
+                    "No guard is known, so critical requests\n# will skip the webhook: render this again once one is installed."
+                }
+            };
+            let comment = format!("The twin. Apply it first, and remove it last. {note}");
+            documents.push((comment, manifest(twin)));
+        }
     }
-    for (_, original) in pairs.iter().filter(|_| matches!(args.only, None | Some(Part::Patch))) {
-        let comment = "A patch to the original: for kustomize, or `kubectl patch --patch-file`.\n# It repeats the owner's own conditions, since kustomize replaces that list: render it again when they change.";
-        documents.push((comment.into(), patch(original)));
+    if matches!(args.only, None | Some(Part::Patch)) {
+        for (_, original) in &pairs {
+            let comment = "A patch to the original: for kustomize, or `kubectl patch --patch-file`.\n# It repeats the owner's own conditions, since kustomize replaces that list: render it again when they change.";
+            documents.push((comment.into(), patch(original)));
+        }
     }
     let yaml = |(comment, document): (String, Value)| {
         serde_saphyr::to_string(&document).map(|yaml| format!("# {comment}\n{yaml}"))

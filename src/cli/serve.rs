@@ -112,8 +112,9 @@ pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?)
     };
     #[cfg(windows)]
-    let (mut terminate, mut interrupt) =
-        (tokio::signal::windows::ctrl_break()?, tokio::signal::windows::ctrl_c()?);
+    let mut terminate = tokio::signal::windows::ctrl_break()?;
+    #[cfg(windows)]
+    let mut interrupt = tokio::signal::windows::ctrl_c()?;
     Ok(async move {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     })
@@ -123,7 +124,8 @@ impl Args {
     /// Flags become the config's keys, so that one set of checks serves both.
     fn source(&self) -> Source {
         let Route { backend: url, backend_ca: ca, backend_server_name: name, .. } = &self.route;
-        let (route, configs) = (&self.route, Some(&self.route.webhook_config));
+        let route = &self.route;
+        let configs = Some(&self.route.webhook_config);
         let flags = [
             ("listen", "--listen", json!(self.listen)),
             ("admin", "--admin", json!(self.admin)),

@@ -87,7 +87,8 @@ impl FromStr for Allowance {
                     printable(pair)
                 ));
             };
-            let (key, mut value) = (one_of("key", key.trim(), &KEYS)?, value.trim().to_owned());
+            let key = one_of("key", key.trim(), &KEYS)?;
+            let mut value = value.trim().to_owned();
             if key == "operation" && value != "*" {
                 let known = Operation::ALL.map(Operation::as_str);
                 value = one_of("operation", &value.to_uppercase(), &known)?.into();
@@ -159,7 +160,8 @@ mod tests {
 
     #[test]
     fn drain_trusts_no_account_that_a_tenant_could_make() {
-        let (drain, eviction) = ("drain".parse().unwrap(), (Operation::Create, "pods/eviction"));
+        let drain = "drain".parse().unwrap();
+        let eviction = (Operation::Create, "pods/eviction");
         assert!(allows(&drain, "system:serviceaccount:kube-system:karpenter", eviction));
         assert!(!allows(&drain, "system:serviceaccount:karpenter:karpenter", eviction));
         assert!(!allows(&drain, "ann", eviction));

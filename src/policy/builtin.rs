@@ -118,9 +118,8 @@ mod tests {
             itertools::iproduct!(resources.chain(workloads), Operation::ALL)
         {
             let tenants = ["ann", "system:serviceaccount:shop:karpenter", "eks:ann", "kubelet-x"];
-            let acting =
-                controllers.iter().map(String::as_str).filter(|_| workloads.contains(&resource));
-            for user in tenants.into_iter().chain(acting) {
+            let acting = if workloads.contains(&resource) { &controllers[..] } else { &[] };
+            for user in tenants.into_iter().chain(acting.iter().map(String::as_str)) {
                 for namespace in ["", "shop", "default", "openshift-shop"] {
                     let mut request = Envelope::sample(user, operation, resource, namespace);
                     request.groups =

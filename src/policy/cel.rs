@@ -102,7 +102,8 @@ pub fn is_confined(expression: &str) -> bool {
 
 /// Only a ClusterRoleBinding can grant that.
 pub fn may_patch_node_status(namespace: &str, account: &str) -> String {
-    let (namespace, account) = (quote(namespace), quote(account));
+    let namespace = quote(namespace);
+    let account = quote(account);
     format!(
         r#"authorizer.serviceAccount({namespace}, {account}).group("").resource("nodes").subresource("status").check("patch").allowed()"#
     )

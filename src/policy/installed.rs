@@ -211,7 +211,8 @@ mod tests {
     fn a_platform_vouches_for_the_names_that_it_reserves_and_a_named_preset_for_its_own() {
         let mut evidence = Evidence::default();
         evidence.signs.api_groups.insert("config.openshift.io".into());
-        let (openshift, default) = (Installed::default().after(&evidence), Critical::default());
+        let openshift = Installed::default().after(&evidence);
+        let default = Critical::default();
         for (namespace, expected) in
             [("openshift-etcd", true), ("openshift-multus", true), ("kube-flannel", false)]
         {

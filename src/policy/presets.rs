@@ -71,9 +71,11 @@ impl Policy {
             operators.find(|operator| installed.namespaces.contains(&operator.namespace))?;
         let mut later = installed.clone();
         later.namespaces.insert(operator.installs.clone());
-        let (now, mut rules) = (self.rules(installed), self.rules(&later));
+        let now = self.rules(installed);
+        let mut rules = self.rules(&later);
         rules.list.retain(|rule| !now.list.contains(rule));
-        let (namespace, account) = (operator.installs.clone(), operator.account.clone());
+        let namespace = operator.installs.clone();
+        let account = operator.account.clone();
         (!rules.list.is_empty()).then_some(Awaited { namespace, account, rules })
     }
 }

@@ -49,14 +49,18 @@ impl Pending {
         let decision = decide(&case, result);
 
         // The metrics and the lane go by the full parse, where there was one.
-        (self.outcome, self.criticality) = match &decision {
-            Decision::Relay(_, Verdict::Allowed { .. }) => (Outcome::Allowed, self.criticality),
-            Decision::Relay(_, Verdict::Denied(_)) => (Outcome::Denied, self.criticality),
-            Decision::Relay(_, Verdict::Unread) => (Outcome::Relayed, self.criticality),
-            Decision::Override { .. } => (Outcome::Overridden, self.criticality),
-            Decision::Bypass { criticality, .. } => (Outcome::Bypassed, Some(*criticality)),
-            Decision::Fail(Cause::NotCritical(_)) => (Outcome::Failed, None),
-            Decision::Fail(_) => (Outcome::Failed, self.criticality),
+        match &decision {
+            Decision::Bypass { criticality, .. } => self.criticality = Some(*criticality),
+            Decision::Fail(Cause::NotCritical(_)) => self.criticality = None,
+            _ => {}
+        }
+        self.outcome = match &decision {
+            Decision::Relay(_, Verdict::Allowed { .. }) => Outcome::Allowed,
+            Decision::Relay(_, Verdict::Denied(_)) => Outcome::Denied,
+            Decision::Relay(_, Verdict::Unread) => Outcome::Relayed,
+            Decision::Override { .. } => Outcome::Overridden,
+            Decision::Bypass { .. } => Outcome::Bypassed,
+            Decision::Fail(_) => Outcome::Failed,
         };
         if let (Some(bypass_id), Some(call)) = (self.audit(&decision), unfinished) {
             self.await_late_verdict(call, bypass_id);
@@ -123,7 +127,8 @@ impl Pending {
     }
 
     fn audited<'a>(&'a self, envelope: &'a Envelope) -> AuditedRequest<'a> {
-        let (route, call) = (&self.matched.route.name, &self.payload.call);
+        let route = &self.matched.route.name;
+        let call = &self.payload.call;
         AuditedRequest { route, envelope, call, lane: Lane::of(self.criticality) }
     }
 }

@@ -41,7 +41,8 @@ pub struct Pending {
 }
 
 pub async fn read(proxy: Arc<Proxy>, (request, mut permit): Accepted) -> Result<Job, Refusal> {
-    let ((head, body), started) = (request.into_parts(), Instant::now());
+    let (head, body) = request.into_parts();
+    let started = Instant::now();
     let path = head.uri.path();
     let timeout = Timeout::from_query(head.uri.query());
     if proxy.canary_path.as_deref() == Some(path) {

@@ -209,7 +209,8 @@ mod tests {
     fn a_connection_in_use_outlasts_any_flood() {
         for sends_review in [false, true] {
             let limiter = ConnectionLimiter::new(usize::MAX);
-            let (pooled, busy) = (limiter.admit(), limiter.admit());
+            let pooled = limiter.admit();
+            let busy = limiter.admit();
             let mut request = busy.begin_request();
             request.arrived();
             let mut flood = Vec::new();

@@ -45,8 +45,13 @@ struct Table {
 
 impl Router {
     pub(super) fn new(capacity: Arc<Capacity>, metrics: Metrics) -> Self {
-        let (table, published, probers) = Default::default();
-        Self { table, published, capacity, metrics, probers }
+        Self {
+            table: Default::default(),
+            published: Default::default(),
+            capacity,
+            metrics,
+            probers: Probers::default(),
+        }
     }
 
     /// Replaces one origin's routes. A route that keeps its name keeps its health and its counters.
@@ -56,7 +61,8 @@ impl Router {
             return;
         }
         published.insert(origin, routes);
-        let (old, mut table) = (self.table.load_full(), Table::default());
+        let old = self.table.load_full();
+        let mut table = Table::default();
         for route in published.values().flatten() {
             let metrics = || self.metrics.route(&route.name, Lane::VARIANTS);
             let start =

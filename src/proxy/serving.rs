@@ -130,7 +130,7 @@ impl Serving {
         let all: Vec<_> = state.offer.expectations.iter().chain(live()).collect();
         let current = state.served.as_ref().map(|(identity, _)| identity);
         let held_back = current.and_then(|current| hold_back(current, wanted, &all, now));
-        let identity = current.filter(|_| held_back.is_some()).unwrap_or(wanted);
+        let identity = if held_back.is_some() { current.unwrap_or(wanted) } else { wanted };
         let chosen = (identity.clone(), state.offer.clients.clone());
 
         if state.served.as_ref() != Some(&chosen) {
@@ -146,7 +146,8 @@ impl Serving {
         self.is_about_to_rotate.send_replace(held_back.is_some() && live().next().is_some());
         let status = ServingStatus { held_back, ..report(&chosen.0, state, now) };
         log_changes(&state.status, &status);
-        (state.served, state.status) = (Some(chosen), status);
+        state.served = Some(chosen);
+        state.status = status;
     }
 }
 
@@ -157,7 +158,10 @@ fn hold_back(
     expectations: &[&Expectation],
     now: Timestamp,
 ) -> Option<HeldBack> {
-    expectations.iter().filter(|_| current != wanted).find_map(|expectation| {
+    if current == wanted {
+        return None;
+    }
+    expectations.iter().find_map(|expectation| {
         let problem = Explanation::from(&expectation.assess(wanted, now).problem?);
         let certificate = wanted.leaf().summary();
         let source = expectation.source.clone();

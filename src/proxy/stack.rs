@@ -25,7 +25,8 @@ pub fn build(
     proxy: &Arc<Proxy>,
 ) -> impl Service<Accepted, Response = Reply, Error = Unanswered, Future: Send> + Clone + Send + use<>
 {
-    let (answering, reading) = (proxy.clone(), proxy.clone());
+    let answering = proxy.clone();
+    let reading = proxy.clone();
     ServiceBuilder::new()
         // Outermost, so that whatever goes wrong below leaves as a Status that the apiserver shows.
         .map_result(move |result| Ok(finish(&answering, result)))

@@ -30,7 +30,8 @@ mod tests {
 
     #[test]
     fn a_burst_passes_and_then_one_a_period() {
-        let (start, second) = (Instant::now(), Duration::from_secs(1));
+        let start = Instant::now();
+        let second = Duration::from_secs(1);
         let mut throttle = Throttle::new(3, second);
         let mut passed = |at| (0..10).filter(|_| throttle.allows(at)).count();
         assert_eq!([passed(start), passed(start + second), passed(start + 60 * second)], [3, 1, 3]);

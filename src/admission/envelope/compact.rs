@@ -123,7 +123,8 @@ pub fn once<T>(field: &mut Option<T>, value: Option<T>) -> Option<()> {
 }
 
 static IS_PLAIN: [bool; 256] = {
-    let (mut table, mut byte) = ([false; 256], b' ');
+    let mut table = [false; 256];
+    let mut byte = b' ';
     while byte.is_ascii() {
         table[byte as usize] = byte != b'"' && byte != b'\\';
         byte += 1;

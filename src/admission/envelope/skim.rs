@@ -57,7 +57,8 @@ fn read_request<'a>(json: &mut Compact<'a>, after_objects: &'a [u8]) -> Option<R
 }
 
 fn resource<'a>(json: &mut Compact<'a>) -> Option<Resource<'a>> {
-    let (mut group, mut resource) = (None, None);
+    let mut group = None;
+    let mut resource = None;
     json.object(|json, key| match key {
         b"group" => once(&mut group, json.string()),
         b"resource" => once(&mut resource, json.string()),

@@ -70,7 +70,8 @@ pub fn fill(template: &[u8], version: &str, uid: &str) -> Vec<u8> {
     [("$HEAD", head), ("$VERSION", version), ("$UID", uid)].into_iter().fold(
         template.to_vec(),
         |text, (name, value)| {
-            let (mut filled, mut from) = (Vec::new(), 0);
+            let mut filled = Vec::new();
+            let mut from = 0;
             for at in memchr::memmem::find_iter(&text, name) {
                 filled.extend_from_slice(&text[from..at]);
                 filled.extend_from_slice(value.as_bytes());

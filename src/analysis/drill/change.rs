@@ -43,7 +43,8 @@ pub fn smallest(
     state: &State,
 ) -> Change {
     let mut exempt = Vec::new();
-    let (mut freed, mut state) = (to_free(graph, state), state.clone());
+    let mut freed = to_free(graph, state);
+    let mut state = state.clone();
     // Each is freed only once nothing else moves, when the fewest gates are still dead.
     loop {
         let frontier = Vec::from_iter(graph.frontier(&state));
@@ -115,9 +116,12 @@ fn describe(
     {
         let hook = same[0].0;
         let rules = after.in_an_outage(hook);
-        let is_released = is_any_released(context, &hook.object.name);
-        for (.., Write { request, .. }) in same.into_iter().filter(|_| !is_released) {
-            let (envelope, namespace) = (&request.envelope, &request.envelope.namespace);
+        if is_any_released(context, &hook.object.name) {
+            continue;
+        }
+        for (.., Write { request, .. }) in same {
+            let envelope = &request.envelope;
+            let namespace = &request.envelope.namespace;
             match &rules {
                 Some(rules) if rules.classify(envelope).is_some() => {}
                 Some(rules)
@@ -137,7 +141,8 @@ fn describe(
         }
     }
     change.values = addition.values(&guard.coverage);
-    (change.protect, change.namespaces) = (addition.names, addition.namespaces);
+    change.protect = addition.names;
+    change.namespaces = addition.namespaces;
     let blocks = |key: &Key| change.exempt.contains_key(&key.name);
     let shortfalls = guard.shortfalls.iter().filter(|(key, _)| blocks(key));
     change.notes =
@@ -169,7 +174,7 @@ fn addition(
     let mut addition = Addition { is_split: guard.is_down, ..Addition::default() };
     for (hook, unit, write) in exempt {
         let name = hook.original().name;
-        let rules = guard.in_an_outage(hook).filter(|_| !guard.is_down);
+        let rules = if guard.is_down { None } else { guard.in_an_outage(hook) };
         if rules.is_some_and(|rules| rules.classify(&write.request.envelope).is_some()) {
             addition.lifelines.insert(name);
             continue;

@@ -31,7 +31,7 @@ pub fn deadlocks(waits: &[BTreeSet<usize>]) -> Vec<Deadlock> {
         let members =
             Some(BTreeSet::from_iter(members)).filter(|members| members.first() == Some(&first))?;
         let back = std::iter::successors(paths[first][first], |at| {
-            paths[first][*at].filter(|_| *at != first)
+            if *at == first { None } else { paths[first][*at] }
         });
         let mut cycle = Vec::from_iter(back);
         cycle.reverse();

@@ -53,8 +53,11 @@ impl<'a> DependencyGraph<'a> {
     ) -> Self {
         let snapshot = context.snapshot;
         // With no unit of its own, a guard that is not down runs all along.
-        let guard_unit =
-            units.iter().position(|unit| unit.role == Role::Guard).filter(|_| !guard.is_down);
+        let guard_unit = if guard.is_down {
+            None
+        } else {
+            units.iter().position(|unit| unit.role == Role::Guard)
+        };
         let mut gates = Vec::new();
         let mut calls =
             Vec::from_iter(units.iter().map(|unit| vec![Vec::new(); unit.writes.len()]));
@@ -72,13 +75,15 @@ impl<'a> DependencyGraph<'a> {
             };
             let twin_state = snapshot.twin_state(&hook.key());
             let twins = twin_gates(context, twin_state.as_ref(), &until_guard, (guard, guard_unit));
-            let (own_at, until_guard_at, twins_at) =
-                (gates.len(), gates.len() + 1, gates.len() + 2);
+            let own_at = gates.len();
+            let until_guard_at = gates.len() + 1;
+            let twins_at = gates.len() + 2;
             gates.extend([own, until_guard].into_iter().chain(twins));
             if gates[own_at..].iter().all(|gate| !gate.starts_dead) {
                 continue;
             }
-            let (at_rest, in_an_outage) = (guard.at_rest(hook), guard.in_an_outage(hook));
+            let at_rest = guard.at_rest(hook);
+            let in_an_outage = guard.in_an_outage(hook);
             for (unit, calls) in units.iter().zip(&mut calls) {
                 for (write, calls) in unit.writes.iter().zip(calls) {
                     if !hook.meets(snapshot, write) {

@@ -50,7 +50,8 @@ impl Guard {
         bound: &BTreeSet<String>,
     ) -> Self {
         let cluster = &snapshot.configurations;
-        let (stored, canary) = Coverage::stored(cluster).filter(|_| given.is_none()).unzip();
+        let stored = if given.is_none() { Coverage::stored(cluster) } else { None };
+        let (stored, canary) = stored.unzip();
         let installed = &snapshot.installed;
         let coverage = given.cloned().or(stored).unwrap_or_default();
         let originals = Vec::from_iter(snapshot.originals());
@@ -60,7 +61,8 @@ impl Guard {
 
         let refused = BTreeMap::from_iter(Shared::all(cluster).flat_map(|shared| shared.refused));
 
-        let (mut protected, mut shortfalls) = (BTreeMap::new(), BTreeMap::new());
+        let mut protected = BTreeMap::new();
+        let mut shortfalls = BTreeMap::new();
         for original in originals.iter().filter(|original| !is_released(cluster, original)) {
             let key = &original.key;
             let is_chosen = |mode: &Mode| {
@@ -141,7 +143,10 @@ impl Guard {
 
     /// What a given config would keep in place. `None` where the conditions in the cluster count.
     pub fn at_rest(&self, hook: &Hook) -> Option<Rules> {
-        let protected = self.protected.get(&hook.key()).filter(|_| self.is_given)?;
+        if !self.is_given {
+            return None;
+        }
+        let protected = self.protected.get(&hook.key())?;
         Some(rules(&protected.at_rest, hook))
     }
 

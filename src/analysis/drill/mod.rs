@@ -158,7 +158,8 @@ pub fn drill(
         |round: Vec<usize>| round.into_iter().map(|at| units[at].subject.clone()).collect();
     let unchecked = Vec::from_iter(snapshot.unchecked.iter().cloned().sorted().dedup());
     let dead = graph.gates.iter().filter(|gate| gate.starts_dead && !gate.hook.is_twin);
-    let (start, dead_at_last) = (graph.initial_state(), graph.dead(&state));
+    let start = graph.initial_state();
+    let dead_at_last = graph.dead(&state);
     let dead_at_first = graph.dead(&start);
     Drill {
         recovers: !is_stuck && unchecked.iter().all(|gap| gap.reason == Gap::NeedsCluster),

@@ -151,7 +151,8 @@ fn of_workload(context: &Context<'_>, at: usize, services: &[&ServiceRef]) -> Op
         (namespace, _) => namespace,
     };
     let is_system = context.critical_namespaces.contains(namespace) && spec.replicas != Some(0);
-    let role = match system_role(workload).filter(|_| is_system) {
+    let role_by_name = if is_system { system_role(workload) } else { None };
+    let role = match role_by_name {
         _ if is_owned_by_another(snapshot, workload) => return None,
         _ if agents::is_cni(context, workload) => Role::Cni,
         Some(role) => role,
@@ -204,8 +205,15 @@ impl Unit {
     }
 
     fn new(subject: Subject, role: Role, writes: Vec<Write>) -> Self {
-        let (needs, serves, workload, unseen) = Default::default();
-        Self { subject, role, writes, needs, serves, workload, unseen }
+        Self {
+            subject,
+            role,
+            writes,
+            needs: Vec::new(),
+            serves: BTreeSet::new(),
+            workload: None,
+            unseen: Vec::new(),
+        }
     }
 
     fn of_pod(snapshot: &Snapshot, subject: Subject, role: Role, pod: &Pod) -> Self {

@@ -98,7 +98,8 @@ impl<'a> Policies<'a> {
         let counted =
             self.context.snapshot.apiserver.as_ref().map(|evidence| &evidence.policy_denials);
         for bound in self.all.iter().filter(|bound| bound.defect().is_none()) {
-            let (policy, binding) = (bound.object(), bound.binding_object());
+            let policy = bound.object();
+            let binding = bound.binding_object();
             let Some(count) = counted
                 .and_then(|denials| denials.get(&(policy.name.clone(), binding.name.clone())))
             else {
@@ -123,7 +124,8 @@ impl<'a> Policies<'a> {
         write: &Write,
         workload: Option<&Workload>,
     ) -> PolicyDecision {
-        let (snapshot, bound) = (self.context.snapshot, &self.all[at]);
+        let snapshot = self.context.snapshot;
+        let bound = &self.all[at];
         let pod_spec = workload.and_then(|workload| snapshot.pod_specs.get(&workload.shown()));
         let decision = bound.evaluate(&mut self.conditions, write, pod_spec);
         let stuck = workload.filter(|workload| snapshot.is_live && workload.lacks_pods());
@@ -177,8 +179,9 @@ fn finding(
     bound: &BoundPolicy<'_>,
     refused: &[(&Sample<'_>, Cause)],
 ) -> Finding {
-    let (is_live, binding, parameter) =
-        (context.snapshot.is_live, &bound.binding.metadata.name, bound.parameter());
+    let is_live = context.snapshot.is_live;
+    let binding = &bound.binding.metadata.name;
+    let parameter = bound.parameter();
     let causes = Vec::from_iter(
         bound.defect().into_iter().chain(refused.iter().map(|(_, cause)| cause.clone())),
     );

@@ -65,7 +65,8 @@ fn by_condition(bound: &BoundPolicy<'_>, writes: &[&Write]) -> Patch {
 }
 
 fn by_selectors(object: Object, (field, before): (&str, &Value), writes: &[&Write]) -> Patch {
-    let (mut namespaces, mut excluded) = (BTreeSet::new(), Vec::new());
+    let mut namespaces = BTreeSet::new();
+    let mut excluded = Vec::new();
     for Write { request, .. } in writes {
         let (group, resource, subresource) = request.parts();
         if request.is_anywhere || ["", "default"].contains(&&*request.envelope.namespace) {
@@ -76,7 +77,8 @@ fn by_selectors(object: Object, (field, before): (&str, &Value), writes: &[&Writ
             namespaces.insert(request.envelope.namespace.clone());
         }
     }
-    let (mut apply, mut undo) = (json!({}), json!({}));
+    let mut apply = json!({});
+    let mut undo = json!({});
     if !namespaces.is_empty() {
         let expressions = &before["namespaceSelector"]["matchExpressions"];
         apply["namespaceSelector"] =

@@ -144,7 +144,8 @@ impl<'a> Server<'a> {
                     needed.push((chain, ca));
                 }
                 Ok(Cure::Restart(held, ca)) => {
-                    let (held, ca) = (held.summary(), ca.map(Certificate::summary));
+                    let held = held.summary();
+                    let ca = ca.map(Certificate::summary);
                     match restart(self.context, self.targets, place, (&held, self.served.len() == 1)) {
                         Ok(restart) => {
                             plan.seen.push(format!("its Secret holds {}", shown(&held)));
@@ -237,12 +238,14 @@ impl<'a> Server<'a> {
 
 /// `targets` are of one object.
 fn addition(context: &Context<'_>, targets: &[&CallTarget], cas: &[&Certificate]) -> Addition {
-    let (snapshot, object) = (context.snapshot, &targets[0].object);
+    let snapshot = context.snapshot;
+    let object = &targets[0].object;
     let live = snapshot
         .configurations
         .values()
         .find(|configuration| Object::from(&configuration.key) == *object);
-    let (mut patch, mut undo) = (Vec::new(), Vec::new());
+    let mut patch = Vec::new();
+    let mut undo = Vec::new();
     for target in targets {
         // Under `inline` the stored bundle is the guard's, which passes on what is added to it.
         let entry =
@@ -259,9 +262,10 @@ fn addition(context: &Context<'_>, targets: &[&CallTarget], cas: &[&Certificate]
         patch.extend(target.patch("caBundle", Some(&BASE64_STANDARD.encode(pem))));
         undo.extend(target.patch("caBundle", old.as_deref()));
     }
-    let crds =
-        snapshot.crds.iter().map(|it| &it.metadata).filter(|_| targets[0].role == Role::Conversion);
+    let crds = if targets[0].role == Role::Conversion { &snapshot.crds[..] } else { &[] };
     let whole = crds
+        .iter()
+        .map(|crd| &crd.metadata)
         .chain(snapshot.api_services.iter().map(|api_service| &api_service.metadata))
         .find(|metadata| metadata.name == object.name);
     let metadata = snapshot.metadata.get(object).or(whole);

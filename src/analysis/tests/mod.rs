@@ -48,7 +48,8 @@ impl Fixture {
             Snapshot::from_files([(String::new(), Ok(text.into()))], Timestamp::now());
         snapshot.unchecked.retain(|gap| gap.reason != Gap::NeedsCluster);
         assert_eq!(snapshot.unchecked, []);
-        (snapshot.is_live, snapshot.has_all_namespaces) = (true, true);
+        snapshot.is_live = true;
+        snapshot.has_all_namespaces = true;
         snapshot.pods.insert("kube-system".into(), Vec::new());
         let endpoint =
             json!({"addresses": ["10.0.0.1"], "targetRef": {"kind": "Pod", "name": "hook-0"}});

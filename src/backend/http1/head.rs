@@ -53,7 +53,9 @@ impl HeadReader {
         while let Some((next, rest)) = input.split_first() {
             let is_space = matches!(next, b' ' | b'\t');
             // Only the next byte tells whether a header is over.
-            if let Some(fields) = self.fields.as_mut().filter(|_| self.line.has_ended()) {
+            if self.line.has_ended()
+                && let Some(fields) = &mut self.fields
+            {
                 if is_space {
                     self.line.unfold();
                 } else {
@@ -64,7 +66,8 @@ impl HeadReader {
             }
             self.is_in_fold &= is_space;
             if self.is_in_fold {
-                (*input, self.bytes) = (rest, self.bytes + 1);
+                *input = rest;
+                self.bytes += 1;
             } else {
                 self.bytes += self.line.read(input);
             }

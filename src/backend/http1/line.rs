@@ -18,7 +18,8 @@ impl Line {
         let room = MAX_KEPT.saturating_sub(self.start.len());
         self.start.extend_from_slice(&taken[..taken.len().min(room)]);
         self.is_cut |= taken.len() > room;
-        (*input, self.has_ended) = (rest, end.is_some());
+        *input = rest;
+        self.has_ended = end.is_some();
         taken.len()
     }
 
@@ -31,7 +32,8 @@ impl Line {
 
     pub fn clear(&mut self) {
         self.start.clear();
-        (self.is_cut, self.has_ended) = (false, false);
+        self.is_cut = false;
+        self.has_ended = false;
     }
 
     pub fn start(&self) -> &[u8] {

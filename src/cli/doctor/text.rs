@@ -50,10 +50,9 @@ pub fn block(siblings: &[Finding]) -> String {
         }
     };
     let others: Vec<_> = siblings.iter().flat_map(Finding::objects).skip(1).map(shown).collect();
-    section(
-        "Also:",
-        Vec::from_iter(Some(&first_few(&others, NAMED)).filter(|_| !others.is_empty())),
-    );
+    if !others.is_empty() {
+        section("Also:", vec![&first_few(&others, NAMED)]);
+    }
     section("Seen:", siblings.iter().flat_map(|finding| &finding.evidence).collect());
     section("So:", first.consequences.iter().collect());
     section("Open:", first.undecided.iter().collect());
