@@ -1,4 +1,5 @@
-//! Who is asking to do what: the part of a review that the apiserver vouches for.
+//! Who is asking to do what: the fields of a review that the apiserver sets, and a client cannot
+//! forge.
 
 mod compact;
 mod skim;
@@ -19,7 +20,7 @@ pub struct Envelope {
     pub resource: String,
     /// Empty for cluster-scoped objects, Namespaces among them.
     pub namespace: String,
-    /// Empty while a generated name is still to come.
+    /// Empty if the apiserver has not generated the name yet.
     pub name: String,
     pub user: String,
     pub groups: Vec<String>,
@@ -79,9 +80,9 @@ pub enum NotAReview {
 }
 
 impl Envelope {
-    /// Reads around the objects without looking at them, where the apiserver's field order allows.
+    /// Skips the objects without parsing them, if the apiserver's order of fields allows that.
     ///
-    /// That trusts the bytes it skips, so the guard admits nothing without [`Self::read_whole`].
+    /// The skipped bytes are not checked, so the guard admits nothing without [`Self::read_whole`].
     pub fn read(body: &[u8]) -> Result<Self, NotAReview> {
         let skimmed = skim::after_objects(body).and_then(|rest| skim::read(body, rest));
         skimmed.map_or_else(|| Self::read_whole(body), Ok)
@@ -215,8 +216,8 @@ impl TryFrom<RequestReview<'_>> for Envelope {
         let uid =
             request.uid.filter(|uid| !uid.is_empty()).ok_or(NotAReview::Missing("request.uid"))?;
         let sent = request.resource.ok_or(NotAReview::Missing("request.resource"))?;
-        // `matchPolicy: Equivalent` may send an object under another group than was asked for.
-        // matchConditions see the one asked for, so rules do too.
+        // With `matchPolicy: Equivalent`, the object may be sent under another group than the
+        // client used. Match conditions see the client's group, so the rules must use it too.
         let asked = request.request_resource.filter(|asked| asked.resource == sent.resource);
         let Resource { group, resource } = asked.unwrap_or(sent);
 

@@ -1,4 +1,4 @@
-//! How the apiserver words its errors about webhooks. Their text is all that names the entry.
+//! Parses the apiserver's errors about webhooks. Only their text says which webhook is meant.
 
 const FAILED: &str = "failed calling webhook";
 const DENIED: &str = "admission webhook";
@@ -33,7 +33,7 @@ pub fn denial(message: &str) -> Option<(&str, &str)> {
     Some((entry, text.trim_start_matches([':', ' '])))
 }
 
-/// How the errors start that Go's HTTP client gives before it has read any answer.
+/// The prefixes of the errors that Go's HTTP client returns before it has read any answer.
 const BEFORE_AN_ANSWER: [&str; 6] =
     ["dial ", "tls: ", "x509: ", "no endpoints ", "no service port ", "service \""];
 
@@ -72,7 +72,7 @@ pub fn denying_policy(message: &str) -> Option<&str> {
     (!is_about_a_webhook(before) && rest.contains("denied request")).then_some(policy)
 }
 
-/// The apiserver's own limit on a write, which names no webhook.
+/// Whether the write hit the apiserver's own time limit. That error names no webhook.
 pub fn is_timeout(message: &str) -> bool {
     message.contains("request did not complete within")
 }

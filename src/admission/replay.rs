@@ -18,8 +18,8 @@ pub struct DryRun {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Objects {
     Whole,
-    /// Type and namespace only, under another name: enough to draw a verdict, and it keeps neither
-    /// a credential nor what the webhook may have failed on.
+    /// Keeps only the type and namespace, under another name. That is enough to get a verdict, and
+    /// it drops any credential and whatever content the webhook may have failed on.
     Emptied,
 }
 

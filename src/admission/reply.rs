@@ -10,9 +10,9 @@ use crate::text::{PREFIX, excerpt};
 
 /// Admits a request that the webhook did not, with a warning and an audit annotation.
 ///
-/// The audit key may hold no slash, and the apiserver refuses a second value for a key, which a
-/// mutating and a validating webhook of one name would share. So `audit` holds nothing that
-/// differs between two calls for one request.
+/// The audit key must not contain a slash. A mutating and a validating webhook of the same name
+/// share the key, and the apiserver refuses two different values for it. So `audit` must be the
+/// same in every call for one request.
 pub fn admit(request: &Envelope, warning: &str, audit: (&str, &str)) -> Bytes {
     let warnings = [format!("{PREFIX} {}", excerpt(warning, WARNING_LIMIT))];
     review(
@@ -21,7 +21,8 @@ pub fn admit(request: &Envelope, warning: &str, audit: (&str, &str)) -> Bytes {
     )
 }
 
-/// The answer to a canary. Unless it is quiet, that is a denial, so that no other webhook is called.
+/// The answer to a canary, the test request that shows whether the apiserver reaches the guard.
+/// Unless the canary is quiet, it is denied, so that no other webhook is called.
 pub fn canary(request: &Envelope, review_bytes: &[u8]) -> Bytes {
     if memchr::memmem::find(review_bytes, QUIET_CANARY.as_bytes()).is_none() {
         return deny(request, CANARY_REACHED);
@@ -34,13 +35,14 @@ pub fn deny(request: &Envelope, message: &str) -> Bytes {
     review(request, json!({"uid": request.uid, "allowed": false, "status": status}))
 }
 
-/// How the two warnings start. `report --recheck` knows a dry run that got no verdict by these.
+/// The starts of the two warnings. `report --recheck` uses them to recognise a dry run that got no
+/// verdict.
 pub const BYPASSED: &str = "bypassed the failing webhook";
 pub const OVERRIDDEN: &str = "the webhook's denial was overridden";
 
 /// With these words the guard answers a canary, to show that it was reached.
 pub const CANARY_REACHED: &str = "the canary reached the guard";
-/// The label of a canary that is to be admitted, and so counts as no error at the apiserver.
+/// A canary with this label is admitted, so that the apiserver does not count an error.
 pub const QUIET_CANARY: &str = "webhook-guard/quiet";
 
 /// A response with a JSON body.

@@ -1,7 +1,8 @@
 //! A webhook's answer, read as the apiserver reads it.
 //!
-//! This is the safety line. A [`CallError`] can lead to a bypass, so it is returned only where the
-//! apiserver is certain to count one too. Anything doubtful is [`Verdict::Unread`], and is relayed.
+//! Safety depends on this file. A [`CallError`] can lead to a bypass, so it is returned only if the
+//! apiserver would certainly see an error too. Anything doubtful is [`Verdict::Unread`], and is
+//! relayed.
 
 #[cfg(test)]
 mod odd_answers;
@@ -185,7 +186,8 @@ impl<'a> ResponseReview<'a> {
                     return Err(CallError::PatchWhileValidating);
                 }
             }
-            // A denial is relayed whatever it calls itself: Go finds the type by looser rules.
+            // A denial is relayed whatever type it declares, because Go detects the type by looser
+            // rules.
             Version::V1beta1
                 if response.allowed && self.api_version == Version::V1.api_version() =>
             {
@@ -207,7 +209,7 @@ impl<'a> ResponseReview<'a> {
             }
             Some(_) => Ok(Verdict::Allowed { mutated: true }),
             None if is_v1 || phase.is_some() => Err(CallError::BadPatch),
-            // In v1beta1 a validating webhook's patch is ignored, and this may be one.
+            // The webhook may be a validating one, whose patch is ignored in v1beta1.
             None => Ok(Verdict::Unread),
         }
     }
@@ -294,7 +296,8 @@ fn could_be_another_encoding(body: &[u8]) -> bool {
     if [&b"k8s\0"[..], b"\xFF\xFE", b"\xFE\xFF"].iter().any(|magic| body.starts_with(magic)) {
         return true;
     }
-    // A first line that starts like markup and is no `key: value` makes the document one scalar.
+    // If the first line starts like markup and is not `key: value`, YAML reads the whole document
+    // as one scalar.
     let first_line = body.trim_ascii_start().split(|b| *b == b'\n').next().unwrap_or_default();
     let ends_a_key = |(at, b): (usize, &u8)| {
         *b == b':' && !first_line.get(at + 1).is_some_and(u8::is_ascii_graphic)

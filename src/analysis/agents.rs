@@ -1,6 +1,6 @@
 //! `agent-uncovered`: a CNI or a volume plugin outside the critical namespaces.
 //!
-//! It is only ever named. Trusting a pod by its looks would let any tenant in.
+//! Such a pod is reported but never trusted, because any tenant can make a pod that looks like one.
 
 use std::collections::BTreeSet;
 
@@ -33,7 +33,7 @@ pub fn is_uncovered(context: &Context<'_>, workload: &Workload) -> bool {
         && !context.critical_namespaces.contains(namespace)
 }
 
-/// The namespaces of those that `hook` gates.
+/// The namespaces of the node agents whose pods `hook` can block.
 pub fn gated(context: &Context<'_>, hook: &Hook) -> BTreeSet<String> {
     let agents =
         context.snapshot.workloads.iter().filter(|workload| is_uncovered(context, workload));

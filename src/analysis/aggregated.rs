@@ -23,7 +23,7 @@ pub fn apis(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
                 let restorers = restorers::of(context, &api.metadata);
                 stale.push(((target.address(), restorers), (diagnosis, outage)));
             }
-            // The apiserver's own probe outranks ours on whether a call arrives.
+            // The apiserver's own probe is better evidence than ours of whether a call arrives.
             None => {
                 let is_probed = api.is_some_and(|api| !api.status.conditions.is_empty());
                 let faults =
@@ -34,7 +34,7 @@ pub fn apis(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
     }
     let mut findings: Vec<_> =
         grouped(others).into_iter().map(|(fault, apis)| fault.clone().about(apis)).collect();
-    // Each is an object to delete, and so a finding. Those of one origin share their cure.
+    // Each APIService must be deleted, so each gets a finding. Those from one source share a cure.
     for ((target, restorers), siblings) in grouped(stale) {
         for (diagnosis, outage) in &siblings {
             let summary = format!(

@@ -6,7 +6,7 @@ use crate::model::{CallTarget, Calls, DialResult, Gap, Object, Role, Unchecked};
 
 pub const OPEN_THE_PATH: &str = "Open the path from the control plane to the pods' port: a firewall, a security group, a NetworkPolicy or Konnectivity.";
 
-/// What the apiserver's own evidence adds, for a target in which doctor's dials found no error.
+/// What the apiserver's own calls show about a server that doctor could connect to without error.
 pub enum ApiserverDiagnosis {
     Nothing,
     Fault { finding: Box<Finding>, hangs: bool },
@@ -62,7 +62,8 @@ pub fn diagnose(context: &Context<'_>, target: &CallTarget, is_served: bool) -> 
         lately.made.max(lately.failed)
     );
     match proxied {
-        // A tenant can make a call fail, by a short timeout, but cannot keep the others from succeeding.
+        // Only a warning: a tenant can fail some calls with a short timeout, but cannot fail them
+        // all.
         _ if lately.failed > 0 && lately.made > lately.failed => {
             fault(Severity::Warning, counted, false)
         }
@@ -88,7 +89,7 @@ pub fn diagnose(context: &Context<'_>, target: &CallTarget, is_served: bool) -> 
             ever.made.max(ever.failed)
         )),
         Some(None) => ApiserverDiagnosis::Nothing,
-        // Where the dial told nothing either, that is listed already.
+        // If doctor's own dial showed nothing either, that gap has already been listed.
         _ if evidence.shares_path || !is_served => ApiserverDiagnosis::Nothing,
         Some(Some(DialResult::Unknown(why))) => {
             gap(format!("it made no call while doctor looked, and {why}"))
@@ -100,7 +101,7 @@ pub fn diagnose(context: &Context<'_>, target: &CallTarget, is_served: bool) -> 
 /// Entries that fail in the apiserver's metrics, and that no configuration has.
 pub fn unregistered(context: &Context<'_>, unchecked: &mut Vec<Unchecked>) -> Vec<Finding> {
     let snapshot = context.snapshot;
-    // Otherwise its configuration may be among what could not be read.
+    // If some configurations could not be read, the entry may belong to one of them.
     if snapshot.unchecked.iter().any(|gap| gap.what.contains("WebhookConfiguration")) {
         return Vec::new();
     }

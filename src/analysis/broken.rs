@@ -1,4 +1,5 @@
-//! One finding for each fault of a server, with all that suffers from it underneath.
+//! Makes one finding for each fault of a server, and lists under it everything that the fault
+//! affects.
 
 use std::collections::BTreeSet;
 
@@ -33,7 +34,8 @@ pub fn webhooks(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> 
             let hooks = Vec::from_iter(hooks.iter().map(|(hook, _)| *hook));
             finding = way_out(context, diagnoses, finding, &hooks, has_rescue);
         }
-        // A certificate that `repair` can mend is served by something that is still wanted.
+        // If `repair` can mend the certificate, the server is still in use, so do not suggest
+        // deleting it.
         if is_dead && !affected.iter().any(|diagnosis| can_repair(context, &diagnosis.target)) {
             let prose = if fault.code == Code::ServiceMissing {
                 "Install the webhook again. If it was removed on purpose, save and delete what it left behind:"
@@ -90,7 +92,8 @@ fn consequences(
     }))
 }
 
-/// `rescue`, for those that block critical requests, a node agent, or the start of a dead webhook.
+/// Suggests `rescue` for the webhooks that block critical requests, a node agent, or the start of a
+/// dead webhook.
 fn first_cure(
     context: &Context<'_>,
     diagnoses: &[Diagnosis],
@@ -113,7 +116,8 @@ fn first_cure(
         let blocks_others = !gated.is_empty() || !others.is_empty();
         if blocks_others || !own.is_empty() || !agents.is_empty() {
             names.insert(hook.object.name.as_str());
-            // One that blocks only itself, or what any tenant can make look like an agent, may be a tenant's.
+            // It may be a tenant's webhook if it blocks only itself, or only a pod that looks like
+            // a node agent.
             may_be_a_tenants |= !blocks_others && is_gated_by_another(context, diagnoses, hook);
         }
         for other in others {
@@ -135,7 +139,7 @@ fn first_cure(
     finding.cure(prose, [context.commands.rescue(names, &also)])
 }
 
-/// Whatever a failing webhook blocks, some `rescue` frees it.
+/// Makes sure that a failing webhook gets a `rescue` command, whatever it blocks.
 fn way_out(
     context: &Context<'_>,
     diagnoses: &[Diagnosis],
@@ -168,7 +172,7 @@ fn way_out(
     finding.cure(format!("The rescue leaves the rest blocked: {requests}. To free that until the webhook answers, add {flags}."), [])
 }
 
-/// As far as can be told without reading a Secret.
+/// Whether `repair` is likely to help, as far as can be told without reading a Secret.
 fn can_repair(context: &Context<'_>, target: &CallTarget) -> bool {
     let targets = std::slice::from_ref(target);
     let has_source = target
@@ -271,7 +275,8 @@ pub fn conversions(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Findin
     by_cause(diagnoses, Role::Conversion).into_iter().map(finding).collect()
 }
 
-/// A Service is one server. A URL's host may front unrelated webhooks, so there the name counts too.
+/// Groups by fault and server. One URL host may serve unrelated webhooks, so those are also grouped
+/// by name.
 fn by_cause(diagnoses: &[Diagnosis], role: Role) -> Vec<(&Finding, Vec<&Diagnosis>)> {
     let faults = diagnoses.iter().filter(|d| d.target.role == role).flat_map(|diagnosis| {
         let target = &diagnosis.target;

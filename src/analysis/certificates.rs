@@ -29,7 +29,8 @@ pub fn fault(
             return None;
         }
         Err(problem) => return Some(invalid(target, problem.cause(), &problem.cure())),
-        // Many webhooks write their own bundle when they start, so one that is down has none.
+        // Many webhooks write their own caBundle when they start, so it is empty while they are
+        // down.
         Ok(_) if is_absent && target.config.service.is_some() && !is_trusted => {
             let why = "it is absent, so the apiserver trusts only public CAs, and none signs for a Service";
             return (target.is_installed && !is_unreachable)
@@ -119,12 +120,13 @@ fn expiring(context: &Context<'_>, target: &CallTarget, dials: &Dials<'_>) -> Op
     Some(restart(context, fault, places.filter(|place| mounts_a_secret(context, target, place))))
 }
 
-/// A restart can help only a pod that has yet to load its Secret's new certificate.
+/// A restart helps only if the pod would then load a new certificate from a Secret.
 fn mounts_a_secret(context: &Context<'_>, target: &CallTarget, place: &Place) -> bool {
     !repair::mounted_at(context.snapshot, std::slice::from_ref(target), place).is_empty()
 }
 
-/// With no chain to look at, only the bundle's last certificate is sure to matter.
+/// If no served chain is known, only the certificate of the bundle that expires last is sure to
+/// matter.
 fn bundle_dates(context: &Context<'_>, target: &CallTarget, bundle: &Bundle) -> Option<Finding> {
     let last = bundle.certificates().iter().max_by_key(|ca| ca.not_after)?.summary();
     let end = last.not_after;

@@ -13,7 +13,8 @@ pub struct Commands {
 }
 
 impl Commands {
-    /// `namespace` may be empty. `words` are ours, or quoted already.
+    /// `namespace` may be empty. `words` is not quoted here, so it must hold no unquoted outside
+    /// text.
     pub fn kubectl(&self, namespace: &str, words: &str) -> String {
         let namespace = match namespace {
             "" => String::new(),
@@ -43,7 +44,7 @@ impl Commands {
         self.rescue_with("--despite-denials", name, also)
     }
 
-    /// `flags` are ours, or quoted already.
+    /// `flags` is not quoted here, so it must hold no unquoted outside text.
     pub fn rescue_with(&self, flags: &str, name: &str, also: &BTreeSet<String>) -> String {
         self.with_also(&format!("rescue {flags}"), [name], also)
     }
@@ -93,7 +94,7 @@ impl Commands {
         self.kubectl("", &format!("patch {name} --type merge -p {patch}"))
     }
 
-    /// It deletes the object only once that is saved.
+    /// The command saves a copy of the object first, and deletes it only if that worked.
     pub fn delete(&self, object: &Object) -> String {
         let name = named(object.kind, &object.name);
         let file = shell_word(&format!(

@@ -1,6 +1,7 @@
 //! Other people's CEL, evaluated on the part of a request that is known.
 //!
-//! Whatever is not known is an error, which CEL's `&&` and `||` absorb where it cannot matter.
+//! Reading an unknown field is an error. CEL's `&&` and `||` ignore that error if the other side
+//! decides the result.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -15,7 +16,8 @@ use crate::analysis::start::Write;
 
 pub struct Conditions {
     env: Arc<Env>,
-    /// By its text and whether a pod's spec is known. `None` for one that cannot be parsed, or could take long.
+    /// Keyed by the text and by whether a pod's spec is known. `None` if the expression cannot be
+    /// parsed, or could take too long.
     parsed: BTreeMap<(String, bool), Option<IdedExpr>>,
 }
 
@@ -42,7 +44,7 @@ const KNOWN: [&str; 13] = [
     "object.metadata.labels",
 ];
 
-// The crate has no limit on cost, so these stand in for the apiserver's.
+// The CEL crate does not limit cost, so these limits take the place of the apiserver's.
 const MAX_BYTES: usize = 16 << 10;
 const MAX_OPERATORS: usize = 1000;
 const MAX_NESTING: u16 = 24;
@@ -56,7 +58,7 @@ impl Default for Conditions {
 }
 
 impl Conditions {
-    /// `None` where that cannot be told.
+    /// Returns `None` if the result depends on something unknown.
     pub fn holds(&mut self, expression: &str, write: &Write) -> Option<bool> {
         self.holds_with(expression, write, &Extras::default())
     }
@@ -73,7 +75,8 @@ impl Conditions {
         }
     }
 
-    /// One that cannot be told is left out, so that whatever reads it cannot be told either.
+    /// A variable whose value is unknown is left undefined, so that whatever reads it is unknown
+    /// too.
     pub fn define(
         &mut self,
         (name, expression): (&str, &str),
@@ -81,7 +84,7 @@ impl Conditions {
         extras: &mut Extras<'_>,
     ) {
         let value = self.evaluate(expression, write, extras);
-        // Each could otherwise be a multiple of the last.
+        // Without a limit, each variable could be many times larger than the one before.
         let value = value.filter(|value| format!("{value:?}").len() <= 16 * MAX_BYTES);
         extras.variables.extend(value.map(|value| (name.into(), value)));
     }
@@ -104,7 +107,7 @@ impl Conditions {
 
 /// The crate's default parser overflows the stack on input that this one refuses, and is far larger.
 fn parse(expression: &str, has_spec: bool) -> Option<IdedExpr> {
-    // It recurses on each of these, with no limit of its own.
+    // The parser recurses on each of these characters, with no limit of its own.
     let count = |marks: &str| expression.matches(|c| marks.contains(c)).count();
     let is_short =
         expression.len() <= MAX_BYTES && count("+-*/%.[<>=") + 10 * count("?") <= MAX_OPERATORS;
@@ -114,12 +117,13 @@ fn parse(expression: &str, has_spec: bool) -> Option<IdedExpr> {
         .max_recursion_depth(MAX_NESTING)
         .parse(short)
         .ok()?;
-    // No list is longer than the commas in the text allow, but for the request's own.
+    // The number of commas bounds the length of any list, except for the request's own lists.
     let width = 16.max(count(",") + 1);
     (restrict(&mut parsed.expr, (width, has_spec), 0)? <= MAX_STEPS).then_some(parsed)
 }
 
-/// Makes an error of each look at what is not known, and returns a bound on the steps that it takes.
+/// Replaces each read of an unknown field with an error. Returns an upper bound on the steps of an
+/// evaluation.
 fn restrict(expr: &mut Expr, (width, has_spec): (usize, bool), depth: usize) -> Option<usize> {
     let of = |child: &mut IdedExpr| {
         restrict(
@@ -167,7 +171,7 @@ fn restrict(expr: &mut Expr, (width, has_spec): (usize, bool), depth: usize) -> 
     Some(steps + 1).filter(|steps| *steps <= MAX_STEPS)
 }
 
-/// How many values `+` joins into it.
+/// How many values the expression joins with `+`.
 fn growth(expr: &Expr) -> usize {
     match expr {
         Expr::Call(call) if call.func_name == "_+_" => {
@@ -185,7 +189,7 @@ fn growth(expr: &Expr) -> usize {
     }
 }
 
-/// Such as `object.metadata.name`, where it is a look at the request or its object.
+/// The field of the request or its object that `expr` reads, such as `object.metadata.name`.
 fn path(expr: &Expr, depth: usize) -> Option<String> {
     match expr {
         Expr::Ident(name) => ["request", "object"].contains(&&**name).then(|| name.clone()),
@@ -196,7 +200,7 @@ fn path(expr: &Expr, depth: usize) -> Option<String> {
     }
 }
 
-/// As the apiserver gives them, where an empty field is absent.
+/// The variables as the apiserver provides them, with empty fields left out.
 fn variables(write: &Write) -> (serde_json::Value, Option<serde_json::Value>) {
     let envelope = &write.request.envelope;
     let (group, resource, subresource) = write.request.parts();

@@ -10,13 +10,13 @@ use crate::model::coverage::Coverage;
 use crate::model::{CallTarget, Snapshot};
 use crate::policy::{Policy, Rules};
 
-/// What the checks go by, besides the snapshot.
+/// The settings that the checks use, besides the snapshot.
 #[derive(Clone, Debug, Default)]
 pub struct Criteria {
     pub policy: Policy,
     /// The policy is from a guard's config, and not merely the default.
     pub has_config: bool,
-    /// What that config protects, to be taken as in force.
+    /// What that config protects. The checks assume that it is in force.
     pub coverage: Option<Coverage>,
     pub expiry_window: Duration,
     pub commands: Commands,

@@ -15,16 +15,17 @@ use crate::model::Snapshot;
 use crate::model::coverage::Coverage;
 use crate::text::first_few;
 
-/// As `status` has it.
+/// A cycle as `status` shows it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cycle {
     pub configurations: BTreeSet<String>,
-    /// The chart's values that heal this and every other cycle, where some would.
+    /// The chart values that would break this cycle and all others, if there are any.
     #[serde(default)]
     pub values: Option<String>,
 }
 
-/// Those that a running guard with this coverage would not heal. `bound` is as for `Rings::starting`.
+/// The cycles that a running guard with this coverage would not break. `bound` is as for
+/// `Rings::starting`.
 pub fn cycles_left(
     snapshot: &Snapshot,
     coverage: &Coverage,
@@ -44,7 +45,7 @@ pub fn cycles_left(
     found.iter().map(cycle).collect()
 }
 
-/// The values follow it, on a line of their own.
+/// The caller prints the values after this text, on a line of their own.
 fn advice(has_values: bool) -> String {
     let exempt = "Have one exempt the next one's namespace.";
     if !has_values {

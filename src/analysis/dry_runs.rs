@@ -23,12 +23,12 @@ pub struct DryRunRequest {
     pub labels: Labels,
     /// The configurations that these pods serve.
     pub serves: BTreeSet<String>,
-    /// No tenant could have put it among the dry runs.
+    /// True if no tenant could have caused this dry run to be included.
     pub is_critical: bool,
     callees: Vec<Callee>,
-    /// A given configuration whose rules still cover this request.
+    /// One of the configurations being rescued whose rules still cover this request.
     gate_now: Option<String>,
-    /// One whose rules cover a later step of the start.
+    /// One of them whose rules cover a later step of the pod's start.
     gate_later: Option<String>,
 }
 
@@ -40,7 +40,7 @@ struct Callee {
     is_twin: bool,
     is_protected: bool,
     is_excluded: bool,
-    /// The original, where a dry run is sure to be sent to it.
+    /// The original configuration, if a dry run is certain to be sent to it.
     is_sure_for: Option<Key>,
 }
 
@@ -55,28 +55,29 @@ pub enum DryRunOutcome {
     Policy(String),
     /// It got no answer in time, and the apiserver does not say from whom.
     TimedOut,
-    /// This configuration or policy answered, and a working one may well dislike a made-up object.
+    /// This configuration or policy denied a made-up object, which a working one may well do.
     SampleDenied(String),
     Untried(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BlockReason {
-    /// It fails, and has no condition of ours.
+    /// The webhook fails, and does not have the guard's match condition.
     Fails,
     Denies,
-    /// It denies behind its twin.
+    /// The webhook was called through its twin, and denied the request.
     Relayed,
     /// Its rules do not call this request critical.
     NotCritical,
-    /// The condition covers it, so that apiserver has not seen the condition yet.
+    /// The match condition covers the request, so this apiserver cannot have seen the condition
+    /// yet.
     Lags,
-    /// As `NotCritical`, but by its rules alone: no dry run could show it.
+    /// Like `NotCritical`, but inferred from the rules, because no dry run could show it.
     StillCovers,
 }
 
-/// For the cluster's own needs, and for the pods of the `given` webhooks and of any that lack some.
-/// Unless a person has named them, their pods count only where they are missing.
+/// The dry runs for the cluster's own needs, for the pods of the `given` webhooks, and for those of
+/// any webhook that lacks pods. Unless a person named the webhooks, only missing pods count.
 pub fn dry_runs(
     snapshot: &Snapshot,
     criteria: &Criteria,
@@ -108,7 +109,8 @@ pub fn dry_runs(
     dry_runs
 }
 
-/// Those of `given` whose recovery these dry runs cannot show: none asks it, or none asks an entry that can block a critical request.
+/// The configurations in `given` whose recovery these dry runs cannot show. Either no dry run
+/// reaches them, or none reaches an entry that can block a critical request.
 pub fn unasked(
     snapshot: &Snapshot,
     criteria: &Criteria,
@@ -134,7 +136,7 @@ pub fn unasked(
     missed.chain(never_asked.cloned()).collect()
 }
 
-/// With them comes what a given webhook may write as it starts.
+/// Also includes what a given webhook may write as it starts.
 fn for_pods(
     context: &Context<'_>,
     given: &[Key],
@@ -165,7 +167,8 @@ fn for_pods(
             },
         ));
     }
-    // Where it has no pod, and nothing gates its pods, what they write as they start is in the way.
+    // If it has no pod although nothing blocks its pods, the obstacle may be what they write as
+    // they start.
     if is_given && (are_named || has_no_pod && dry_runs.is_empty()) {
         for (resource, noun) in [("configmaps", "a ConfigMap"), ("secrets", "a Secret")] {
             let what = format!("{noun} in {}", subject.namespace);
@@ -249,7 +252,7 @@ impl DryRunRequest {
             .then_some(dry_run)
     }
 
-    /// From the apiserver's message.
+    /// Works out the outcome from the apiserver's error message.
     pub fn interpret(&self, refusal: &str) -> DryRunOutcome {
         if let Some(policy) = message::denying_policy(refusal) {
             let is_real = self.workload.is_some() || refusal.contains("failed to configure");

@@ -26,7 +26,8 @@ pub fn patches(snapshot: &Snapshot, criteria: &Criteria) -> Vec<Value> {
         let is_member = |member: &&Hook| std::ptr::eq(*member, hook);
         let peers = rings.iter().filter(|(members, _)| members.iter().any(is_member));
         let peers = Vec::from_iter(peers.flat_map(|(members, _)| members).copied());
-        // One that fails open is in the way only where its timeout adds to too much.
+        // An entry that fails open needs a patch only if the timeouts add up to more than a caller
+        // waits.
         if hook.fails_closed() || risky.contains(&hook.key()) {
             let patch = entry_patch(&context, hook, &peers);
             entries.entry(hook.key()).or_default().extend(patch);
@@ -37,9 +38,9 @@ pub fn patches(snapshot: &Snapshot, criteria: &Criteria) -> Vec<Value> {
     entries.into_iter().map(patch).collect()
 }
 
-/// `peers` are the members of the rings that it is in.
+/// `peers` are the webhooks with which it forms a cycle, each blocking another's pods.
 fn entry_patch(context: &Context<'_>, hook: &Hook, peers: &[&Hook]) -> Option<Value> {
-    // By the selectors alone, since any condition of the guard's goes when the guard does.
+    // Only the selectors count, because the guard's condition is removed along with the guard.
     let is_gated = |request: &&Request| {
         hook.selects(context.snapshot, request) && scope::labelled(context, hook, request).is_some()
     };
@@ -60,7 +61,7 @@ fn entry_patch(context: &Context<'_>, hook: &Hook, peers: &[&Hook]) -> Option<Va
 
     let mut patch = json!({"name": hook.entry.name});
     if !namespaces.is_empty() {
-        // A selector is replaced whole.
+        // A patch replaces the whole selector, so start from the current one.
         let mut selector = hook.entry.rest.get("namespaceSelector").cloned().unwrap_or(json!({}));
         let mut expressions = selector["matchExpressions"].as_array().cloned().unwrap_or_default();
         expressions.push(not_named(&namespaces));

@@ -27,16 +27,16 @@ pub struct Hook {
     pub entry: Entry,
     pub matcher: Matcher,
     pub is_twin: bool,
-    /// It lives and dies with the control plane, so no cold start waits for it.
+    /// The webhook runs as part of the control plane, so a cold start never waits for it.
     pub is_platforms_own: bool,
     /// The requests that our own condition keeps away from it.
     excluded: Option<Rules>,
-    /// Those that the condition of `doctor -o patch` does.
+    /// The requests that the condition from `doctor -o patch` keeps away from it.
     exempt: Option<Rules>,
     selects_any: bool,
 }
 
-/// How long these would hold a request, were they all to hang.
+/// How long a request would wait if all these webhooks hung.
 pub fn wait<'a>(hooks: impl IntoIterator<Item = &'a Hook>) -> Wait {
     Wait::of(hooks.into_iter().map(|hook| (hook.phase, &hook.entry)), u32::MAX)
 }
@@ -72,13 +72,13 @@ pub fn selects_namespace(
 /// The name of the match condition that `doctor -o patch` prints.
 pub const EXEMPTION: &str = "exempt-cluster-components";
 
-/// That condition for this entry. It exempts what no selector can.
+/// That condition for this entry. It exempts the requests that a selector cannot describe.
 pub fn exemption_for(entry: &Entry, rules: &Rules) -> String {
     let scope = Scope { rules: exempt_identities(rules), per_entry: true, ..Scope::default() };
     conditions::excluding(&scope.rules_cel_for(entry))
 }
 
-/// No person may skip a working webhook for good.
+/// Leaves people out, because no person may skip a working webhook permanently.
 fn exempt_identities(rules: &Rules) -> Rules {
     let mut rules = rules.clone();
     rules.list.retain(|rule| {
@@ -88,7 +88,7 @@ fn exempt_identities(rules: &Rules) -> Rules {
 }
 
 impl Hook {
-    /// Of originals and of twins.
+    /// The entries of all configurations, both originals and twins.
     pub fn all(snapshot: &Snapshot, policy: &Policy) -> Vec<Self> {
         let twins =
             snapshot.configurations.values().filter(|c| annotations::original_key(c).is_some());
@@ -106,7 +106,8 @@ impl Hook {
             scopes.extend(usual.iter().chain(&short).cloned());
             let hook = |entry| Self::new(snapshot, &configuration, &entry, (&scopes, &rules));
             let is_twin = annotations::is_ours(&configuration);
-            // With its guard uninstalled, a condition keeps nothing from an original, and all from a twin.
+            // Once its guard is uninstalled, a condition sends every request to the original and
+            // none to the twin.
             let in_effect = |entry: &Entry| {
                 let mut kept = entry.clone();
                 kept.match_conditions.retain(|condition| {
@@ -169,7 +170,8 @@ impl Hook {
         !self.matcher.rules.is_empty()
     }
 
-    /// Our own condition keeps all critical requests away from it, and not merely the lifeline's.
+    /// Whether the guard's condition keeps all critical requests away, not only those that a cold
+    /// start needs.
     pub fn is_protected(&self) -> bool {
         self.excluded.as_ref().is_some_and(|rules| rules.within.is_none())
     }
@@ -206,18 +208,18 @@ impl Hook {
             .any(|rules| rules.classify(&request.envelope).is_some())
     }
 
-    /// By everything but the object's labels and [`Self::undecided`].
+    /// Whether it is called for the request, ignoring the object's labels and [`Self::undecided`].
     pub fn covers(&self, snapshot: &Snapshot, request: &Request) -> bool {
         self.selects(snapshot, request) && !self.excludes(request)
     }
 
-    /// By its rules and selectors alone.
+    /// Whether its rules and selectors match the write. Match conditions are ignored.
     pub fn meets(&self, snapshot: &Snapshot, write: &Write) -> bool {
         self.matcher.object_selector.matches(&write.labels)
             && self.selects(snapshot, &write.request)
     }
 
-    /// By its rules and its `namespaceSelector`.
+    /// Whether its rules and its `namespaceSelector` match the request.
     pub fn selects(&self, snapshot: &Snapshot, request: &Request) -> bool {
         !(snapshot.installed.keeps_reviews_from_webhooks && is_review(&request.envelope.resource))
             && self.matcher.rules.iter().any(|rule| request.matches(rule))
@@ -232,7 +234,8 @@ impl Hook {
         self.matcher.object_selector.matches(labels) && self.covers(snapshot, request)
     }
 
-    /// Those that only CEL can decide.
+    /// The match conditions that we did not write, which can be decided only by evaluating their
+    /// CEL.
     pub fn foreign_conditions(&self) -> impl Iterator<Item = &Condition> {
         let is_known = |name: &str| {
             is_guards(name) && (self.excluded.is_some() || self.is_twin)

@@ -29,7 +29,7 @@ fn eviction() -> Request {
 }
 
 pub fn blocked_in_an_outage(context: &Context<'_>) -> Vec<Finding> {
-    // What a rule makes critical is among the findings on critical requests.
+    // Requests that a rule makes critical are left out, because other findings report them.
     let tasks = Vec::from_iter(
         tasks()
             .into_iter()

@@ -55,11 +55,12 @@ use crate::model::{CallTarget, Gap, Object, Role, Snapshot, Unchecked};
 /// A server that the apiserver calls, and what is wrong with it.
 struct Diagnosis {
     target: CallTarget,
-    /// They name no object yet, so that those with one cause compare equal and can be merged.
+    /// These name no object yet, so that findings with the same cause compare equal and can be
+    /// merged.
     faults: Vec<Finding>,
     /// No call can succeed.
     is_dead: bool,
-    /// And each fails only at its timeout.
+    /// Each call fails only when its timeout expires.
     hangs: bool,
 }
 

@@ -93,7 +93,7 @@ impl Pair<'_> {
         )
     }
 
-    /// What follows where nothing serves its critical requests.
+    /// What happens to its critical requests if nothing serves them.
     fn skipped(&self) -> String {
         let mut asked = self
             .original

@@ -44,7 +44,7 @@ pub struct Finding {
     pub summary: String,
     pub evidence: Vec<String>,
     pub consequences: Vec<String>,
-    /// What would make the finding moot, if doctor could tell.
+    /// What doctor could not decide, and what might make the finding irrelevant.
     pub undecided: Vec<String>,
     /// Prose, with each command on an indented line.
     pub cure: String,
@@ -165,8 +165,8 @@ impl Report {
         self.ignored.extend(self.findings.extract_if(.., is_accepted));
     }
 
-    /// The worst that was found. What could not be read may hide an error, and what could not be
-    /// dialled is a risk.
+    /// The worst severity found. Anything unreadable counts as an error, since it may hide one.
+    /// Anything that could not be dialled counts as a warning.
     pub fn worst(&self) -> Option<Severity> {
         let gaps = self.unchecked.iter().filter_map(|gap| match gap.reason {
             Gap::Unreadable => Some(Severity::Error),

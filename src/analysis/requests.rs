@@ -14,7 +14,7 @@ use crate::text::embedded;
 
 #[derive(Clone)]
 pub struct Request {
-    /// Completes "needed to".
+    /// Worded to follow "needed to" in a sentence.
     pub why: String,
     pub envelope: Envelope,
     /// It is critical in every namespace; the one in the envelope is an example.
@@ -50,7 +50,7 @@ struct Listed {
 
 static LISTED: LazyLock<Vec<Listed>> = LazyLock::new(|| embedded(include_str!("requests.yaml")));
 
-/// The built-in ones.
+/// The built-in resources that are cluster-scoped.
 const CLUSTER_SCOPED: [&str; 25] = [
     "apiservices",
     "certificatesigningrequests",
@@ -84,7 +84,8 @@ pub fn critical(snapshot: &Snapshot, rules: &Rules, namespaces: &BTreeSet<String
     let mut all = Vec::from_iter(listed.chain(of_platforms(snapshot)));
     all.retain(|request| rules.classify(&request.envelope).is_some());
     let mut places = HashSet::<_>::from_iter(all.iter().map(Request::place));
-    // The listed requests hold what a preset's accounts write to start a cluster.
+    // A preset's rule without resources needs no samples: `requests.yaml` already lists what its
+    // accounts write.
     let names_a_request = |rule: &&Rule| rule.resources.is_some() || !builtin::is_preset(rule);
     for request in
         rules.list.iter().filter(names_a_request).flat_map(|rule| of_rule(rule, namespaces))
@@ -197,7 +198,7 @@ impl Request {
     }
 }
 
-/// Those that the apiserver gives a user of this name.
+/// The groups that the apiserver gives a user of this name.
 pub fn implied_groups(user: &str) -> Vec<String> {
     let mut groups = match Vec::from_iter(user.split(':'))[..] {
         ["system", "node", _] => vec!["system:nodes".into()],
@@ -267,7 +268,7 @@ fn of_rule(rule: &Rule, critical: &BTreeSet<String>) -> Vec<Request> {
     requests
 }
 
-/// One in each of `namespaces`, or with none given, wherever such a request can be.
+/// One request in each of `namespaces`. If that is empty, one wherever such a request can occur.
 fn samples(
     user: &str,
     (operation, resource): (Operation, &str),
@@ -296,7 +297,7 @@ fn samples(
     }
 }
 
-/// Those that the apiserver has for this resource.
+/// The operations that the apiserver supports on this resource.
 fn possible_operations(resource: &str) -> &'static [Operation] {
     use Operation::{Connect, Create, Delete, Update};
     match split_subresource(resource) {
@@ -308,7 +309,7 @@ fn possible_operations(resource: &str) -> &'static [Operation] {
     }
 }
 
-/// A question to the apiserver, which stores nothing.
+/// Whether the resource only asks the apiserver a question, and is never stored.
 pub fn is_review(resource: &str) -> bool {
     ["reviews.authentication.k8s.io", "reviews.authorization.k8s.io"]
         .iter()

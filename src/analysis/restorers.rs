@@ -10,7 +10,7 @@ use crate::text::{excerpt, first_few};
 pub struct Restorer {
     pub who: String,
     pub is_certain: bool,
-    /// Completes "first".
+    /// Worded to follow "first" in a sentence.
     pub advice: String,
     pub command: Option<String>,
 }
@@ -24,7 +24,7 @@ pub fn of(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
     found
 }
 
-/// By the object's own owners, labels and annotations.
+/// The restorers that the object's own owners, labels and annotations point to.
 pub fn marked(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
     let kubectl = |namespace: &str, words: &str| Some(context.commands.kubectl(namespace, words));
     let mark = |key: &str| {

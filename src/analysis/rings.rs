@@ -1,4 +1,5 @@
-//! Webhooks that gate each other's pods, and whose pods may start past which while both are down.
+//! Finds rings: webhooks that block each other's pods. Decides whose pods may skip which webhook
+//! while both are down.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,13 +15,14 @@ use crate::model::selector::Labels;
 use crate::model::twin_state::Starting;
 use crate::model::{Configuration, ServiceRef, Snapshot};
 
-/// By a member's Service: the other members whose pods it gates.
+/// For each member's Service, the other members whose pods it can block.
 #[derive(Default)]
 pub struct Rings(BTreeMap<String, Vec<Gated>>);
 
 struct Gated {
     service: ServiceRef,
-    /// Whoever runs it can already take over the gate's pods, so it gains nothing by passing the gate.
+    /// It can already mutate the blocking webhook's pods, so its owner gains no power by skipping
+    /// that webhook.
     mutates_the_gate: bool,
     /// The configurations that call it.
     names: BTreeSet<String>,
@@ -71,13 +73,13 @@ impl Rings {
         Self(rings)
     }
 
-    /// The members for which only a ClusterRoleBinding can vouch.
+    /// The members that can be trusted only if a ClusterRoleBinding names their account.
     pub fn unvouched(&self) -> impl Iterator<Item = &ServiceRef> {
         let links = self.0.values().flatten().filter(|gated| !gated.mutates_the_gate);
         links.map(|gated| &gated.service).unique_by(|service| service.id())
     }
 
-    /// For `Scope::starting`. `bound` is as from [`Self::bound_in`].
+    /// Computes `Scope::starting`. `bound` is the result of [`Self::bound_in`].
     pub fn starting(
         &self,
         original: &Configuration,

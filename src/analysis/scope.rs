@@ -136,7 +136,7 @@ pub fn service_gate(context: &Context<'_>, hook: &Hook, reference: &ServiceRef) 
         .find_map(|pod| first_gate(context, hook, &start::any_webhook(&reference.namespace, pod)))
 }
 
-/// At least one, or `None` where it is not served by pods.
+/// At least one pod behind the Service, or `None` if it is not served by pods.
 fn pods_of(context: &Context<'_>, reference: &ServiceRef) -> Option<Vec<Pod>> {
     let backend = context.snapshot.backend(reference);
     let service = backend.and_then(|backend| backend.service.as_ref());
@@ -159,7 +159,7 @@ fn pods_of(context: &Context<'_>, reference: &ServiceRef) -> Option<Vec<Pod>> {
     Some(pods)
 }
 
-/// What `hook` gates that its own pods need.
+/// The requests that `hook` can block and that its own pods need.
 pub fn own_needs(context: &Context<'_>, hook: &Hook) -> Vec<String> {
     let Some(reference @ ServiceRef { namespace, name, .. }) = hook.service() else {
         return Vec::new();
@@ -183,7 +183,8 @@ pub fn own_needs(context: &Context<'_>, hook: &Hook) -> Vec<String> {
     lines
 }
 
-/// The fail-closed entries with any lines. Both kinds of one name are one webhook.
+/// The fail-closed entries that have any lines, by name. A mutating and a validating configuration
+/// of one name count as one webhook.
 fn by_name<'a>(
     context: &'a Context<'_>,
     lines: impl Fn(&Hook) -> Vec<String>,

@@ -23,7 +23,8 @@ impl<'a> Dials<'a> {
         let dials = snapshot.dials_for(target);
         let made = dials.iter().filter_map(|dial| snapshot.dials.get_key_value(dial));
         let mut made: Vec<_> = made.map(|(dial, outcome)| (&dial.place, outcome)).collect();
-        // The ClusterIP leads to one of the endpoints, so it adds nothing once they have told.
+        // The ClusterIP leads to one of the endpoints, so it adds nothing once their results are
+        // known.
         let is_endpoint = |place: &Place| matches!(place, Place::Endpoint(..));
         if made
             .iter()
@@ -195,7 +196,8 @@ impl Site<'_> {
             Some(IntOrString::String(name)) if !name.is_empty() => {
                 (declared.iter().all(|port| port.name != name).then_some(name)?, true)
             }
-            // A number needs no declaring, so pods that declare nothing contradict nothing.
+            // A container need not declare a numbered port, so pods that declare no ports are no
+            // sign of a mismatch.
             target => {
                 let number = match target {
                     Some(IntOrString::Int(number)) if number != 0 => number,

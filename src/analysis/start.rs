@@ -27,7 +27,7 @@ impl Write {
         Self::new(&format!("system:node:{NODE}"), operation, resource, namespace)
     }
 
-    /// By the controller of this kind of workload.
+    /// The creation of a pod by the controller of this kind of workload.
     pub fn pod_creation(kind: &str, namespace: &str, labels: &Labels) -> Self {
         let controller = controller(match kind {
             "DaemonSet" => "daemon-set-controller",
@@ -37,7 +37,7 @@ impl Write {
         Self { labels: labels.clone(), ..Self::new(&controller, Create, "pods", namespace) }
     }
 
-    /// Of a ConfigMap, a Secret or an account, by a user who may make one anywhere.
+    /// The creation of a ConfigMap, a Secret or an account, by a user who may make one anywhere.
     pub fn creation(resource: &str, namespace: &str) -> Self {
         let user = match resource {
             "configmaps" => controller("root-ca-cert-publisher"),
@@ -81,7 +81,7 @@ pub fn controller_labels(kind: &str) -> impl Iterator<Item = (String, String)> +
     keys.iter().map(|key| ((*key).to_owned(), "0".into()))
 }
 
-/// From its creation until it is Ready.
+/// The writes for a pod, from its creation until it is Ready.
 pub fn pod(kind: &str, namespace: &str, pod: &Pod) -> Vec<Write> {
     let mut labels = pod.metadata.labels.clone();
     labels

@@ -1,6 +1,6 @@
 //! What each configuration could do to a cold start, by its rules and selectors alone.
 //!
-//! Other people's conditions are taken to match, and the guard's own are left out of it.
+//! Other people's match conditions are assumed to match, and the guard's own are ignored.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +23,7 @@ pub struct Survey {
     /// Those that can block or stall a request of the lifeline.
     pub lifelines: BTreeMap<Key, Need>,
     pub rings: Rings,
-    /// Those whose pods are critical.
+    /// The namespaces whose pods are critical.
     pub critical_namespaces: BTreeSet<String>,
 }
 
@@ -61,7 +61,8 @@ impl Survey {
 }
 
 impl Need {
-    /// For a lifeline that leaves out pods, since a policy copies it: what a cold start then lacks, with the cure.
+    /// Says what a cold start lacks, and the cure, when the lifeline must leave out pods because an
+    /// admission policy copies it.
     pub fn without_pods(&self) -> Option<String> {
         let exempt = not_named(&self.pod_namespaces);
         let cure = format!(
@@ -71,7 +72,8 @@ impl Need {
     }
 }
 
-/// Of the entries that a request meets, those that fail closed; or all, where their hangs would outlast its caller.
+/// The called entries that fail closed. If the caller would time out when they all hang, it is all
+/// of them.
 fn in_the_way<'a>(called: Vec<&'a Hook>, request: &Request) -> impl Iterator<Item = &'a Hook> {
     let (group, resource, _) = request.parts();
     let stalls = hook::wait(called.iter().copied()).total() > timeouts::budget((group, resource));
@@ -110,7 +112,7 @@ fn lifelines(context: &Context<'_>, hooks: &[&Hook], coverage: &Coverage) -> BTr
     let names = hooks.iter().map(|hook| &hook.object.name).filter(has_own_rules);
     let own =
         BTreeMap::from_iter(names.map(|name| (name, coverage.lifeline_rules(name, installed))));
-    // Naming a webhook says that system pods may opt in to its objectSelector.
+    // If the config names a webhook, assume that system pods may match its objectSelector.
     let selects_object = |hook: &Hook| {
         coverage.named(&hook.object.name).is_some()
             || hook.matcher.object_selector.matches(&Labels::new())

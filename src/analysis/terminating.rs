@@ -52,7 +52,8 @@ fn holder(
             excerpt(said, 300),
         ))
     });
-    // Its controller cannot even say so where the webhook gates the namespace itself.
+    // If the webhook blocks writes to the namespace itself, the controller cannot even record the
+    // failure.
     let gating = || {
         let name = Some(namespace.metadata.name.clone());
         let finish = Request {

@@ -92,7 +92,8 @@ fn writes_to(hook: &Hook) -> Vec<Write> {
     writes
 }
 
-/// One finding, for the first write that entries under `Ignore` stop now, or the first critical one that they could.
+/// Reports the first write that times out now behind entries that fail open, or else the first
+/// critical write that could.
 pub fn add_up(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Option<Finding> {
     let namespaces = context.critical_namespaces.iter();
     let pods =

@@ -15,7 +15,7 @@ pub const HOW_TO_APPLY: &str = "Save this as a file, and give it to `helm upgrad
 pub struct Addition {
     /// To be named under `protect`, which makes their namespaces critical.
     pub names: BTreeSet<String>,
-    /// They must hold with no guard running.
+    /// The protection must hold even when no guard is running.
     pub is_split: bool,
     /// Those that need their lifeline back.
     pub lifelines: BTreeSet<String>,
@@ -69,7 +69,7 @@ impl Addition {
         if values.is_empty() {
             return None;
         }
-        // A name would otherwise turn the chart's discovery off.
+        // Listing a name would otherwise turn the chart's discovery off.
         values.extend(after.discover.map(|discover| ("discover".into(), json!(discover))));
         Some(Value::from(values).to_string())
     }

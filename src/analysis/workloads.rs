@@ -17,13 +17,15 @@ use crate::model::selector::{Labels, Selector};
 use crate::model::{Object, Snapshot};
 use crate::text::{excerpt, first_few};
 
-/// A controller that is still refused tries again within 1,000 s, and says so.
+/// An older event is stale, because a controller that is still refused retries within 1,000 s and
+/// reports it again.
 const STALE: SignedDuration = SignedDuration::from_mins(30);
 
 struct Blocked<'a> {
     workload: &'a Workload,
     hook: &'a Hook,
-    /// What its controller was told. A webhook on everything blocks that event too.
+    /// The error that its controller reported. It may be missing, because a webhook on everything
+    /// blocks that event too.
     said: Option<&'a str>,
     is_denial: bool,
     cause: Option<Code>,

@@ -1,4 +1,5 @@
-//! Gathers a body into one buffer, paying for bytes as they arrive: a declared length reserves nothing.
+//! Gathers a body into one buffer. Bytes count against the memory budget as they arrive, so a
+//! declared length reserves nothing.
 //!
 //! Streaming it would save a copy, but a retry and a bypass both need the whole body.
 
@@ -11,13 +12,13 @@ use super::{Capacity, Lane, Permit};
 
 /// A body that is still arriving.
 ///
-/// A small one is free. Once it outgrows that, its lane is charged for as long as the bytes live.
+/// A small body is not counted. A larger one counts against its lane's budget until it is dropped.
 pub struct BodyBuffer<'a> {
     capacity: &'a Capacity,
     buffer: Buffer,
     length: usize,
     declared: Option<usize>,
-    /// `None` while it is free.
+    /// `None` while the body is too small to be counted.
     pub lane: Option<Lane>,
     permit: Option<Permit>,
 }
@@ -54,8 +55,9 @@ impl<'a> BodyBuffer<'a> {
         if declared > Some(capacity.max_body) { Err(Excess::Size) } else { Ok(body) }
     }
 
-    /// `lane_of` sees the start of the body, once. Past its budget the buffer keeps nothing but
-    /// still counts, so a caller may go on to learn whether the body ends within the limit.
+    /// `lane_of` is called once, with the start of the body. Over budget, the buffer drops the
+    /// bytes but still counts them, so the caller can learn whether the body is within the size
+    /// limit.
     pub fn push(&mut self, chunk: &[u8], lane_of: impl Fn(&[u8]) -> Lane) -> Result<(), Excess> {
         let was_whole = self.is_whole();
         self.length = self.length.saturating_add(chunk.len());

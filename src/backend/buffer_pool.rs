@@ -11,7 +11,8 @@ use super::{Budget, Permit};
 
 pub struct BufferPool {
     pub(super) idle: Mutex<Vec<Buffer>>,
-    /// Charged while a buffer is on loan too, since a half-sent body pins all of its pages.
+    /// A buffer counts against this while it is in use too, because a half-sent body holds all of
+    /// its pages.
     pub(super) room: Budget,
 }
 
@@ -31,7 +32,7 @@ impl BufferPool {
         Arc::new(Self { idle: Mutex::default(), room: Budget::new(POOL_BYTES) })
     }
 
-    /// Frees the idle ones, so that a burst is not paid for ever after.
+    /// Frees the idle buffers, so that a burst does not hold memory for ever.
     pub fn release(&self) {
         drop(std::mem::take(&mut *self.idle.lock()));
     }
@@ -53,7 +54,7 @@ impl BufferPool {
 }
 
 impl Buffer {
-    /// It leaves the pool, since its room was for the old size.
+    /// The buffer leaves the pool, because its share of the budget was for the old size.
     pub fn reserve(&mut self, capacity: usize) {
         self.room = None;
         self.bytes.reserve_exact(capacity - self.bytes.len());

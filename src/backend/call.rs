@@ -13,7 +13,7 @@ use crate::policy::waits::Timeout;
 #[derive(Clone, Default)]
 pub struct Call {
     pub method: Method,
-    /// On the webhook, with the query.
+    /// The path on the webhook, with the query.
     pub path: String,
     /// As the caller sent them.
     pub headers: HeaderMap,
@@ -31,7 +31,7 @@ pub struct Payload {
 /// Ready to relay: nothing in it belongs to the webhook's connection.
 pub type Answer = Response<Bytes>;
 
-/// An answer's headers, less those of the connection, in bounded memory however many there are.
+/// An answer's headers, without the hop-by-hop ones. Memory is bounded however many there are.
 #[derive(Default)]
 pub(super) struct RelayedHeaders {
     pub kept: HeaderMap,

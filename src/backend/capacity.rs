@@ -1,4 +1,5 @@
-//! Bounds on requests and bytes in flight, kept apart so that tenants cannot use up the cluster's.
+//! Limits on requests and bytes in flight. Each class of request has its own, called a lane, so
+//! that tenants cannot use up what the cluster needs.
 
 use std::sync::Arc;
 
@@ -63,7 +64,8 @@ impl Lane {
         }
     }
 
-    /// Whether a failure in it says something about the webhook.
+    /// Whether a failure in this lane is evidence against the webhook, because no tenant can have
+    /// caused it.
     pub fn is_core(self) -> bool {
         matches!(self, Self::Core | Self::Heartbeat)
     }

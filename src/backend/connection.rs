@@ -100,7 +100,8 @@ fn keep(body: &mut BodyBuffer<'_>, data: &[u8], lane: Lane) -> Result<(), Failur
     if body.push(data, |_| lane) == Err(Excess::Size) { Err(Failure::TooLarge) } else { Ok(()) }
 }
 
-/// Go follows a redirect or a `Retry-After` though its body breaks off.
+/// Ignores a broken body after an error status, because Go still follows a redirect or a
+/// `Retry-After` then.
 fn forgive(status: StatusCode, failure: Failure) -> Result<(), Failure> {
     if status.is_success() || matches!(failure, Failure::TooLarge) { Err(failure) } else { Ok(()) }
 }

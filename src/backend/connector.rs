@@ -22,7 +22,7 @@ use crate::trust::{Assessment, Bundle, Identity, Problem};
 /// An address, and all that decides how a handshake there ends.
 #[derive(Clone, PartialEq)]
 pub(super) struct Peer {
-    /// Or why there is none.
+    /// The address, or the reason why there is none.
     pub place: Result<Place, String>,
     /// A ClusterIP with no ready endpoint behind it.
     is_vacant: bool,
@@ -40,10 +40,10 @@ pub(super) struct Connector {
 }
 
 const AUTH_CHECK_REVIEW: &str = r#"{"kind":"AdmissionReview","apiVersion":"admission.k8s.io/v1","request":{"uid":"00000000-0000-4000-8000-000000000000","kind":{"group":"","version":"v1","kind":"ConfigMap"},"resource":{"group":"","version":"v1","resource":"configmaps"},"name":"webhook-guard-probe","namespace":"kube-system","operation":"CREATE","userInfo":{"username":"webhook-guard"},"object":{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":"webhook-guard-probe","namespace":"kube-system"}},"oldObject":null,"dryRun":true}}"#;
-/// It ends before a probe is overdue, which would pass for a handshake that hangs.
+/// Short enough to end before the probe is overdue, which would look like a hung handshake.
 const GET_LIMIT: Duration = Duration::from_millis(2500);
 const NO_ENDPOINTS: &str = "its Service has no ready endpoints";
-/// For a server that has asked for a client certificate to turn the guard away.
+/// How long to wait for a rejection from a server that asked for a client certificate.
 const REJECTION_WAIT: Duration = Duration::from_millis(500);
 
 impl Peer {
@@ -128,7 +128,8 @@ impl Connector {
         Ok(())
     }
 
-    /// Sends what a witness has the apiserver send, so that the two answers can be compared.
+    /// Sends the same test request that the guard has the apiserver send, so that the two answers
+    /// can be compared.
     pub async fn check_auth(&self) -> Result<StatusCode, Failure> {
         let content_type = (CONTENT_TYPE, HeaderValue::from_static("application/json"));
         let call = Call {
@@ -140,7 +141,7 @@ impl Connector {
         self.connect().await?.status(&call, &self.peer.authority).await
     }
 
-    /// With the stream comes whether the server asked for a client certificate.
+    /// Also returns whether the server asked for a client certificate.
     async fn handshake(
         &self,
         verifier: fn(Bundle, &str) -> Arc<ServerVerifier>,

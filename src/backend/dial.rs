@@ -25,7 +25,8 @@ pub(super) async fn dial(place: &Place) -> Result<TcpStream, Failure> {
         }
         Place::ClusterIp(address) | Place::Endpoint(Endpoint { address, .. }) => vec![*address],
     };
-    // Within the resolver's first family, so that another try may meet another replica.
+    // Rotate the addresses of the resolver's preferred IP family, so that a retry may reach another
+    // replica.
     let family =
         addresses.iter().take_while(|address| address.is_ipv4() == addresses[0].is_ipv4()).count();
     addresses[..family].rotate_left(DIALS.fetch_add(1, Relaxed) % family.max(1));

@@ -22,7 +22,7 @@ pub(super) struct Endpoint {
     /// By lane, so that what a tenant does to a connection cannot touch a critical request.
     pub pools: Lanes<Pool>,
     pub health: Mutex<Health>,
-    /// The last failure that counted.
+    /// The last failure that counted against its health.
     pub cause: Mutex<Option<Failure>>,
     pub last_probe: Mutex<Option<ProbeResult>>,
     /// Each dial that has outlasted its call holds a clone.
@@ -68,8 +68,9 @@ impl Endpoint {
         self.health.lock().is_futile(wait, has_connection, Instant::now().into_std())
     }
 
-    /// A new one or, where dials are slow, the first to come free: a webhook with a backlog of
-    /// connections may answer at once on those that it has. Says whether it was pooled.
+    /// Dials a new connection. If that is slow, takes the first pooled one that comes free, because
+    /// a webhook that is slow to accept may still answer at once. Also returns whether it was
+    /// pooled.
     pub async fn connection(
         self: Arc<Self>,
         lane: Lane,
@@ -88,7 +89,8 @@ impl Endpoint {
             dialled = &mut dial => return Ok((dialled?, false)),
             free = async { sleep(SLOW_DIAL).await; pool.next_free().await } => free,
         };
-        // The webhook pays for the dial either way, and the pool must grow.
+        // Let the dial finish and pool it: the webhook does the work anyway, and the pool is too
+        // small.
         let own = self.clone();
         let late = late_dials.clone();
         tokio::spawn(async move {
@@ -111,7 +113,7 @@ impl Endpoint {
     /// Follows redirects and `Retry-After` as the apiserver would, since a denial may lie behind
     /// either. The answer is a success, or a redirect to another host.
     ///
-    /// With the first connection comes whether it was pooled. The caller sets the timeout.
+    /// `first` is a connection and whether it was pooled. The caller sets the timeout.
     pub async fn call(
         &self,
         first: (Connection, bool),

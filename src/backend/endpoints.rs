@@ -40,7 +40,8 @@ struct Reported {
     failure_lines: Throttle,
 }
 
-/// For a ClusterIP while its pods answer. Each probe that one of them fails brings its own forward.
+/// How often a ClusterIP is probed while its pods answer. It is probed sooner when a pod fails a
+/// probe.
 const SPARE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Endpoints {
@@ -59,7 +60,7 @@ impl Endpoints {
         })
     }
 
-    /// An endpoint that is new, or is trusted anew, is up until shown otherwise.
+    /// An endpoint that is new, or whose TLS settings changed, counts as up until it fails.
     pub fn update(self: &Arc<Self>, route: &Route, probers: &Probers) {
         let old = self.all.load();
         let peers = Peer::all(&route.webhook);
@@ -90,8 +91,9 @@ impl Endpoints {
         order
     }
 
-    /// Those that speak for the route, and the ClusterIP if it is only a spare. It leads to the
-    /// same pods, so it counts only where it works and their own addresses do not.
+    /// The endpoints that decide the route's health, and separately the ClusterIP if it is only a
+    /// spare. The ClusterIP leads to the same pods, so it counts only if it works and their own
+    /// addresses do not.
     pub fn in_use(&self) -> (Vec<Arc<Endpoint>>, Option<Arc<Endpoint>>) {
         let mut all = Vec::clone(&self.all.load());
         let fails = |endpoint: &Arc<Endpoint>| endpoint.health.lock().fails_probes();

@@ -17,7 +17,7 @@ use crate::trust::Problem;
 pub enum Failure {
     #[error("cannot connect: {0}")]
     Connect(String),
-    /// The guard's own fault, which says nothing of the webhook and so bypasses nothing.
+    /// This is the guard's fault and not the webhook's, so it never causes a bypass.
     #[error(
         "the guard is short of file descriptors or memory; try again, and raise its limits if this lasts"
     )]
@@ -30,7 +30,7 @@ pub enum Failure {
     Certificate(Problem),
     #[error("the TLS handshake failed: {0}")]
     Handshake(String),
-    /// Apart from `Handshake`, since the apiserver's own might succeed where the guard's fails.
+    /// Separate from `Handshake`, because the apiserver's handshake might still succeed.
     #[error(
         "the TLS handshake failed: {0}; it may want a client certificate, or offer only CBC ciphers, which the guard's TLS library lacks though the apiserver may accept them"
     )]
@@ -39,7 +39,7 @@ pub enum Failure {
         "it demands a client certificate, and the guard has none that it accepts ({0}); set clientCert and clientKey"
     )]
     ClientCertificate(String),
-    /// `said` is for the client alone, who would have seen it without the guard.
+    /// `said` is the webhook's text. Only the client gets it, as it would without the guard.
     #[error("it answered HTTP {}", status.as_u16())]
     Status { status: StatusCode, said: String },
     #[error("it {what} the probe's GET {path}; check probe.path")]

@@ -1,8 +1,8 @@
 //! Whether one endpoint is up, and whether asking it is futile: a pure state machine, with the clock
 //! passed in.
 //!
-//! Down is what gets reported. A request skips an endpoint only on stronger grounds: it cannot be
-//! connected to, or it has been silent for as long as that request would wait.
+//! An endpoint that is down is reported, but still tried. A request skips it only if it cannot be
+//! connected to, or has been silent for as long as that request would wait.
 
 use std::time::{Duration, Instant};
 
@@ -11,9 +11,9 @@ pub enum Event {
     ProbePassed,
     ProbeFailed(Fault),
     Connected,
-    /// On any request, however late.
+    /// The endpoint gave a verdict on any request, however late.
     Verdict,
-    /// Of a critical request on an object that no tenant can write.
+    /// A critical call failed, on an object that no tenant can write.
     CoreCallFailed(Fault),
     /// A call is overdue, or one that a tenant may have caused has failed.
     SuspectCall,
@@ -51,11 +51,11 @@ pub struct Health {
     failed_dials: u8,
     failed_calls: u8,
     is_suspect: bool,
-    /// Its last verdict or recovery. What began before that says nothing of it since.
+    /// The time of its last verdict or recovery. A failure that began earlier is out of date.
     last_good: Option<Instant>,
     last_verdict: Option<Instant>,
     silent_calls: Option<Silence>,
-    /// When the first of the probes that are overdue began.
+    /// When the oldest overdue probe began.
     silent_handshake: Option<Instant>,
 }
 
@@ -68,11 +68,11 @@ struct Silence {
 
 const PROBES_TO_GO_DOWN: u8 = 2;
 const CALLS_TO_GO_DOWN: u8 = 3;
-/// An error that takes less costs a caller nothing.
+/// An error that comes faster than this does not delay the caller enough to matter.
 pub const PROMPT: Duration = Duration::from_secs(1);
 /// The apiserver's own limit.
 pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
-/// Trials and replays renew the evidence of a hang. Where there are none, it lapses.
+/// How long a hang is remembered, unless a trial call or a replayed one hangs too.
 const EVIDENCE_LIFE: Duration = Duration::from_secs(35);
 
 impl Health {
@@ -154,7 +154,8 @@ impl Health {
         self.failed_probes > 0 || self.failed_dials > 0
     }
 
-    /// Probes pass, so only a verdict can show that it is back, or that it hangs on one review alone.
+    /// Whether probes pass but calls fail. Then only a verdict can show that it has recovered, or
+    /// that it hangs on just one review.
     pub fn needs_verdict(&self) -> bool {
         (self.failed_calls >= CALLS_TO_GO_DOWN || self.silent_calls.is_some())
             && !self.fails_probes()
@@ -182,7 +183,8 @@ impl Health {
         });
         let is_frozen =
             self.silent_handshake.is_some_and(|since| now >= since + wait.min(HANDSHAKE_LIMIT));
-        // An open connection outlives a bad certificate, for the apiserver too.
+        // An open connection keeps working after the certificate goes bad, as it would for the
+        // apiserver.
         is_hung || !has_connection && (is_frozen || self.failed_dials >= CALLS_TO_GO_DOWN)
     }
 }

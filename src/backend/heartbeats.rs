@@ -1,5 +1,5 @@
-//! Paces one route's leases and nodes, of which a large cluster sends hundreds a second, so that a
-//! webhook that stalls is not buried in connections.
+//! Paces one route's calls about leases and nodes. A large cluster sends hundreds a second, which
+//! would bury a stalled webhook in connections.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use super::{Budget, Permit};
 pub(super) struct Heartbeats {
     turns: Budget,
     limit: usize,
-    /// When the first was sent that nothing has been answered since.
+    /// When the first call after the webhook's last answer was sent.
     unanswered_since: Mutex<Option<Instant>>,
     answered: Notify,
 }
@@ -20,15 +20,15 @@ pub(super) struct Heartbeats {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Waited {
     No,
-    /// Behind a webhook that had gone silent.
+    /// The call waited because the webhook had gone silent.
     ForAnswer,
-    /// Behind the guard's own limit.
+    /// The call waited because of the guard's own limit.
     ForTurn,
 }
 
-/// After this silence, more calls would only be connections for the webhook to work off.
+/// After this much silence, new calls wait, because they would only add to the webhook's backlog.
 const HESITATION: Duration = Duration::from_millis(100);
-/// Each heartbeat that queues holds a connection, so none joins behind a silence this long.
+/// After this much silence, no more heartbeats are queued, because each holds a connection open.
 const STALL: Duration = Duration::from_millis(600);
 
 impl Heartbeats {
@@ -41,7 +41,7 @@ impl Heartbeats {
         }
     }
 
-    /// The right to call the webhook, if it comes in time.
+    /// Waits for permission to call the webhook, until `deadline`.
     pub async fn turn(&self, deadline: Instant) -> (Option<Permit>, Waited) {
         let answered = self.answered.notified();
         let is_silent = self.silence() >= HESITATION;

@@ -40,7 +40,7 @@ pub(super) struct ProbeState {
     last_pass: Mutex<Option<Instant>>,
     /// The 401 or 403 that the last auth check got, if it did, and when.
     last_auth_check: Mutex<Option<(Option<u16>, Instant)>>,
-    /// Since when the webhook has wanted a credential that the guard does not have.
+    /// Since when the webhook has demanded a credential that the guard does not have.
     lacks_credentials_since: Mutex<Option<Instant>>,
 }
 
@@ -48,7 +48,7 @@ pub(super) struct ProbeState {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AuthRejection {
     pub status: u16,
-    /// For real requests, and not merely at the unused path.
+    /// It rejects real requests, not only the test request to an unused path.
     pub is_real: bool,
 }
 
@@ -70,13 +70,14 @@ pub(super) trait Subscriber: Send + Sync {
     fn probed(&self, by: &ProbeState, result: &Result<(), Failure>, started: Instant);
 }
 
-/// A probe has failed by then, though it still passes if it ends within the apiserver's own limit.
+/// A probe counts as failed after this long. It can still pass later, within the apiserver's own
+/// limit.
 const OVERDUE: Duration = Duration::from_secs(3);
 /// However many failures ask for a probe, a struggling webhook gets no more than one in this time.
 const MIN_GAP: Duration = Duration::from_millis(500);
-/// Between probes, while an earlier one hangs.
+/// The time between probes while an earlier one hangs.
 const HUNG_GAP: Duration = Duration::from_secs(1);
-/// For an address that may hide several replicas, of which one may be bad.
+/// A probe tries this often at an address with several replicas behind it, since one may be bad.
 const TRIES: usize = 3;
 const AUTH_CHECK_LIMIT: Duration = Duration::from_secs(1);
 const AUTH_CHECK_GAP: Duration = Duration::from_secs(10);
@@ -175,7 +176,8 @@ impl ProbeState {
         }
     }
 
-    /// Each such try is an error in a healthy webhook's log, so they get rarer for as long as nothing changes.
+    /// A try without credentials puts an error in a healthy webhook's log, so tries get rarer while
+    /// nothing changes.
     fn credentials_backoff(&self, now: Instant) -> Duration {
         let since = self.lacks_credentials_since.lock().unwrap_or(now);
         now.saturating_duration_since(since).min(MAX_CREDENTIALS_BACKOFF)
@@ -185,7 +187,8 @@ impl ProbeState {
         self.last_auth_check.lock().and_then(|(refusal, _)| refusal)
     }
 
-    /// Once, and again only for as long as the guard gets a 401 or a 403.
+    /// Checks once whether the webhook rejects the guard, and repeats that only while it answers
+    /// 401 or 403.
     async fn check_auth(&self, now: Instant) {
         if self.last_auth_check.lock().is_none_or(|(refusal, at)| {
             refusal.is_some() && now >= at + AUTH_CHECK_GAP.max(self.credentials_backoff(at))
@@ -221,7 +224,7 @@ impl ProbeState {
     }
 }
 
-/// An auth check that got no answer disproves no earlier refusal.
+/// If a check gets no answer, the earlier refusal still stands.
 fn refusal_after(known: Option<u16>, status: Option<http::StatusCode>) -> Option<u16> {
     status.map_or(known, AuthRejection::status_in)
 }

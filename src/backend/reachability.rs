@@ -12,9 +12,9 @@ use crate::telemetry::Reason;
 pub enum Reachability {
     #[default]
     Unprobed,
-    /// It can shake hands with some endpoint.
+    /// A TLS handshake succeeds with at least one endpoint.
     Reaches {
-        /// What is wrong all the same.
+        /// What is wrong even though the handshake succeeds.
         trouble: Option<String>,
         /// Calls that no tenant can make have failed at every endpoint.
         is_down: bool,

@@ -1,4 +1,5 @@
-//! Lets an endpoint that requests took down come back without traffic.
+//! Replays a failed review as a dry run, so that an endpoint that failed real requests can recover
+//! without new traffic.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,8 +14,8 @@ use super::{Lane, Payload};
 use crate::admission::replay::{DryRun, Objects, dry_run};
 use crate::model::Route;
 
-/// A core review that failed, as two dry runs: with its objects emptied, and as it was. They take
-/// turns, since the review itself may be what the webhook fails on.
+/// Two dry runs of a critical review that failed: one with its objects emptied, and one unchanged.
+/// They alternate, because the review's content may be what the webhook fails on.
 #[derive(Default)]
 pub(super) struct Replays(Mutex<Vec<Arc<Payload>>>);
 
@@ -74,7 +75,7 @@ impl Replays {
                     (Lane::Core, deadline),
                     vec![endpoint],
                 );
-                // Beside the next, so that one that hangs delays none.
+                // Each replay has its own task, so that one that hangs does not delay the others.
                 tokio::spawn(async move {
                     if replay.until(deadline).await.is_none() {
                         replay.time_out(limit);

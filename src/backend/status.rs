@@ -25,7 +25,7 @@ pub struct BackendStatus {
     pub endpoints: Vec<EndpointStatus>,
     /// `null` where no `maxWait` is set.
     pub max_wait_seconds: Option<f64>,
-    /// The last one, for an hour.
+    /// The last such case, if it was within the past hour.
     pub cut_short: Option<CutShort>,
 }
 

@@ -28,7 +28,8 @@ pub struct Backend {
     in_flight: Lanes<Budget>,
     heartbeats: Heartbeats,
     late_calls: Lanes<Budget>,
-    /// For calls on tenants' objects, and for core ones.
+    /// Limits the trial calls to a webhook that is down: one throttle for tenants' objects, and one
+    /// for the rest.
     trials: [Mutex<Throttle>; 2],
     shed_lines: Mutex<Throttle>,
     last_cut_short: Mutex<Option<CutShort>>,
@@ -54,16 +55,17 @@ pub struct CallResponse {
 pub struct Unfinished {
     dispatch: Dispatch,
     started: Instant,
-    /// How long the request waited, where that was all its time. A trial's is cut short on purpose.
+    /// How long the request waited, if it used all of its time. `None` for a trial, whose wait is
+    /// short on purpose.
     waited: Option<Duration>,
     place: Option<Permit>,
 }
 
-/// The guard's own limit, which says nothing of the webhook and so bypasses nothing.
+/// The guard reached its own limit. That is not the webhook's fault, so it never causes a bypass.
 pub struct LaneFull;
 
 const MAX_LATE_CALLS: usize = 32;
-/// Of `maxInFlight`: the heartbeats that may be at the webhook or in the queue.
+/// Up to this many times `maxInFlight` heartbeats may be at the webhook or in the queue.
 const HEARTBEAT_FACTOR: usize = 3;
 /// How long a trial's request waits, in case the webhook is back.
 const TRIAL_WAIT: Duration = Duration::from_millis(250);
@@ -157,7 +159,8 @@ impl Backend {
         Ok(self.conclude(&request, dispatch, result))
     }
 
-    /// A few requests are trials of a webhook that is down. The rest skip it.
+    /// While the webhook is down, a few requests still try it, in case it is back. The rest skip
+    /// it.
     async fn try_anyway(&self, request: &Request<'_>, outage: Failure) -> CallResponse {
         let Request { payload, lane, started, deadline, .. } = *request;
         if !self.trials[usize::from(lane.is_core())].lock().allows(Instant::now().into_std()) {
@@ -195,7 +198,7 @@ impl Backend {
         let has_been_answering =
             || self.heartbeats.stall().is_none_or(|stall| stall < wait * 3 / 4);
         match dispatch.until(deadline).await {
-            // The queue took the webhook's time.
+            // The guard's queue used up the time, so the timeout is not the webhook's fault.
             None if waited == Waited::ForTurn && has_been_answering() => Err(LaneFull),
             result => Ok(self.conclude(request, dispatch, result)),
         }
@@ -243,7 +246,8 @@ impl Backend {
         Unfinished { mut dispatch, started, waited, place }: Unfinished,
         on_verdict: impl FnOnce(Verdict) + Send + 'static,
     ) {
-        // Bodies have a small budget of their own here, which leaves room for waiting requests.
+        // These bodies have a small budget of their own, so that they leave room for requests that
+        // are still waiting.
         let charged = dispatch.payload.call.body.len().saturating_sub(FREE_BYTES);
         let lane = dispatch.lane();
         if !lane.is_core() && charged > 0 {
@@ -318,7 +322,8 @@ impl Backend {
         if lane == Lane::Ordinary { None } else { self.dispatcher.endpoints.outage(lane, wait) }
     }
 
-    /// A full lane is the guard's failure, but for heartbeats that pile up before a silent webhook.
+    /// A full lane is the guard's failure, unless heartbeats have piled up because the webhook is
+    /// silent.
     fn overflow(&self, lane: Lane) -> Result<CallResponse, LaneFull> {
         if lane != Lane::Heartbeat {
             return Err(LaneFull);

@@ -3,7 +3,7 @@
 use crate::audit::{Entry, Recheck};
 use crate::telemetry::RecheckResult;
 
-/// What the webhook makes of it, or why it is not asked.
+/// The webhook's verdict on the bypassed request, or why there is none.
 pub fn verdict(entry: &Entry) -> String {
     let unasked =
         || format!("- ({})", if entry.dry_run { "a dry run" } else { entry.outcome.as_ref() });
@@ -19,7 +19,7 @@ pub fn recheck(Recheck { result, detail, .. }: &Recheck) -> String {
     }
 }
 
-/// Its configuration, and which of the two of that name.
+/// The configuration's name, and whether it is the mutating or the validating one.
 pub fn webhook(entry: &Entry) -> String {
     match entry.subject.route.phase() {
         Some(phase) => format!("{} ({})", entry.subject.webhook(), phase.as_str()),

@@ -86,7 +86,7 @@ pub async fn run(args: Args) -> CommandResult {
     Ok(assessment.problem.is_none())
 }
 
-/// The file's bytes; or where it holds Kubernetes objects, the field of theirs that is meant.
+/// The file's bytes. If the file holds Kubernetes objects, the value of the relevant field instead.
 fn read(path: &Path, keys: &[&str], host: &str) -> Result<Vec<u8>, String> {
     let bytes = read_input(path)?;
     let documents = Reader::default().documents(&decode(&bytes).0).into_iter().flatten();
@@ -128,7 +128,8 @@ async fn fetch(address: &str, name: &str, bundle: &Bundle) -> Result<Assessment,
         TcpStream::connect(address).await.map_err(|error| format!("cannot connect: {error}"))?;
     match handshake(stream, name, bundle, None, &[b"http/1.1", b"h2"]).await {
         (Err(failure), None) => Err(failure.to_string()),
-        // A server that goes on to ask for a client certificate has shown its own all the same.
+        // The handshake may fail over a client certificate after the server has already shown its
+        // own.
         (_, assessment) => assessment.ok_or_else(|| "it showed no certificate".into()),
     }
 }

@@ -1,4 +1,4 @@
 //! What every command returns.
 
-/// Whether the answer is yes, or why there is none.
+/// Whether the command's answer is yes, or the error that kept it from answering.
 pub type CommandResult = Result<bool, Box<dyn std::error::Error>>;

@@ -136,7 +136,7 @@ fn of_flags(args: &Args, user: &str, rules: &Rules) -> Envelope {
     // RBAC calls these `create` or `get`, and admission calls them CONNECT.
     let connects = ["exec", "attach", "portforward", "proxy"].contains(&subresource);
     let operation = if connects { Operation::Connect } else { operation };
-    // As with kubectl, a namespace means nothing for those.
+    // As in kubectl, the namespace is ignored for a cluster-scoped resource.
     let namespace = if is_cluster_scoped(whole) { None } else { args.namespace.as_deref() };
     let groups = implied_groups(user).into_iter().chain(args.group.clone()).collect();
     Envelope {

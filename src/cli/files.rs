@@ -44,7 +44,8 @@ fn list(root: &Path) -> Vec<(PathBuf, Option<String>)> {
         match entry {
             Ok(entry) if entry.file_type().is_dir() => {}
             Ok(entry) => found.push((entry.into_path(), None)),
-            // A loop, or a broken link to something that would not have been read, loses nothing.
+            // A loop of links can be ignored, and so can a broken link to a file that would not
+            // have been read.
             Err(error) => {
                 let lost = error
                     .path()

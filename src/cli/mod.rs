@@ -96,7 +96,8 @@ pub fn main() -> ExitCode {
     ExitCode::from(thread.ok().and_then(|thread| thread.join().ok()).unwrap_or(2))
 }
 
-/// With examples that name the program as its user types it, except inside a pod.
+/// Rewrites the help's examples to name the program as the user typed it, except those that run
+/// inside a pod.
 fn as_typed(command: clap::Command) -> clap::Command {
     let program = shell::program();
     let command = match command.get_after_help().map(ToString::to_string) {

@@ -47,7 +47,8 @@ pub fn is_everyone(rules: &[Rule]) -> bool {
     rules.iter().any(|rule| rule.name == EVERYONE)
 }
 
-/// A rule covers the most dangerous kinds of request only where it names them.
+/// Lists the most dangerous kinds of request too, because a rule covers those only if it names
+/// them.
 fn everyone() -> Vec<Rule> {
     let rule = |resources: &[&str]| Rule {
         name: EVERYONE.into(),
@@ -111,7 +112,8 @@ fn one_of<'a>(what: &str, given: &str, known: &[&'a str]) -> Result<&'a str, Str
     Err(format!("there is no {what} \"{}\"; {hint}", printable(given)))
 }
 
-/// A rule as one word for a shell. No shell reads `=` in an argument as its own.
+/// Quotes a rule as one shell word. An `=` needs no quoting, because shells give it no meaning in
+/// an argument.
 pub fn as_argument(rule: &str) -> String {
     rule.split('=').map(shell_word).join("=")
 }

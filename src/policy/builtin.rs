@@ -20,7 +20,8 @@ pub struct Preset {
     pub detect: Signs,
     /// The namespaces that this platform lets no tenant create.
     pub reserves: Option<Pattern>,
-    /// Accounts of its own that no rule names. A binding to one vouches for that namespace.
+    /// The platform's accounts that no rule names. A ClusterRoleBinding to one shows that its
+    /// namespace can be trusted.
     #[serde(default)]
     pub other_accounts: Vec<Pattern>,
     pub operator: Option<Operator>,
@@ -30,7 +31,7 @@ pub struct Preset {
     pub rules: Vec<Rule>,
 }
 
-/// What shows a platform. Any one is enough.
+/// The signs that a platform is installed. Any one is enough.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Signs {
@@ -49,7 +50,7 @@ pub struct Operator {
     pub account: String,
 }
 
-/// Those that are in force only where they are named.
+/// The presets that are in force only if the config names them.
 pub static GENERAL: LazyLock<Vec<Preset>> = LazyLock::new(|| embedded(PRESETS_YAML));
 pub static CNIS: LazyLock<Vec<Preset>> = LazyLock::new(|| embedded(CNIS_YAML));
 pub static PLATFORMS: LazyLock<Vec<Preset>> = LazyLock::new(|| embedded(PLATFORMS_YAML));

@@ -35,8 +35,9 @@ pub fn opening() -> String {
     format!("[{RESOURCE}].exists(resource,\n[{NAMESPACE}].exists(ns,")
 }
 
-/// As [`critical`] for the requests that an entry can meet, and cheaper. For any other request it
-/// may say false instead of true, but never the reverse, since an owner may widen the entry's rules.
+/// A cheaper form of [`critical`], exact only for the requests that an entry's rules match. For any
+/// other request it may wrongly say false, but never wrongly true, because an owner may widen those
+/// rules.
 ///
 /// `meets` takes a resource as rules spell it, or `None` for any.
 pub fn critical_among(rules: &Rules, meets: impl Fn(Option<&str>, Operation) -> bool) -> String {
@@ -77,7 +78,7 @@ pub fn critical_among(rules: &Rules, meets: impl Fn(Option<&str>, Operation) -> 
         let naming = rules.spelled_out().filter_map(|rule| narrowed(rule.naming(guarded)?));
         parts.extend(any_rule_inline(naming).map(|naming| format!("{test} && ({naming})")));
     }
-    // Exceptions are never narrowed, which would call more requests critical.
+    // Exceptions are never narrowed, because that would make more requests critical.
     match (parts.join(" ||\n"), any_rule_inline(rules.except.iter().cloned())) {
         (none, _) if none.is_empty() => "false".into(),
         (any, Some(except)) => confined(rules, format!("({any}) &&\n!({except})")),
@@ -87,8 +88,9 @@ pub fn critical_among(rules: &Rules, meets: impl Fn(Option<&str>, Operation) -> 
 
 const CONFINED: &str = "(has(request.namespace) ? ";
 
-/// The test comes first, so that a tenant's request gets no further. For a Namespace object,
-/// the apiserver gives its name as the request's namespace.
+/// Limits the expression to the namespaces in `within`. That test comes first, so that a tenant's
+/// request stops there. For a Namespace object, the apiserver gives its name as the request's
+/// namespace.
 fn confined(rules: &Rules, expression: String) -> String {
     let Some(within) = &rules.within else { return expression };
     let is_inside = any_pattern("request.namespace", within);
@@ -100,7 +102,8 @@ pub fn is_confined(expression: &str) -> bool {
     expression.contains(CONFINED)
 }
 
-/// Only a ClusterRoleBinding can grant that.
+/// CEL that asks whether the account may patch the status of nodes. Only a ClusterRoleBinding can
+/// grant that.
 pub fn may_patch_node_status(namespace: &str, account: &str) -> String {
     let namespace = quote(namespace);
     let account = quote(account);

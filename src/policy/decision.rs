@@ -1,7 +1,7 @@
 //! The decision: relay the webhook's answer, override its denial, bypass it, or fail the request.
 //!
-//! Nothing else admits a request. A request is routed by a skim of its envelope, but is admitted
-//! only by what a parse of every byte finds.
+//! Nothing else admits a request. A quick, partial parse is enough to route a request, but only a
+//! parse of every byte can admit it.
 
 use jiff::Timestamp;
 
@@ -76,7 +76,7 @@ impl<'a> Case<'a> {
         let find = |request: &Envelope| {
             self.overrides.iter().find(|entry| entry.applies(self.route, request, denial, self.now))
         };
-        // The skim saves most denials a full parse.
+        // Check the partial parse first, which spares most denials a full one.
         find(self.skimmed?)?;
         let request = Envelope::read_whole(self.body).ok()?;
         find(&request).map(|by| (request, by))

@@ -16,7 +16,7 @@ pub const SYSTEM_NAMESPACES: [&str; 4] =
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Installed {
     pub platforms: BTreeSet<String>,
-    /// Of the namespaces that presets name, those that an administrator vouches for.
+    /// The namespaces that presets name, and that an administrator has shown to be trusted.
     pub namespaces: BTreeSet<String>,
     /// From Kubernetes 1.37 on, no token or access review goes to a webhook.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -60,7 +60,8 @@ impl Installed {
         found
     }
 
-    /// As [`Self::after`], where some evidence could not be read. That takes nothing away.
+    /// Like [`Self::after`], for when some evidence could not be read. It only adds to what is
+    /// known.
     pub fn after_some(&self, evidence: &Evidence) -> Self {
         let mut found = self.after(evidence);
         found.namespaces.extend(self.namespaces.iter().cloned());
@@ -73,7 +74,7 @@ impl Installed {
         found.flat_map(|platform| &platform.reserves).any(|names| names.matches(namespace))
     }
 
-    /// Its rules, without the namespaces and accounts that a tenant could step into.
+    /// The preset's rules, without the namespaces and accounts that a tenant could create.
     pub(super) fn narrowed(&self, preset: &Preset) -> impl Iterator<Item = Rule> {
         preset.named_rules().filter_map(|rule| self.narrowed_rule(rule))
     }
@@ -105,7 +106,7 @@ pub fn namespaces_of(preset: &Preset) -> impl Iterator<Item = &str> {
     preset.rules.iter().flat_map(claimable)
 }
 
-/// Of a version such as `v1.34.3-eks-1`.
+/// The minor number of a version such as `v1.34.3-eks-1`.
 fn minor(version: &str) -> Option<u32> {
     version.strip_prefix("v1.")?.split('.').next()?.parse().ok()
 }

@@ -50,7 +50,7 @@ const NODE_START: [&str; 5] = [
 const LEASES: &str = "leases.coordination.k8s.io";
 
 impl Policy {
-    /// Always a part of [`Self::rules`].
+    /// The rules for a cold start. They always match a subset of what [`Self::rules`] matches.
     pub fn lifeline(&self, installed: &Installed) -> Rules {
         let critical = self.rules(installed);
         let presets = self.critical.preset_rules(installed);
@@ -85,7 +85,8 @@ pub fn webhook_start<'a>(namespaces: impl IntoIterator<Item = &'a str>) -> Optio
     Some(by_controllers("webhook-start", namespaces, &[&POD_START[..], &ROLLOUT].concat()))
 }
 
-/// For a condition that an admission policy copies, which must go on judging every pod.
+/// Leaves out pods, for when an admission policy copies the condition. That policy must still check
+/// every pod.
 pub fn without_pods(mut lifeline: Rules) -> Rules {
     lifeline.except.push(pod_writes());
     lifeline
@@ -116,7 +117,8 @@ fn by_controllers(name: &str, namespaces: Patterns, resources: &[&str]) -> Rule 
     }
 }
 
-/// A rule with no resources is the apiserver's or a CNI's. All of that is needed, as is all of a platform's start.
+/// Narrows a rule to what a cold start needs. A rule with no resources belongs to the apiserver or
+/// a CNI and is kept whole, as is one that starts a platform.
 fn for_a_cold_start(rule: Rule) -> Option<Rule> {
     if rule.name == NODE_MAINTENANCE {
         return None;

@@ -1,4 +1,4 @@
-//! The one way past a denial: narrow, explicit, and with an end.
+//! Overrides, the only way past a denial. Each is narrow, explicit, and expires.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -21,7 +21,7 @@ pub struct Override {
     #[serde(deserialize_with = "instant")]
     #[cfg_attr(test, schemars(with = "String"))]
     pub expires: Timestamp,
-    /// Every route, where left out.
+    /// If this is left out, the override applies to every route.
     #[serde(default, deserialize_with = "not_empty", skip_serializing_if = "Vec::is_empty")]
     #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub routes: Vec<RouteName>,
@@ -37,7 +37,7 @@ impl Override {
         let meet = |one: &Option<Patterns>, other: &Option<Patterns>| {
             one.as_ref().zip(other.as_ref()).is_none_or(|(one, other)| one.overlap(other))
         };
-        // Only of a service account is it known which groups it cannot be in.
+        // Groups can rule out a match only for service accounts, since only their groups are known.
         let is_account = |user: &Pattern| user.as_str().starts_with("system:serviceaccount:");
         let are_accounts =
             self.rule.users.as_ref().is_some_and(|users| users.iter().all(is_account));
@@ -94,7 +94,8 @@ fn not_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<RouteName
 
 fn instant<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Timestamp, D::Error> {
     let text = String::deserialize(deserializer)?;
-    // A bare date ends the override as that day begins, which is the earlier reading.
+    // A date with no time means the start of that day, so that the override ends sooner rather than
+    // later.
     text.parse().or_else(|_| format!("{text}T00:00:00Z").parse()).map_err(|_| {
         serde::de::Error::custom(format!(
             "{text:?} is neither a date nor a time with a zone; write it like 2030-01-31 or 2030-01-31T18:00:00Z"

@@ -1,4 +1,4 @@
-//! The words that rules are made of.
+//! The names and prefixes that rules match against.
 
 use std::fmt;
 
@@ -72,7 +72,7 @@ impl Patterns {
         self.0.extend(new);
     }
 
-    /// Without any name that would be read as a prefix. `None` where none is left.
+    /// Drops any name that would be read as a prefix. Returns `None` if none is left.
     pub fn exactly<'a>(names: impl IntoIterator<Item = &'a str>) -> Option<Self> {
         let patterns = names.into_iter().flat_map(|name| Pattern::try_from(name.to_owned()));
         Self::try_from(Vec::from_iter(patterns.filter(|pattern| pattern.prefix().is_none()))).ok()

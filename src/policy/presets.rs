@@ -28,7 +28,7 @@ pub struct PresetName(String);
 #[serde(rename_all = "camelCase")]
 pub struct Policy {
     pub critical: Critical,
-    /// Where the guard runs in a cluster, and its own namespace counts.
+    /// The guard's own namespace, if it runs in a cluster and that namespace is to be critical.
     pub guard_namespace: Option<String>,
 }
 
@@ -64,7 +64,8 @@ impl Policy {
         rules
     }
 
-    /// For `rescue`, which does not stay to see the operator's bindings appear.
+    /// The rules for a CNI that is not installed yet. `rescue` needs them, because it exits before
+    /// the operator's bindings appear.
     pub fn awaited(&self, installed: &Installed) -> Option<Awaited> {
         let mut operators = CNIS.iter().flat_map(|cni| &cni.operator);
         let operator =
@@ -86,7 +87,8 @@ impl Critical {
         self.names("cni") || self.names("platforms")
     }
 
-    /// A CNI or platform that is named by itself is taken at the user's word. All else needs evidence.
+    /// A CNI or platform that the config names is always included. Any other must be found in the
+    /// cluster.
     pub(super) fn preset_rules(&self, installed: &Installed) -> Vec<Rule> {
         let is_found = |platform: &Preset| installed.platforms.contains(&platform.name);
         let mut list = Vec::new();

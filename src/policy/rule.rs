@@ -31,7 +31,7 @@ pub struct Rules {
     /// What these match is ordinary, whatever else matches.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub except: Vec<Rule>,
-    /// Where given, the only users for whom a rule that names no user or group holds.
+    /// If set, a rule that names no user or group applies only to these users.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machines: Option<Patterns>,
     /// Where given, nothing in any other namespace is critical, nor is any other Namespace object.
@@ -44,7 +44,7 @@ pub struct Rules {
 pub struct Criticality {
     /// An index into [`Rules`].
     pub rule: usize,
-    /// No tenant can write the object, so a failure on it says something about the webhook.
+    /// No tenant can write the object, so a failure on it is evidence against the webhook.
     pub beyond_tenants: bool,
     pub is_heartbeat: bool,
 }
@@ -97,7 +97,8 @@ impl Rules {
         self.list.push(rule);
     }
 
-    /// An exception need not name a guarded kind of request in order to cover it.
+    /// The exception that matches the request. Unlike a rule, it covers a dangerous kind of request
+    /// without naming it.
     pub fn exception(&self, request: &Envelope) -> Option<&Rule> {
         self.except.iter().find(|rule| rule.lists_match(request))
     }
@@ -106,7 +107,7 @@ impl Rules {
         self.list.get(criticality.rule).map_or("", |rule| &rule.name)
     }
 
-    /// Rules that call critical at least what either does.
+    /// Rules under which a request is critical if it is under either set.
     pub fn widened(mut self, other: Self) -> Self {
         self.list.extend(other.list);
         self.except.retain(|rule| other.except.contains(rule));
@@ -138,7 +139,8 @@ impl Rule {
         Self::for_namespaces(name, [namespace])
     }
 
-    /// Everything in these. `default` is everybody's, so it never gets such a rule.
+    /// A rule for everything in these namespaces. `default` is left out, because anyone may write
+    /// there.
     pub fn for_namespaces<'a>(name: &str, all: impl IntoIterator<Item = &'a str>) -> Option<Self> {
         let namespaces =
             Patterns::exactly(all.into_iter().filter(|namespace| *namespace != "default"))?;

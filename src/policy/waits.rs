@@ -34,9 +34,10 @@ pub struct PartWaits {
     pub rest: Duration,
 }
 
-/// 1s, since the apiserver rounds `?timeout=` up, and 250ms for the answer to reach it.
+/// 1s because the apiserver rounds `?timeout=` up, plus 250ms for the answer to reach it.
 const MARGIN: Duration = Duration::from_millis(1250);
-/// For leases and nodes on a static route. Behind a twin, the time budget has set their timeout.
+/// The wait for leases and nodes on a static route. A twin's entries have their own timeouts for
+/// those.
 const HEARTBEAT_WAIT: Duration = Duration::from_secs(3);
 const DEFAULT: Duration = Duration::from_secs(10);
 /// The most that `timeoutSeconds` allows.
@@ -56,7 +57,7 @@ impl Timeout {
         self.0
     }
 
-    /// The shortest, in whole seconds, that lets a critical request wait for `wait`.
+    /// The shortest timeout, in whole seconds, that lets a critical request wait for `wait`.
     pub fn seconds_for(wait: Duration) -> u32 {
         let seconds = wait.saturating_add(MARGIN).min(MAX_TIMEOUT).as_millis().div_ceil(1000);
         u32::try_from(seconds).unwrap_or(u32::MAX)
@@ -70,14 +71,16 @@ impl Timeout {
         self.0.saturating_sub(MARGIN).max(Duration::from_millis(500))
     }
 
-    /// Nearly all of it, so that a slow webhook still works, yet the client learns the cause.
+    /// Nearly the whole timeout: a slow webhook still works, and there is time left to tell the
+    /// client why a call failed.
     pub fn for_ordinary(self) -> Duration {
         self.0 - (self.0 / 8).min(Duration::from_millis(250))
     }
 }
 
 impl TwinWaits {
-    /// `None` for a heartbeat from the lifeline whose caller has less time than that, and needs an answer within it.
+    /// Returns `None` for a heartbeat that a cold start needs, if its caller would give up before
+    /// the usual wait ends.
     fn for_request(&self, request: &Envelope, timeout: Timeout) -> Option<Duration> {
         let is_lifeline = self.lifeline.classify(request).is_some();
         let waits = if is_lifeline { self.for_lifeline } else { self.for_others };
@@ -90,8 +93,9 @@ impl TwinWaits {
 }
 
 impl Waits {
-    /// Behind a twin, a caller's own short timeout is no ground for a bypass: the guard waits until
-    /// the caller gives up. The exceptions are a webhook that `is_down`, and the lifeline's heartbeats.
+    /// Behind a twin, a caller must not get a bypass by choosing a short timeout, so the guard
+    /// waits until the caller gives up. It answers in time only if the webhook `is_down`, or for a
+    /// heartbeat that a cold start needs.
     pub fn for_critical(
         &self,
         timeout: Timeout,
@@ -112,7 +116,8 @@ impl Waits {
         self.entry_timeout.unwrap_or(timeout.0)
     }
 
-    /// For a call that nobody waits for. It is long, so that a webhook with a backlog gets to it.
+    /// The limit for a call that nobody waits for. It is long, so that a webhook with a backlog can
+    /// still answer.
     pub fn for_trial(&self, timeout: Timeout) -> Duration {
         self.own(timeout).max(DEFAULT)
     }

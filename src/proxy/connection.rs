@@ -28,9 +28,11 @@ use crate::telemetry::Throttle;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 32 * 1024;
 const TICK: Duration = Duration::from_secs(5);
-/// For a request's head to arrive once it has begun. hyper's own timer would count idle time too.
+/// How long a request's head may take once it has begun. hyper's own timer would count idle time
+/// too.
 const STALLED_TICKS: u32 = 2;
-/// Longer than the apiserver's 90 s, so that it closes first: it does not retry if the guard does.
+/// Longer than the apiserver's 90 s, so that the apiserver closes first. It does not retry a call
+/// on a connection that the guard closes.
 const IDLE_TICKS: u32 = 24;
 
 pub(super) async fn serve(
@@ -42,7 +44,7 @@ pub(super) async fn serve(
     let permit = proxy.limiter.admit();
     let (reader, writer) = stream.split();
     let stream = tokio::io::join(ReadAhead::new(reader), writer);
-    // Below TLS, so that half a record counts too.
+    // Activity is tracked below TLS, so that half a TLS record counts too.
     let stream =
         InspectReader::new(stream, |_| permit.activity.has_stray_bytes.store(true, Relaxed));
     let handshaken = tokio::select! {
@@ -85,7 +87,8 @@ pub(super) async fn serve(
 struct Watchdog<'a> {
     activity: &'a Activity,
     closing: watch::Receiver<bool>,
-    /// It sends pings and settings between requests, so its stray bytes are no stall.
+    /// HTTP/2 sends pings and settings between requests, so bytes outside a request do not mean a
+    /// stall.
     is_http2: bool,
     ticks: Interval,
     idle_ticks: u32,

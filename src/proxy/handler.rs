@@ -48,7 +48,8 @@ impl Pending {
         };
         let decision = decide(&case, result);
 
-        // The metrics and the lane go by the full parse, where there was one.
+        // If the body was parsed in full, that result replaces the quick one in the metrics and the
+        // lane.
         match &decision {
             Decision::Bypass { criticality, .. } => self.criticality = Some(*criticality),
             Decision::Fail(Cause::NotCritical(_)) => self.criticality = None,

@@ -24,7 +24,7 @@ pub type Accepted = (Request<Incoming>, RequestPermit);
 
 pub enum Job {
     Webhook(Box<Pending>),
-    /// With its answer.
+    /// A test request that shows that the guard is reached. Holds the answer to send.
     Canary(Bytes),
 }
 
@@ -49,7 +49,7 @@ pub async fn read(proxy: Arc<Proxy>, (request, mut permit): Accepted) -> Result<
         let body = read_body(&proxy, body, None, started, timeout).await?;
         return Ok(Job::Canary(reply::canary(&Envelope::read(&body)?, &body)));
     }
-    // Before the body, so that a wrong path costs nothing.
+    // Find the route before reading the body, so that a wrong path costs nothing.
     let (matched, rest) = proxy.router.find(path).ok_or_else(|| Refusal::NoRoute(path.into()))?;
     let path = onward_path(&matched.route.webhook.path, rest, head.uri.query());
     let body = read_body(&proxy, body, Some(&matched), started, timeout).await?;

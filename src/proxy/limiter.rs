@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 
 #[derive(Default)]
 pub(super) struct ConnectionLimiter {
-    /// By when they were accepted.
+    /// Keyed by the order in which they were accepted.
     connections: Mutex<BTreeMap<u64, Arc<Activity>>>,
     /// Counts accepted connections, and serves as the clock.
     accepted: AtomicU64,
@@ -52,11 +52,13 @@ pub struct RequestPermit {
     has_arrived: bool,
 }
 
-/// Of idle connections, and of arriving bodies. One of each costs up to about 70 KiB.
+/// The limit on idle connections, and also on arriving bodies. One of each costs up to about 70
+/// KiB.
 const MAX_LOAD: usize = 1400;
-/// On one connection: more half-sent bodies than an apiserver has writes in flight.
+/// A connection with this many half-sent bodies is abusive: no apiserver has so many writes in
+/// flight.
 const ABUSIVE_BODIES: usize = 256;
-/// For probes, the admin port, watches and files.
+/// File descriptors kept for probes, the admin port, watches and files.
 const SPARE_DESCRIPTORS: usize = 64;
 
 impl ConnectionLimiter {
@@ -101,8 +103,9 @@ fn with_most_bodies(connections: &BTreeMap<u64, Arc<Activity>>) -> Option<u64> {
     connections.iter().filter_map(rank).min().map(|(.., id)| id)
 }
 
-/// The longest idle, from the larger of two groups: those that have sent a review, and those that
-/// have not yet. So a flood of either kind cannot close the apiserver's connection of the other.
+/// The connection that has been idle longest, within the larger of two groups: those that have sent
+/// a review, and those that have not. So a flood in one group cannot close the apiserver's
+/// connection in the other.
 fn idlest(connections: &BTreeMap<u64, Arc<Activity>>) -> Option<u64> {
     let idle = connections.iter().filter(|(_, activity)| !activity.is_busy());
     let ages = idle.map(|(id, activity)| (activity.last_review.load(Relaxed), *id));
@@ -139,7 +142,7 @@ impl ConnectionPermit {
 }
 
 impl RequestPermit {
-    /// From here on the request's lane bounds it.
+    /// Marks the body as complete. From now on the request counts against its lane's limit instead.
     pub fn arrived(&mut self) {
         self.has_arrived = true;
         self.activity.last_review.store(self.limiter.accepted.load(Relaxed), Relaxed);

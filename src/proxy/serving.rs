@@ -34,7 +34,8 @@ pub struct ServingConfig {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LiveBundles {
-    /// The last known, which still hold back a certificate while the apiserver is away.
+    /// The last known bundles. They still hold back a new certificate while the apiserver is
+    /// unreachable.
     pub expectations: Vec<Expectation>,
     /// Why they may be out of date.
     pub unknown: Option<String>,
@@ -70,14 +71,15 @@ pub struct HeldBack {
 #[derive(Default)]
 struct Certificates {
     offer: ServingConfig,
-    /// From the guard's own CA, for where the config has none.
+    /// A certificate from the guard's own CA, used if the config has none.
     minted: Option<Identity>,
     live: std::collections::BTreeMap<&'static str, LiveBundles>,
     served: Option<(Identity, Option<ClientAuth>)>,
     status: ServingStatus,
 }
 
-/// How long a handshake waits for the guard's watch: the apiserver may see a new bundle first, and dial.
+/// How long a handshake waits for the guard's watch to catch up, because the apiserver may see a
+/// new bundle and dial before the guard does.
 const WATCH_LAG: Duration = Duration::from_millis(100);
 
 impl Serving {

@@ -31,7 +31,8 @@ pub fn build(
         // Outermost, so that whatever goes wrong below leaves as a Status that the apiserver shows.
         .map_result(move |result| Ok(finish(&answering, result)))
         .filter(require_post)
-        // Only the envelope tells critical from ordinary, so capacity is taken after it.
+        // Capacity is taken after this step, because only the parsed review shows whether a request
+        // is critical.
         .filter_async(move |request| intake::read(reading.clone(), request))
         .service_fn(handler::handle)
 }
@@ -55,7 +56,8 @@ fn finish(proxy: &Proxy, result: Result<Response<Bytes>, BoxError>) -> Reply {
         }
         response
     });
-    // The apiserver does not retry a POST on a connection that closes under it, so it is told first.
+    // Tell the apiserver to close the connection, because it does not retry a POST on one that
+    // closes unexpectedly.
     if proxy.is_draining.load(Relaxed) {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }

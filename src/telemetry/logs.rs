@@ -18,7 +18,7 @@ pub enum Format {
 pub struct Flush(Option<WorkerGuard>);
 
 pub fn init(format: Format) -> Flush {
-    // A reader that has stopped reading loses lines; it must not stall requests.
+    // If nobody reads the log, lines are dropped, so that requests never stall.
     let (writer, guard) = NonBlockingBuilder::default()
         .lossy(true)
         .buffered_lines_limit(2048)
@@ -40,7 +40,7 @@ pub fn init(format: Format) -> Flush {
 }
 
 impl Drop for Flush {
-    /// On a thread of its own, since with a reader that has stopped it would never end.
+    /// Flushes on another thread, because the flush would never end if nobody reads the log.
     fn drop(&mut self) {
         let guard = self.0.take();
         let (flushed, is_flushed) = std::sync::mpsc::channel::<()>();

@@ -17,7 +17,7 @@ impl<'a> Compact<'a> {
         Self { rest: json }
     }
 
-    /// Takes whatever lies between here and `rest` on trust.
+    /// Continues at `rest`, without checking the bytes before it.
     pub fn jump_to(&mut self, rest: &'a [u8]) {
         self.rest = rest;
     }
@@ -45,7 +45,7 @@ impl<'a> Compact<'a> {
         }
     }
 
-    /// A string in ASCII with no escape. Any other is left where it is.
+    /// Reads an ASCII string with no escapes. Any other string is left unread.
     pub fn plain_string(&mut self) -> Option<&'a [u8]> {
         let inner = self.rest.strip_prefix(b"\"")?;
         let end = inner.iter().position(|byte| !IS_PLAIN[usize::from(*byte)])?;
@@ -74,7 +74,7 @@ impl<'a> Compact<'a> {
     fn skip_within(&mut self, depth: u8) -> Option<()> {
         let deeper = depth.checked_sub(1)?;
         match self.rest.first()? {
-            // Unlike the keys that are read, a user's `extra` may have any.
+            // The keys of a user's `extra` can be any string, unlike the keys that are looked for.
             b'{' => self.sequence(b'{', b'}', |json| {
                 json.plain_string().map(drop).or_else(|| json.string().map(drop))?;
                 json.byte(b':')?;

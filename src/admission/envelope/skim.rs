@@ -24,8 +24,9 @@ pub fn read<'a>(start: &'a [u8], after_objects: &'a [u8]) -> Option<Envelope> {
     RequestReview { api_version: api_version?, kind: kind?, request }.try_into().ok()
 }
 
-/// From the request's own `dryRun` on. Quotes inside JSON strings are escaped, so the marker cannot
-/// sit in one. One inside an object leaves the braces unbalanced, and [`read`] gives up.
+/// The end of the body, from the request's own `dryRun` field on. The marker cannot be inside a
+/// JSON string, because quotes there are escaped. If it is inside an object, the braces do not
+/// balance and [`read`] gives up.
 pub fn after_objects(body: &[u8]) -> Option<&[u8]> {
     const MARKER: &[u8] = br#","dryRun":"#;
     static DRY_RUN: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(MARKER));

@@ -18,11 +18,11 @@ pub enum Read {
     Internal,
 }
 
-/// How much of the apiserver's reading the guard has to see.
+/// How exactly the guard must match the apiserver's reading.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Strictness {
     Sure,
-    /// Sure where it knows whether the webhook mutates or validates.
+    /// It must match if it knows whether the webhook mutates or validates.
     GivenPhase,
     /// It may leave the answer unread, or miss a call error, and relay it.
     MayRelay,
@@ -61,7 +61,7 @@ pub struct Row {
 
 pub const DENIAL: &str = r#"{$HEAD,"response":{"uid":"$UID","allowed":false}}"#;
 
-/// Go trims any Unicode space. This is no row, since only a raw answer can carry it.
+/// Go trims any Unicode space. This is not in the table, because only a raw answer can carry it.
 pub const UNICODE_CONTENT_TYPE: &str = "application/json \u{a0}";
 
 /// `$HEAD` is the right apiVersion and kind, `$UID` the right uid, and `$VERSION` the review's version.

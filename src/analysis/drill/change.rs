@@ -21,13 +21,15 @@ use crate::model::standby::is_released;
 pub struct Change {
     /// By configuration, the requests that it must let through while it is down.
     pub exempt: BTreeMap<String, BTreeSet<String>>,
-    /// To the same end, the names to list under the guard's `protect`.
+    /// The names to list under the guard's `protect`, so that the guard lets those requests
+    /// through.
     pub protect: BTreeSet<String>,
-    /// And the namespaces that need a rule under `critical`.
+    /// The namespaces that also need a rule under `critical`.
     pub namespaces: BTreeSet<String>,
     /// All of that as values for the chart, where the guard's settings need a change.
     pub values: Option<String>,
-    /// What those would still leave blocked, so that only the webhook's owner can exempt it.
+    /// The requests that those values would leave blocked. Only the webhook's owner can exempt
+    /// them.
     pub beyond_the_guard: BTreeSet<String>,
     /// What else it takes before that config has any effect.
     pub notes: Vec<String>,
@@ -35,7 +37,7 @@ pub struct Change {
     pub rescue: String,
 }
 
-/// `state` is as far as the cluster gets by itself.
+/// `state` is what has come up once the cluster can get no further by itself.
 pub fn smallest(
     context: &Context<'_>,
     graph: &DependencyGraph<'_>,
@@ -45,7 +47,7 @@ pub fn smallest(
     let mut exempt = Vec::new();
     let mut freed = to_free(graph, state);
     let mut state = state.clone();
-    // Each is freed only once nothing else moves, when the fewest gates are still dead.
+    // Free a unit only when nothing else can start, because the fewest webhooks are down by then.
     loop {
         let frontier = Vec::from_iter(graph.frontier(&state));
         let Some(at) = freed.iter().position(|unit| frontier.contains(unit)) else { break };
@@ -58,7 +60,8 @@ pub fn smallest(
     describe(context, graph, guard, &exempt)
 }
 
-/// Units past whose gates the cluster recovers. One, if one is enough; otherwise none can be left out.
+/// The units that must skip their webhooks for the cluster to recover. This is a single unit if one
+/// is enough, and otherwise a set with no unit to spare.
 fn to_free(graph: &DependencyGraph<'_>, from: &State) -> Vec<usize> {
     let recovers = |freed: &[usize]| {
         let mut state = from.clone();
@@ -164,7 +167,7 @@ fn describe(
     change
 }
 
-/// All that the guard's settings lack, but for critical namespaces.
+/// Everything that must be added to the guard's settings, except critical namespaces.
 fn addition(
     context: &Context<'_>,
     graph: &DependencyGraph<'_>,
@@ -187,7 +190,7 @@ fn addition(
         });
         addition.names.extend(served.map(|hook| hook.object.name.clone()));
     }
-    // So that a ring gets the same cure here as from `status` and `doctor`.
+    // This gives a cycle of webhooks the same cure here as in `status` and `doctor`.
     let webhooks = webhook_cycles::webhooks(context);
     let members = webhook_cycles::cure(&webhook_cycles::find(context, &webhooks, guard)).names;
     if !members.is_disjoint(&addition.names) {

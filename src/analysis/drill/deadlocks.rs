@@ -5,12 +5,12 @@ use std::collections::{BTreeSet, VecDeque};
 /// Units that all wait for each other.
 pub struct Deadlock {
     pub members: BTreeSet<usize>,
-    /// The shortest way from its first member back to that.
+    /// The shortest path from the first member back to itself.
     pub cycle: Vec<usize>,
 }
 
 pub fn deadlocks(waits: &[BTreeSet<usize>]) -> Vec<Deadlock> {
-    // For each unit, how a search from it first got to each other.
+    // A search from each unit records the step by which it first reached every other unit.
     let search = |from: usize| {
         let mut came_from = vec![None; waits.len()];
         let mut queue = VecDeque::from([from]);

@@ -13,7 +13,7 @@ use crate::model::twin_entry::Part;
 use crate::model::twin_state::TwinState;
 use crate::policy::Rules;
 
-/// Units and gates are known by their places in these lists.
+/// Units and gates are identified by their indices in these lists.
 pub struct DependencyGraph<'a> {
     pub units: &'a [Unit],
     pub gates: Vec<Gate<'a>>,
@@ -24,12 +24,13 @@ pub struct DependencyGraph<'a> {
     pub held: BTreeMap<usize, String>,
 }
 
-/// An entry may have two: one for all that it blocks, and one for what it blocks only until the guard is up.
+/// A webhook entry that can block writes. An entry may have two gates: one for the writes that it
+/// always blocks, and one for those that it blocks only until the guard is up.
 #[derive(Clone)]
 pub struct Gate<'a> {
     pub hook: &'a Hook,
     pub starts_dead: bool,
-    /// Any of these units brings it back.
+    /// The webhook works again once any of these units is up.
     pub servers: Vec<usize>,
 }
 
@@ -43,7 +44,7 @@ pub struct Block<'a> {
 }
 
 impl<'a> DependencyGraph<'a> {
-    /// `is_called` has the last word on a request that an entry's rules and selectors match.
+    /// `is_called` makes the final decision on a request that an entry's rules and selectors match.
     pub fn new(
         context: &'a Context<'_>,
         units: &'a [Unit],
@@ -52,7 +53,7 @@ impl<'a> DependencyGraph<'a> {
         mut is_called: impl FnMut(&Hook, &Unit, &Write) -> bool,
     ) -> Self {
         let snapshot = context.snapshot;
-        // With no unit of its own, a guard that is not down runs all along.
+        // A guard that has no unit and is not down is assumed to run throughout.
         let guard_unit = if guard.is_down {
             None
         } else {
@@ -95,7 +96,8 @@ impl<'a> DependencyGraph<'a> {
                             .is_some_and(|rules| rules.classify(&write.request.envelope).is_some())
                     };
                     let called = match &twin_state {
-                        // A twin that is only planned is not here to hang, and the plan would fit its timeouts.
+                        // A twin that is only planned cannot hang yet, and the plan would give it
+                        // safe timeouts.
                         _ if covers(&at_rest) => None,
                         // The rules in `--config` replace any condition that is there now.
                         twin_state if at_rest.is_none() && hook.excludes(&write.request) => {
@@ -124,7 +126,7 @@ impl<'a> DependencyGraph<'a> {
         }
     }
 
-    /// The pods of a webhook that stays alive need no start.
+    /// The pods of a webhook that does not die count as up from the start.
     pub fn initial_state(&self) -> State {
         let is_dead = |at: usize| {
             self.gates.iter().any(|gate| gate.starts_dead && gate.servers.contains(&at))
@@ -133,7 +135,8 @@ impl<'a> DependencyGraph<'a> {
         (0..self.units.len()).map(is_alive).collect()
     }
 
-    /// Brings up all that can come up, with no gate holding back those in `freed`. Returns each round's units.
+    /// Starts every unit that can start, and lets those in `freed` skip all gates. Returns the
+    /// units of each round.
     pub fn bring_up(&self, state: &mut State, freed: &[usize]) -> Vec<Vec<usize>> {
         let mut rounds = Vec::new();
         loop {
@@ -153,12 +156,12 @@ impl<'a> DependencyGraph<'a> {
         }
     }
 
-    /// Those that wait for gates alone.
+    /// The units that are blocked by gates and nothing else.
     pub fn frontier(&self, state: &State) -> impl Iterator<Item = usize> {
         stuck(state).filter(|at| self.missing(state, *at).next().is_none())
     }
 
-    /// The units that it needs, and that are down.
+    /// The units that `unit` needs and that are down.
     pub fn missing(&self, state: &State, unit: usize) -> impl Iterator<Item = usize> {
         self.needs[unit].iter().copied().filter(|needed| !state[*needed])
     }
@@ -185,7 +188,7 @@ impl<'a> DependencyGraph<'a> {
             || self.stalls(write, calls, dead)
     }
 
-    /// Whether entries that fail open would outlast the caller, were they to hang.
+    /// Whether the caller would time out if the entries that fail open were to hang.
     fn stalls(&self, write: &Write, calls: &[usize], dead: &[bool]) -> bool {
         let hung = calls.iter().filter(|at| dead[**at]).map(|at| self.gates[*at].hook);
         let (group, resource, _) = write.request.parts();
@@ -212,7 +215,8 @@ pub fn stuck(state: &State) -> impl Iterator<Item = usize> {
     (0..state.len()).filter(|at| !state[*at])
 }
 
-/// The entries of its twin, each of which hangs while what it calls is down.
+/// The gates for the entries of the original's twin. Each hangs while the server that it calls is
+/// down.
 fn twin_gates<'a>(
     context: &'a Context<'_>,
     twin_state: Option<&TwinState>,
@@ -231,7 +235,7 @@ fn twin_gates<'a>(
             let starts_dead = guard.is_down || guard_unit.is_some();
             Some(Gate { hook, starts_dead, servers: Vec::from_iter(guard_unit) })
         }
-        // It is refused at once.
+        // The connection is refused at once, so nothing hangs.
         Path::Nowhere => None,
     };
     context.hooks.iter().filter(is_part).filter_map(gate).collect()

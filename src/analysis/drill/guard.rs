@@ -16,12 +16,12 @@ use crate::policy::Rules;
 
 pub struct Guard {
     pub coverage: Coverage,
-    /// From a config, which is taken to be in force; not from the cluster.
+    /// The settings come from a config file that is assumed to be in force, not from the cluster.
     pub is_given: bool,
-    /// It does not come back.
+    /// The guard stays dead throughout the drill.
     pub is_down: bool,
     protected: BTreeMap<Key, Protected>,
-    /// Those that it covers and cannot protect, or not wholly, each with the reason.
+    /// The configurations that the guard covers but cannot fully protect, each with the reason.
     pub shortfalls: BTreeMap<Key, String>,
     /// By configuration: how the apiserver refused a running guard's dry run.
     pub refused: BTreeMap<String, String>,
@@ -136,12 +136,14 @@ impl Guard {
         !self.protected.is_empty()
     }
 
-    /// What would skip the entry once the guard runs. `None` where the guard adds nothing.
+    /// The requests that would skip the entry once the guard runs. `None` if the guard changes
+    /// nothing.
     pub fn in_an_outage(&self, hook: &Hook) -> Option<Rules> {
         Some(rules(&self.protected.get(&hook.key())?.in_an_outage, hook))
     }
 
-    /// What a given config would keep in place. `None` where the conditions in the cluster count.
+    /// The requests that a given config would always let skip the entry. `None` if the conditions
+    /// in the cluster apply instead.
     pub fn at_rest(&self, hook: &Hook) -> Option<Rules> {
         if !self.is_given {
             return None;
@@ -160,7 +162,8 @@ impl Guard {
     }
 }
 
-/// Where a guard takes a resting configuration whose entries all have this health.
+/// The twin that a guard would write next, if the configuration is at rest and all its entries have
+/// this health.
 fn stepped(spec: &TwinSpec, facts: &Facts, original: &Configuration, health: Health) -> TwinSpec {
     let entry = EntryFacts { health, access: Access::Connects, has_override: false };
     let entries =

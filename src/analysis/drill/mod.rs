@@ -48,11 +48,12 @@ pub struct Drill {
     pub cycles: Vec<Vec<Link>>,
     /// What frees all that webhooks block.
     pub change: Option<Change>,
-    /// As `doctor` has them: admission policies that block a start, and webhooks that would stop drains or scheduling.
+    /// The findings of `doctor` on admission policies that block a start, and on webhooks that
+    /// would stop drains or scheduling.
     pub findings: Vec<Finding>,
-    /// Conditions that were taken to match.
+    /// The match conditions that could not be evaluated, and were assumed to match.
     pub undecided: BTreeSet<String>,
-    /// It would recover if none of those did.
+    /// The cluster would recover if none of those conditions matched.
     pub hinges_on_undecided: bool,
     pub assumed: Vec<String>,
     pub unchecked: Vec<Unchecked>,
@@ -138,7 +139,8 @@ pub fn drill(
     let change = is_blocked.then(|| change::smallest(&context, &graph, &guard, &state));
     let is_moot = is_blocked && has_undecided && stuck(&graph_where(false).1).next().is_none();
 
-    // No change to a webhook or a guard gets anything past a policy, so policies join the simulation only now.
+    // Policies join the simulation only now, because no change to a webhook or a guard gets a
+    // request past one.
     graph.held = held_by_policies(snapshot, &mut policies, &units);
     let mut state = graph.initial_state();
     let rounds = graph.bring_up(&mut state, &[]);
@@ -208,7 +210,7 @@ fn explain(graph: &DependencyGraph<'_>, state: &State, dead: &[bool], unit: usiz
     let missing =
         Vec::from_iter(graph.missing(state, unit).map(|at| graph.units[at].subject.to_string()));
     reasons.extend((!missing.is_empty()).then(|| format!("it needs {}", first_few(missing, 4))));
-    // What it needs may need the CNI, even where it does not.
+    // Look one level further, because a unit that it needs may need the CNI even if it does not.
     let below = graph.missing(state, unit).flat_map(|at| graph.missing(state, at).chain([at]));
     let blocks = below.chain([unit]).unique().flat_map(|at| graph.blocks(at, dead));
     let blocked_by = names(&Vec::from_iter(blocks.flat_map(|block| block.gates).unique()));

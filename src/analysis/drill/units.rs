@@ -20,7 +20,7 @@ pub struct Subject {
     pub name: String,
 }
 
-/// Each needs only those before it.
+/// A role depends only on the roles listed before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     ControlPlane,
@@ -42,9 +42,9 @@ pub struct Unit {
     pub needs: Vec<Role>,
     /// The namespace and name of each webhook's Service that selects it.
     pub serves: BTreeSet<(String, String)>,
-    /// Its workload, or `None` where it only stands in for one.
+    /// The index of its workload, or `None` if the unit is a placeholder for an unknown workload.
     pub workload: Option<usize>,
-    /// What it needs that is not known to exist, and so has to be made.
+    /// The objects that it needs and that are not known to exist, so they must be created.
     pub unseen: Vec<String>,
 }
 
@@ -72,7 +72,7 @@ pub fn all(context: &Context<'_>) -> Vec<Unit> {
             );
         }
     }
-    // One that is scaled to nothing serves nothing, and gets no stand-in.
+    // A workload that is scaled to zero serves nothing, and gets no placeholder.
     units.retain(|unit| {
         unit.workload.is_none_or(|at| snapshot.workloads[at].spec.replicas != Some(0))
     });
@@ -85,7 +85,8 @@ pub fn all(context: &Context<'_>) -> Vec<Unit> {
 }
 
 /// Adds the start of each platform's server, and the requests that only a rule names.
-/// `is_in_the_way` leaves out those that nothing would be asked about.
+/// Only the writes for which `is_in_the_way` is true are added, since nothing would judge the
+/// others.
 pub fn add_rules(
     units: &mut Vec<Unit>,
     context: &Context<'_>,
@@ -106,7 +107,7 @@ pub fn add_rules(
     units.extend(unit(Subject::new("Rule", "", "*"), Role::Other, context.requests.clone()));
 }
 
-/// Gives the guard's workload its role, or adds a stand-in that is like the chart's.
+/// Marks the guard's workload as the guard, or adds a placeholder that is like the chart's.
 pub fn add_guard(units: &mut Vec<Unit>, snapshot: &Snapshot, namespace: &str) {
     let is_guard = |unit: &Unit| {
         let labels = unit.workload.map(|at| &snapshot.workloads[at].spec.template.metadata.labels);
@@ -165,7 +166,8 @@ fn of_workload(context: &Context<'_>, at: usize, services: &[&ServiceRef]) -> Op
     Some(Unit { serves, workload: Some(at), ..unit })
 }
 
-/// By name, which only an administrator chooses in a critical namespace.
+/// Goes by the workload's name, which is safe because only an administrator can choose it in a
+/// critical namespace.
 fn system_role(workload: &Workload) -> Option<Role> {
     let name = &workload.metadata.name;
     let is_any = |names: &[&str]| {
@@ -184,7 +186,8 @@ fn is_owned_by_another(snapshot: &Snapshot, workload: &Workload) -> bool {
     })
 }
 
-/// For a Service whose workload is not known. `None` where no pod in the cluster could serve it.
+/// A placeholder for a Service whose workload is not known. `None` if no pod in the cluster could
+/// serve it.
 fn stand_in(snapshot: &Snapshot, service: &ServiceRef) -> Option<Unit> {
     let mut pod = Pod::default();
     if let Some(backend) = snapshot.backend(service) {

@@ -13,7 +13,7 @@ use crate::analysis::Context;
 use crate::analysis::hook::Hook;
 use crate::analysis::values::Addition;
 
-/// A cycle's entries, and its shortest way round.
+/// The entries in a cycle, and the shortest path around it.
 pub type FoundCycle<'a> = (Vec<&'a Hook>, Vec<Link>);
 
 pub fn cure(found: &[FoundCycle<'_>]) -> Addition {
@@ -29,7 +29,7 @@ pub fn names(hooks: &[&Hook]) -> BTreeSet<String> {
 
 /// Other people's conditions are taken to match.
 pub fn find<'a>(context: &'a Context<'_>, units: &'a [Unit], guard: &Guard) -> Vec<FoundCycle<'a>> {
-    // One that gates itself is a finding of its own, and so is a sum of timeouts.
+    // A webhook that blocks itself has a finding of its own, and so do timeouts that add up.
     let is_called =
         |hook: &Hook, unit: &Unit, _: &_| hook.fails_closed() && !unit.is_server_of(hook);
     let graph = DependencyGraph::new(context, units, guard, |_| true, is_called);

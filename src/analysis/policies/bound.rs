@@ -42,7 +42,7 @@ pub enum Cause {
     NoParameter,
     /// This validation is false.
     Validation(String),
-    /// What a controller was told.
+    /// The refusal that a controller reported.
     Reported(String),
 }
 
@@ -76,7 +76,8 @@ impl<'a> BoundPolicy<'a> {
         self.constraints_match(write) && self.of_binding.matches(self.snapshot, write)
     }
 
-    /// What makes it refuse all that it matches. That holds whatever the binding's `validationActions` are.
+    /// The defect that makes it refuse everything that it matches, whatever the binding's
+    /// `validationActions` are.
     pub fn defect(&self) -> Option<Cause> {
         match self.parameters()? {
             Parameters::NoSuchKind => Some(Cause::NoSuchKind),
@@ -151,14 +152,14 @@ impl<'a> BoundPolicy<'a> {
         self.kind == AdmissionPolicy::KINDS[0]
     }
 
-    /// No policy is asked about a review.
+    /// The apiserver applies no policy to a token review or an access review.
     fn constraints_match(&self, write: &Write) -> bool {
         self.of_policy.has_rules
             && !is_review(&write.request.envelope.resource)
             && self.of_policy.matches(self.snapshot, write)
     }
 
-    /// `None` where they are not known, or where their lack would refuse nothing.
+    /// `None` if the parameters are not known, or if missing ones would not cause a refusal.
     fn parameters(&self) -> Option<&Parameters> {
         let found =
             self.snapshot.parameters.get(&(self.kind, self.binding.metadata.name.clone()))?;

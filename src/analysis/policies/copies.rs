@@ -11,7 +11,8 @@ pub fn copies(context: &Context<'_>) -> Vec<Finding> {
         let seen: Vec<_> = sources
             .map(|hook| format!("the same text is on the {} of {}", hook.shown(), hook.object.name))
             .collect();
-        // A copy of a lifeline that leaves out pods is what the guard means such a policy to have.
+        // A copy of the cold-start condition that leaves out pods is harmless: the guard intends
+        // such a policy to have it.
         let is_wide = policy.has_wide_copy()
             || context.hooks.iter().any(|hook| hook.is_protected() && policy.copies(&hook.entry));
         let summary =

@@ -37,7 +37,8 @@ impl<'a> Policies<'a> {
             .any(|bound| bound.matches(write) || bound.defect() == Some(Cause::NoSuchKind))
     }
 
-    /// A line on the first policy that refuses it. `workload` is that whose pod it makes.
+    /// Describes the first policy that refuses the write. `workload` is the owner of the pod that
+    /// it creates.
     pub fn refusal(&mut self, write: &Write, workload: Option<&Workload>) -> Option<String> {
         let count = self.all.len();
         let refuses =
@@ -64,7 +65,8 @@ impl<'a> Policies<'a> {
         findings
     }
 
-    /// Each policy of which it cannot be told whether a cold start gets past it, with one such write.
+    /// Each policy that may or may not block a cold start, with one write that could not be
+    /// decided.
     pub fn undecided(&mut self) -> Vec<(String, String)> {
         let mut samples = self.pods();
         if samples.is_empty() {
@@ -88,7 +90,7 @@ impl<'a> Policies<'a> {
         undecided.into_iter().unique().collect()
     }
 
-    /// A policy's denials are its job, so they are listed and are no finding.
+    /// Denying requests is a policy's job, so its denials are listed but are not findings.
     pub fn unchecked(&mut self) -> Vec<Unchecked> {
         let undecided = |(policy, write)| {
             let why = "its expressions read more than doctor knows";

@@ -35,7 +35,7 @@ pub fn freeing(bound: &BoundPolicy<'_>, refused: &[(&Write, &Cause)]) -> Patch {
             &writes,
         )
     } else {
-        // It looks for the parameter before any condition.
+        // The apiserver looks up the parameter before it evaluates any condition.
         by_selectors(
             bound.binding_object(),
             ("matchResources", &bound.binding.spec.match_resources),
@@ -44,7 +44,7 @@ pub fn freeing(bound: &BoundPolicy<'_>, refused: &[(&Write, &Cause)]) -> Patch {
     }
 }
 
-/// For controllers' pods alone, so that a person's are still judged.
+/// Exempts only the pods that controllers create, so that a person's pods are still checked.
 fn by_condition(bound: &BoundPolicy<'_>, writes: &[&Write]) -> Patch {
     let envelopes = || writes.iter().map(|write| &write.request.envelope);
     let namespaces = envelopes().map(|envelope| quote(&envelope.namespace)).unique().join(", ");

@@ -1,4 +1,4 @@
-//! `repair`: from what is served, what Secrets hold and what each `caBundle` trusts, to a change.
+//! Plans `repair`, by comparing what is served, what Secrets hold and what each `caBundle` trusts.
 //!
 //! A CA is added only if it signed what an endpoint serves, and only from that endpoint's own Secret
 //! or from one that an administrator named. Anything could answer at an endpoint's address.
@@ -44,7 +44,7 @@ pub struct Addition {
     pub cas: Vec<String>,
     pub patch: Value,
     pub undo: String,
-    /// Who would take it out again.
+    /// The managers of the object that would undo the addition.
     pub owners: Vec<String>,
 }
 
@@ -54,13 +54,14 @@ pub struct Restart {
     pub owner: Subject,
     /// What its Secret holds, and so what its replacement should serve.
     pub expected: Summary,
-    /// By which its owner would replace it.
+    /// The request with which its owner would create a replacement.
     pub creation: Envelope,
-    /// It is the last to answer for this configuration, which its replacement would have to pass.
+    /// The configuration for which this is the last working pod, if that configuration must admit
+    /// the replacement.
     pub last_of: Option<String>,
 }
 
-/// What one place showed.
+/// The certificate that one address served.
 pub struct Served {
     pub leaf: Summary,
     /// Why some bundle does not trust it, and its whole chain.
@@ -70,7 +71,7 @@ pub struct Served {
 /// How one untrusted endpoint can be mended.
 enum Cure<'a> {
     Add(&'a SecretName, &'a Certificate),
-    /// With the Secret's certificate, and its CA where some bundle lacks that.
+    /// Holds the Secret's certificate, and also its CA if some bundle lacks that.
     Restart(&'a Certificate, Option<&'a Certificate>),
 }
 
@@ -175,7 +176,7 @@ impl<'a> Server<'a> {
         }
     }
 
-    /// The error says why there is no safe one.
+    /// The error says why there is no safe cure.
     fn cure(&self, place: &Place, chain: &[Certificate]) -> Result<Cure<'a>, String> {
         let Self { secrets, name, .. } = self;
         let now = self.context.snapshot.now;
@@ -211,7 +212,8 @@ impl<'a> Server<'a> {
         }
     }
 
-    /// Beside trusted endpoints, a pod with another Secret than theirs may be an intruder's.
+    /// If some endpoints are trusted, a pod that mounts a different Secret from theirs may be an
+    /// intruder's.
     fn own_secrets(&self, place: &Place) -> BTreeSet<SecretName> {
         let mounted = |place| mounted_at(self.context.snapshot, self.targets, place);
         let trusted = self.served.iter().filter(|(_, served)| served.problem.is_none());
@@ -236,7 +238,7 @@ impl<'a> Server<'a> {
     }
 }
 
-/// `targets` are of one object.
+/// All of `targets` belong to one object.
 fn addition(context: &Context<'_>, targets: &[&CallTarget], cas: &[&Certificate]) -> Addition {
     let snapshot = context.snapshot;
     let object = &targets[0].object;
@@ -288,7 +290,7 @@ fn addition(context: &Context<'_>, targets: &[&CallTarget], cas: &[&Certificate]
     }
 }
 
-/// The error completes "but".
+/// The error is worded to follow "but" in a sentence.
 fn restart(
     context: &Context<'_>,
     targets: &[CallTarget],

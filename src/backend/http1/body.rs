@@ -11,13 +11,13 @@ pub struct BodyReader {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Framing {
-    /// With the bytes still to come, so done at 0.
+    /// Holds the number of bytes still to come. The body is done at 0.
     Exactly(u64),
     UntilClose,
     ChunkSize,
     Chunk(u64),
     AfterChunk,
-    /// With the bytes so far.
+    /// Holds the number of trailer bytes read so far.
     Trailers(usize),
 }
 

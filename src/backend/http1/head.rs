@@ -20,9 +20,9 @@ pub struct HeadReader {
     line: Line,
     /// Whether the spaces that begin a folded line are still to be passed over.
     is_in_fold: bool,
-    /// From the status line on.
+    /// `None` until the status line has been read.
     fields: Option<Fields>,
-    /// With the heads of status 1xx, which come before the real one.
+    /// The bytes read so far, including any 1xx heads before the real one.
     bytes: usize,
 }
 

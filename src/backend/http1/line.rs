@@ -23,7 +23,7 @@ impl Line {
         taken.len()
     }
 
-    /// Lets a header go on, with one space in place of the line break.
+    /// Continues a folded header, with one space in place of the line break.
     pub fn unfold(&mut self) {
         self.start.truncate(self.start.trim_ascii_end().len());
         self.start.push(b' ');

@@ -114,7 +114,7 @@ pub async fn run(args: Args) -> CommandResult {
 }
 
 impl Args {
-    /// A patch from a partial look would claim too much, so then there is none.
+    /// Prints no patch if something could not be read, because the patch might then be incomplete.
     async fn print_patches(&self, criteria: &Criteria) -> CommandResult {
         let snapshot = if !self.filename.is_empty() {
             Snapshot::from_files(files::read(&self.filename), Timestamp::now())

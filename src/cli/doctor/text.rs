@@ -9,7 +9,7 @@ use crate::text::{counted, first_few};
 const NAMED: usize = 6;
 
 pub fn report(report: &Report) -> String {
-    // Siblings, such as APIServices of one origin, are told once.
+    // Similar findings, such as those on APIServices from one source, are printed once.
     let is_sibling = |a: &Finding, b: &Finding| {
         a.object.kind == "APIService"
             && (a.code, &a.summary, &a.cure) == (b.code, &b.summary, &b.cure)

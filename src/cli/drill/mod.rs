@@ -111,7 +111,7 @@ impl Args {
             files::require_readable(&snapshot.unchecked)?;
             snapshot
         };
-        // Where something could not be read, the name may be in that.
+        // A name cannot be called unknown if some objects could not be read.
         let is_whole = snapshot.unchecked.iter().all(|gap| gap.reason != Gap::Unreadable);
         let is_unknown = |name: &&String| {
             is_whole && snapshot.originals().all(|original| original.key.name != **name)

@@ -8,7 +8,7 @@ use crate::cli::doctor::text::{block, could_not_check};
 use crate::cli::output::{labelled, wrap};
 use crate::text::{first_few, printable};
 
-/// How many branches a tree has, and how many names a line. JSON has them all.
+/// The most branches in a tree, and the most names on a line. The JSON output has them all.
 const BRANCHES: usize = 20;
 const NAMED: usize = 6;
 
