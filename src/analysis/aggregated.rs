@@ -12,7 +12,8 @@ const ARRIVAL: [Code; 4] =
     [Code::ServiceMissing, Code::PortMismatch, Code::NoEndpoints, Code::Unreachable];
 
 pub fn apis(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
-    let (mut stale, mut others) = (Vec::new(), Vec::new());
+    let mut stale = Vec::new();
+    let mut others = Vec::new();
     for diagnosis in diagnoses.iter().filter(|d| matches!(d.target.role, Role::Aggregated { .. })) {
         let target = &diagnosis.target;
         let api =
@@ -22,7 +23,7 @@ pub fn apis(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
                 let restorers = restorers::of(context, &api.metadata);
                 stale.push(((target.address(), restorers), (diagnosis, outage)));
             }
-            // The apiserver's own probe outranks ours on whether a call arrives.
+            // The apiserver's own probe is better evidence than ours of whether a call arrives.
             None => {
                 let is_probed = api.is_some_and(|api| !api.status.conditions.is_empty());
                 let faults =
@@ -33,7 +34,7 @@ pub fn apis(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
     }
     let mut findings: Vec<_> =
         grouped(others).into_iter().map(|(fault, apis)| fault.clone().about(apis)).collect();
-    // Each is an object to delete, and so a finding. Those of one origin share their cure.
+    // Each APIService must be deleted, so each gets a finding. Those from one source share a cure.
     for ((target, restorers), siblings) in grouped(stale) {
         for (diagnosis, outage) in &siblings {
             let summary = format!(
@@ -76,8 +77,10 @@ pub fn apis(context: &Context<'_>, diagnoses: &[Diagnosis]) -> Vec<Finding> {
 fn is_cut_off(context: &Context<'_>, diagnosis: &Diagnosis, said: &str) -> bool {
     const SILENCE: [&str; 5] =
         ["deadline exceeded", "Timeout", "timeout", "no route to host", "No agent available"];
-    let (target, snapshot) = (&diagnosis.target, context.snapshot);
-    let has_pods = target.config.service.as_ref().is_some_and(|it| !snapshot.has_no_endpoint(it));
+    let target = &diagnosis.target;
+    let snapshot = context.snapshot;
+    let has_pods =
+        target.config.service.as_ref().is_some_and(|service| !snapshot.has_no_endpoint(service));
     let answers_doctor = Dials::of(snapshot, target).served().next().is_some();
     let is_silent = SILENCE.iter().any(|words| said.contains(words));
     has_pods && (is_silent && !diagnosis.is_dead || answers_doctor && said.contains("dial tcp"))

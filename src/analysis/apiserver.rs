@@ -6,7 +6,7 @@ use crate::model::{CallTarget, Calls, DialResult, Gap, Object, Role, Unchecked};
 
 pub const OPEN_THE_PATH: &str = "Open the path from the control plane to the pods' port: a firewall, a security group, a NetworkPolicy or Konnectivity.";
 
-/// What the apiserver's own evidence adds, for a target in which doctor's dials found no error.
+/// What the apiserver's own calls show about a server that doctor could connect to without error.
 pub enum ApiserverDiagnosis {
     Nothing,
     Fault { finding: Box<Finding>, hangs: bool },
@@ -22,19 +22,24 @@ pub fn diagnose(context: &Context<'_>, target: &CallTarget, is_served: bool) -> 
     let key = |hook: &Hook| (hook.phase, hook.entry.name.clone());
     let hook = context.hook(target);
     let (ever, lately) =
-        hook.and_then(|it| evidence.calls.get(&key(it))).copied().unwrap_or_default();
-    let proxied =
-        target.config.destination().ok().and_then(|it| evidence.proxied.get(&it.authority));
+        hook.and_then(|hook| evidence.calls.get(&key(hook))).copied().unwrap_or_default();
+    let proxied = target
+        .config
+        .destination()
+        .ok()
+        .and_then(|destination| evidence.proxied.get(&destination.authority));
     // The counters know an entry by its name alone.
-    let is_shared =
-        hook.is_some_and(|hook| context.hooks.iter().filter(|it| key(it) == key(hook)).count() > 1);
+    let is_shared = hook.is_some_and(|hook| {
+        context.hooks.iter().filter(|other| key(other) == key(hook)).count() > 1
+    });
     let lately = if is_shared { Calls::default() } else { lately };
 
     let address = target.address();
     let fault = |severity, seen: String, hangs: bool| {
         let summary = format!("The apiserver's own calls to {address} fail.");
         let finding = Finding::new(Code::ApiserverCannotCall, severity, summary).evidence([seen]);
-        let finding = match ever.http_error.filter(|_| !hangs && !is_shared) {
+        let http_error = if hangs || is_shared { None } else { ever.http_error };
+        let finding = match http_error {
             Some(code) => finding
                 .evidence([format!("the server answers them with HTTP {code}, so the path to it is open")])
                 .cure("See its log. A server that no longer has this entry's path, or its version of AdmissionReview, answers so.", []),
@@ -57,7 +62,8 @@ pub fn diagnose(context: &Context<'_>, target: &CallTarget, is_served: bool) -> 
         lately.made.max(lately.failed)
     );
     match proxied {
-        // A tenant can make a call fail, by a short timeout, but cannot keep the others from succeeding.
+        // Only a warning: a tenant can fail some calls with a short timeout, but cannot fail them
+        // all.
         _ if lately.failed > 0 && lately.made > lately.failed => {
             fault(Severity::Warning, counted, false)
         }
@@ -83,7 +89,7 @@ pub fn diagnose(context: &Context<'_>, target: &CallTarget, is_served: bool) -> 
             ever.made.max(ever.failed)
         )),
         Some(None) => ApiserverDiagnosis::Nothing,
-        // Where the dial told nothing either, that is listed already.
+        // If doctor's own dial showed nothing either, that gap has already been listed.
         _ if evidence.shares_path || !is_served => ApiserverDiagnosis::Nothing,
         Some(Some(DialResult::Unknown(why))) => {
             gap(format!("it made no call while doctor looked, and {why}"))
@@ -95,12 +101,14 @@ pub fn diagnose(context: &Context<'_>, target: &CallTarget, is_served: bool) -> 
 /// Entries that fail in the apiserver's metrics, and that no configuration has.
 pub fn unregistered(context: &Context<'_>, unchecked: &mut Vec<Unchecked>) -> Vec<Finding> {
     let snapshot = context.snapshot;
-    // Otherwise its configuration may be among what could not be read.
+    // If some configurations could not be read, the entry may belong to one of them.
     if snapshot.unchecked.iter().any(|gap| gap.what.contains("WebhookConfiguration")) {
         return Vec::new();
     }
     let mut findings = Vec::new();
-    for ((phase, name), (ever, lately)) in snapshot.apiserver.iter().flat_map(|it| &it.calls) {
+    for ((phase, name), (ever, lately)) in
+        snapshot.apiserver.iter().flat_map(|evidence| &evidence.calls)
+    {
         if !snapshot.is_unregistered(name) {
             continue;
         }

@@ -13,7 +13,8 @@ pub struct Commands {
 }
 
 impl Commands {
-    /// `namespace` may be empty. `words` are ours, or quoted already.
+    /// `namespace` may be empty. `words` is not quoted here, so it must hold no unquoted outside
+    /// text.
     pub fn kubectl(&self, namespace: &str, words: &str) -> String {
         let namespace = match namespace {
             "" => String::new(),
@@ -43,7 +44,7 @@ impl Commands {
         self.rescue_with("--despite-denials", name, also)
     }
 
-    /// `flags` are ours, or quoted already.
+    /// `flags` is not quoted here, so it must hold no unquoted outside text.
     pub fn rescue_with(&self, flags: &str, name: &str, also: &BTreeSet<String>) -> String {
         self.with_also(&format!("rescue {flags}"), [name], also)
     }
@@ -54,8 +55,12 @@ impl Commands {
         names: impl IntoIterator<Item = &'a str>,
         also: &BTreeSet<String>,
     ) -> String {
-        let flag = |it: &String| {
-            format!(" --also{}{}", if it.starts_with('-') { "=" } else { " " }, shell_word(it))
+        let flag = |namespace: &String| {
+            format!(
+                " --also{}{}",
+                if namespace.starts_with('-') { "=" } else { " " },
+                shell_word(namespace)
+            )
         };
         self.with_names(verb, names, &(also.iter().map(flag).collect::<String>() + &self.flags))
     }
@@ -84,11 +89,12 @@ impl Commands {
 
     /// A merge patch, which replaces each list that it names.
     pub fn merge(&self, object: &Object, patch: &serde_json::Value) -> String {
-        let (name, patch) = (named(object.kind, &object.name), shell_word(&patch.to_string()));
+        let name = named(object.kind, &object.name);
+        let patch = shell_word(&patch.to_string());
         self.kubectl("", &format!("patch {name} --type merge -p {patch}"))
     }
 
-    /// It deletes the object only once that is saved.
+    /// The command saves a copy of the object first, and deletes it only if that worked.
     pub fn delete(&self, object: &Object) -> String {
         let name = named(object.kind, &object.name);
         let file = shell_word(&format!(

@@ -23,12 +23,12 @@ pub struct DryRunRequest {
     pub labels: Labels,
     /// The configurations that these pods serve.
     pub serves: BTreeSet<String>,
-    /// No tenant could have put it among the dry runs.
+    /// True if no tenant could have caused this dry run to be included.
     pub is_critical: bool,
     callees: Vec<Callee>,
-    /// A given configuration whose rules still cover this request.
+    /// One of the configurations being rescued whose rules still cover this request.
     gate_now: Option<String>,
-    /// One whose rules cover a later step of the start.
+    /// One of them whose rules cover a later step of the pod's start.
     gate_later: Option<String>,
 }
 
@@ -40,7 +40,7 @@ struct Callee {
     is_twin: bool,
     is_protected: bool,
     is_excluded: bool,
-    /// The original, where a dry run is sure to be sent to it.
+    /// The original configuration, if a dry run is certain to be sent to it.
     is_sure_for: Option<Key>,
 }
 
@@ -55,28 +55,29 @@ pub enum DryRunOutcome {
     Policy(String),
     /// It got no answer in time, and the apiserver does not say from whom.
     TimedOut,
-    /// This configuration or policy answered, and a working one may well dislike a made-up object.
+    /// This configuration or policy denied a made-up object, which a working one may well do.
     SampleDenied(String),
     Untried(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BlockReason {
-    /// It fails, and has no condition of ours.
+    /// The webhook fails, and does not have the guard's match condition.
     Fails,
     Denies,
-    /// It denies behind its twin.
+    /// The webhook was called through its twin, and denied the request.
     Relayed,
     /// Its rules do not call this request critical.
     NotCritical,
-    /// The condition covers it, so that apiserver has not seen the condition yet.
+    /// The match condition covers the request, so this apiserver cannot have seen the condition
+    /// yet.
     Lags,
-    /// As `NotCritical`, but by its rules alone: no dry run could show it.
+    /// Like `NotCritical`, but inferred from the rules, because no dry run could show it.
     StillCovers,
 }
 
-/// For the cluster's own needs, and for the pods of the `given` webhooks and of any that lack some.
-/// Unless a person has named them, their pods count only where they are missing.
+/// The dry runs for the cluster's own needs, for the pods of the `given` webhooks, and for those of
+/// any webhook that lacks pods. Unless a person named the webhooks, only missing pods count.
 pub fn dry_runs(
     snapshot: &Snapshot,
     criteria: &Criteria,
@@ -95,7 +96,7 @@ pub fn dry_runs(
     }
     let joining =
         units.iter().filter(|unit| unit.role == Role::Nodes).flat_map(|unit| &unit.writes);
-    for write in joining.filter(|it| it.request.envelope.operation == Operation::Create) {
+    for write in joining.filter(|write| write.request.envelope.operation == Operation::Create) {
         let what = match write.request.parts().1 {
             "nodes" => "a new node",
             "leases" => "a node's lease",
@@ -108,7 +109,8 @@ pub fn dry_runs(
     dry_runs
 }
 
-/// Those of `given` whose recovery these dry runs cannot show: none asks it, or none asks an entry that can block a critical request.
+/// The configurations in `given` whose recovery these dry runs cannot show. Either no dry run
+/// reaches them, or none reaches an entry that can block a critical request.
 pub fn unasked(
     snapshot: &Snapshot,
     criteria: &Criteria,
@@ -134,7 +136,7 @@ pub fn unasked(
     missed.chain(never_asked.cloned()).collect()
 }
 
-/// With them comes what a given webhook may write as it starts.
+/// Also includes what a given webhook may write as it starts.
 fn for_pods(
     context: &Context<'_>,
     given: &[Key],
@@ -148,7 +150,7 @@ fn for_pods(
     let has_no_pod = served
         .iter()
         .filter_map(|hook| hook.service())
-        .any(|it| context.snapshot.has_no_endpoint(it));
+        .any(|service| context.snapshot.has_no_endpoint(service));
     let mut dry_runs = Vec::new();
     if let Some((creation, later)) = writes.split_first()
         && (unit.role != Role::Webhook || is_given && (are_named || has_no_pod) || lacks_pods)
@@ -160,12 +162,13 @@ fn for_pods(
         dry_runs.extend(DryRunRequest::new(context, given, &what, creation, later).map(
             |dry_run| DryRunRequest {
                 workload: unit.workload.map(|_| subject.clone()),
-                serves: served.iter().map(|it| it.object.name.clone()).collect(),
+                serves: served.iter().map(|hook| hook.object.name.clone()).collect(),
                 ..dry_run
             },
         ));
     }
-    // Where it has no pod, and nothing gates its pods, what they write as they start is in the way.
+    // If it has no pod although nothing blocks its pods, the obstacle may be what they write as
+    // they start.
     if is_given && (are_named || has_no_pod && dry_runs.is_empty()) {
         for (resource, noun) in [("configmaps", "a ConfigMap"), ("secrets", "a Secret")] {
             let what = format!("{noun} in {}", subject.namespace);
@@ -181,10 +184,13 @@ fn gate(context: &Context<'_>, given: &[Key], writes: &[Write]) -> Option<String
     let covers = |hook: &Hook, write: &Write| {
         !write.is_guess && hook.meets(context.snapshot, write) && !hook.excludes(&write.request)
     };
-    let is_sure =
-        |it: &&Hook| given.contains(&it.key()) && it.fails_closed() && it.undecided().is_empty();
+    let is_sure = |hook: &&Hook| {
+        given.contains(&hook.key()) && hook.fails_closed() && hook.undecided().is_empty()
+    };
     let mut hooks = context.hooks.iter().filter(is_sure);
-    hooks.find(|hook| writes.iter().any(|it| covers(hook, it))).map(|it| it.object.name.clone())
+    hooks
+        .find(|hook| writes.iter().any(|write| covers(hook, write)))
+        .map(|hook| hook.object.name.clone())
 }
 
 impl Callee {
@@ -207,17 +213,16 @@ impl DryRunRequest {
     #[cfg(test)]
     pub fn of_a_pod_in(namespace: &str) -> Self {
         let request = Write::pod_creation("DaemonSet", namespace, &Labels::new()).request.envelope;
-        let (what, workload, labels, serves, callees, gate_now, gate_later) = Default::default();
         Self {
-            what,
-            workload,
+            what: Default::default(),
+            workload: None,
             request,
-            labels,
-            serves,
+            labels: Default::default(),
+            serves: BTreeSet::new(),
             is_critical: true,
-            callees,
-            gate_now,
-            gate_later,
+            callees: Default::default(),
+            gate_now: None,
+            gate_later: None,
         }
     }
 
@@ -247,7 +252,7 @@ impl DryRunRequest {
             .then_some(dry_run)
     }
 
-    /// From the apiserver's message.
+    /// Works out the outcome from the apiserver's error message.
     pub fn interpret(&self, refusal: &str) -> DryRunOutcome {
         if let Some(policy) = message::denying_policy(refusal) {
             let is_real = self.workload.is_some() || refusal.contains("failed to configure");
@@ -257,11 +262,13 @@ impl DryRunRequest {
                 DryRunOutcome::SampleDenied(policy.into())
             };
         }
-        let denies = |it: &Callee| message::is_denial_by(refusal, &it.entry);
-        let is_named =
-            |it: &&Callee| denies(it) || message::failure_of(refusal, &it.entry).is_some();
+        let denies = |callee: &Callee| message::is_denial_by(refusal, &callee.entry);
+        let is_named = |callee: &&Callee| {
+            denies(callee) || message::failure_of(refusal, &callee.entry).is_some()
+        };
         // Several configurations may have an entry of that name.
-        let Some(callee) = self.callees.iter().filter(is_named).min_by_key(|it| it.is_excluded)
+        let Some(callee) =
+            self.callees.iter().filter(is_named).min_by_key(|callee| callee.is_excluded)
         else {
             let is_timeout = message::is_timeout(refusal) || refusal.contains("no answer within");
             return if is_timeout {
@@ -301,8 +308,8 @@ impl DryRunRequest {
 
     /// Whether it would still wait for an entry of this configuration.
     pub fn waits_for(&self, configuration: &str) -> bool {
-        self.callees
-            .iter()
-            .any(|it| it.configuration == configuration && !it.is_twin && !it.is_excluded)
+        self.callees.iter().any(|callee| {
+            callee.configuration == configuration && !callee.is_twin && !callee.is_excluded
+        })
     }
 }

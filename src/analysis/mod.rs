@@ -55,11 +55,12 @@ use crate::model::{CallTarget, Gap, Object, Role, Snapshot, Unchecked};
 /// A server that the apiserver calls, and what is wrong with it.
 struct Diagnosis {
     target: CallTarget,
-    /// They name no object yet, so that those with one cause compare equal and can be merged.
+    /// These name no object yet, so that findings with the same cause compare equal and can be
+    /// merged.
     faults: Vec<Finding>,
     /// No call can succeed.
     is_dead: bool,
-    /// And each fails only at its timeout.
+    /// Each call fails only when its timeout expires.
     hangs: bool,
 }
 
@@ -73,7 +74,8 @@ pub fn check(snapshot: &Snapshot, criteria: &Criteria) -> Report {
     let context = Context::new(snapshot, criteria);
     let mut unchecked = snapshot.unchecked.clone();
     let targets = snapshot.call_targets().into_iter();
-    let diagnoses: Vec<_> = targets.map(|it| diagnose(&context, it, &mut unchecked)).collect();
+    let diagnoses: Vec<_> =
+        targets.map(|target| diagnose(&context, target, &mut unchecked)).collect();
 
     let mut findings = broken::webhooks(&context, &diagnoses);
     findings.extend(workloads::blocked(&context, &diagnoses));
@@ -160,12 +162,14 @@ fn diagnose(
         Unchecked::new(Gap::NotDialled, what, format!("could not try: {why}"))
     };
     unchecked.extend(dials.untried().map(gap));
-    let (mut is_dead, mut hangs) = (false, false);
+    let mut is_dead = false;
+    let mut hangs = false;
     match apiserver::diagnose(context, &target, is_any_trusted) {
         ApiserverDiagnosis::Nothing => {}
         ApiserverDiagnosis::Gap(gap) => unchecked.push(gap),
         ApiserverDiagnosis::Fault { finding, hangs: is_hung } => {
-            (is_dead, hangs) = (finding.severity == Severity::Error, is_hung);
+            is_dead = finding.severity == Severity::Error;
+            hangs = is_hung;
             faults.push(*finding);
         }
     }

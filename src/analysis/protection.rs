@@ -23,16 +23,19 @@ pub fn pairs(
     let repaired = plan::repaired_twins(cluster);
     let twinned = annotations::twinned(cluster);
     let marked = annotations::originals(cluster)
-        .filter(|it| it.entries.iter().any(conditions::has_condition));
+        .filter(|configuration| configuration.entries.iter().any(conditions::has_condition));
     let keys: BTreeSet<_> = twinned.chain(marked.map(|original| original.key.clone())).collect();
 
     let mut faults = Vec::new();
     // One that cannot be decoded is listed as unchecked already.
-    for key in keys.iter().filter(|key| cluster.get(key).is_none_or(|it| it.undecodable.is_none()))
-    {
+    for key in keys.iter().filter(|key| {
+        cluster.get(key).is_none_or(|configuration| configuration.undecodable.is_none())
+    }) {
         let twin_key = annotations::twin_key(key);
-        let twin = cluster.get(&twin_key).map(|it| &**it).filter(|it| annotations::is_ours(it));
-        let pair = Pair { context, key, original: cluster.get(key).map(|it| &**it), twin };
+        let twin =
+            cluster.get(&twin_key).map(|twin| &**twin).filter(|twin| annotations::is_ours(twin));
+        let pair =
+            Pair { context, key, original: cluster.get(key).map(|original| &**original), twin };
         let twin_state = twin.map(TwinState::read);
         let found = match (twin_state, pair.uninstalled().or_else(|| pair.incomplete())) {
             (Some(Err(Unreadable::Newer)), _) => {
@@ -52,7 +55,8 @@ pub fn pairs(
             (_, incomplete) => vec![incomplete],
         };
         let object = Object::from(if pair.original.is_some() { key } else { &twin_key });
-        faults.extend(found.into_iter().flatten().map(|it| ((&key.name, it), object.clone())));
+        faults
+            .extend(found.into_iter().flatten().map(|fault| ((&key.name, fault), object.clone())));
     }
     grouped(faults).into_iter().map(|((_, fault), objects)| fault.about(objects)).collect()
 }
@@ -68,7 +72,7 @@ impl Pair<'_> {
     fn uninstalled(&self) -> Option<Finding> {
         let all =
             Vec::from_iter(self.original?.entries.iter().flat_map(conditions::guard_conditions));
-        if !all.iter().all(|it| self.context.snapshot.has_lapsed(it)) {
+        if !all.iter().all(|expression| self.context.snapshot.has_lapsed(expression)) {
             return None;
         }
         let user = Installation::named_in(all.first()?)?.user();
@@ -89,11 +93,16 @@ impl Pair<'_> {
         )
     }
 
-    /// What follows where nothing serves its critical requests.
+    /// What happens to its critical requests if nothing serves them.
     fn skipped(&self) -> String {
-        let mut asked =
-            self.original.iter().flat_map(|it| &it.entries).flat_map(Installation::all_in);
-        let caveat = if asked.any(|it| !self.context.snapshot.installations.contains_key(&it)) {
+        let mut asked = self
+            .original
+            .iter()
+            .flat_map(|original| &original.entries)
+            .flat_map(Installation::all_in);
+        let caveat = if asked
+            .any(|installation| !self.context.snapshot.installations.contains_key(&installation))
+        {
             ", unless the guard's ClusterRoleBinding is gone, which could not be checked"
         } else {
             ""
@@ -158,7 +167,8 @@ impl Pair<'_> {
     }
 
     fn unserved(&self, twin_state: &TwinState, diagnoses: &[Diagnosis]) -> Option<Finding> {
-        let (original, twin) = (self.original?, Object::from(&self.twin?.key));
+        let original = self.original?;
+        let twin = Object::from(&self.twin?.key);
         let skipped = self.skipped();
         let undo = || self.run("rescue --undo");
         let warning = |summary| Finding::new(Code::TwinStale, Severity::Warning, summary);
@@ -217,7 +227,8 @@ impl Pair<'_> {
 
     /// `due` is the twin as a guard would rewrite it.
     fn lagging(&self, twin_state: &TwinState, due: Option<&Configuration>) -> Option<Finding> {
-        let (live, due) = (&self.twin?.entries, &due?.entries);
+        let live = &self.twin?.entries;
+        let due = &due?.entries;
         let find = |list: &'_ [Entry], name: &str| list.iter().position(|entry| entry.name == name);
         let mut evidence = Vec::new();
         for entry in due {
@@ -304,7 +315,8 @@ fn differences(live: &Entry, due: &Entry) -> Vec<String> {
         let fields = value.as_object().cloned().unwrap_or_default().into_iter();
         fields.filter(|(_, value)| !is_default(value)).collect::<BTreeMap<_, _>>()
     };
-    let (live, due) = (fields(live), fields(due));
+    let live = fields(live);
+    let due = fields(due);
     let keys: BTreeSet<_> = live.keys().chain(due.keys()).collect();
     keys.into_iter().filter(|key| live.get(*key) != due.get(*key)).cloned().collect()
 }

@@ -10,7 +10,7 @@ use crate::text::{excerpt, first_few};
 pub struct Restorer {
     pub who: String,
     pub is_certain: bool,
-    /// Completes "first".
+    /// Worded to follow "first" in a sentence.
     pub advice: String,
     pub command: Option<String>,
 }
@@ -18,11 +18,13 @@ pub struct Restorer {
 pub fn of(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
     let mut found = resource_sets(context, object);
     let is_alone = found.is_empty();
-    found.extend(marked(context, object).into_iter().filter(|it| it.is_certain || is_alone));
+    found.extend(
+        marked(context, object).into_iter().filter(|restorer| restorer.is_certain || is_alone),
+    );
     found
 }
 
-/// By the object's own owners, labels and annotations.
+/// The restorers that the object's own owners, labels and annotations point to.
 pub fn marked(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
     let kubectl = |namespace: &str, words: &str| Some(context.commands.kubectl(namespace, words));
     let mark = |key: &str| {
@@ -35,8 +37,8 @@ pub fn marked(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
     for Reference { api_version, kind, name, .. } in &object.owner_references {
         let group = api_version.rsplit_once('/').map(|(group, _)| format!(".{group}"));
         let resource = kind.trim_start_matches('-').to_owned() + &group.unwrap_or_default();
-        let [resource, field] =
-            [resource.to_lowercase(), format!("metadata.name={name}")].map(|it| shell_word(&it));
+        let [resource, field] = [resource.to_lowercase(), format!("metadata.name={name}")]
+            .map(|word| shell_word(&word));
         let command = kubectl("", &format!("get {resource} -A --field-selector {field}"));
         add(format!("its owner, {kind} {name},"), "change or delete the owner:", command);
     }
@@ -83,7 +85,9 @@ pub fn marked(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
         add("the add-on manager".into(), advice, None);
     }
     // Argo CD's older default, which many charts also set for themselves.
-    if let Some(app) = mark("app.kubernetes.io/instance").filter(|_| found.is_empty()) {
+    if found.is_empty()
+        && let Some(app) = mark("app.kubernetes.io/instance")
+    {
         found.push(Restorer {
             who: format!("an Argo CD application or a release named {app}"),
             is_certain: false,
@@ -99,8 +103,11 @@ pub fn marked(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
 fn resource_sets(context: &Context<'_>, object: &Meta) -> Vec<Restorer> {
     let snapshot = context.snapshot;
     let held = |set: &ResourceSet, source: &Reference| {
+        if source.kind != "ConfigMap" {
+            return None;
+        }
         let key = (set.metadata.namespace.clone(), source.name.clone());
-        let names = snapshot.carried.get(&key).filter(|_| source.kind == "ConfigMap")?;
+        let names = snapshot.carried.get(&key)?;
         Some(names.contains(&object.name))
     };
     let sources = |verdict: Option<bool>| {

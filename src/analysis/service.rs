@@ -23,7 +23,8 @@ impl<'a> Dials<'a> {
         let dials = snapshot.dials_for(target);
         let made = dials.iter().filter_map(|dial| snapshot.dials.get_key_value(dial));
         let mut made: Vec<_> = made.map(|(dial, outcome)| (&dial.place, outcome)).collect();
-        // The ClusterIP leads to one of the endpoints, so it adds nothing once they have told.
+        // The ClusterIP leads to one of the endpoints, so it adds nothing once their results are
+        // known.
         let is_endpoint = |place: &Place| matches!(place, Place::Endpoint(..));
         if made
             .iter()
@@ -86,7 +87,8 @@ pub fn fault(context: &Context<'_>, target: &CallTarget, dials: &Dials<'_>) -> O
         let Some(port) = service.port(reference.port) else { return Some(site.lacks_port()) };
         // A port that answers is no fault, whatever the objects say.
         if dials.served().next().is_none() {
-            let is_empty = backend.ready_endpoints(reference).is_some_and(|it| it.is_empty());
+            let is_empty =
+                backend.ready_endpoints(reference).is_some_and(|endpoints| endpoints.is_empty());
             let fault = site.wrong_target(port, dials, is_empty);
             if let Some(fault) = fault.or_else(|| is_empty.then(|| site.no_endpoints())) {
                 return Some(fault);
@@ -134,17 +136,16 @@ fn missing(
     reference: &ServiceRef,
     backend: &ServiceBackend,
 ) -> Finding {
-    let (snapshot, namespace) = (context.snapshot, &reference.namespace);
+    let snapshot = context.snapshot;
+    let namespace = &reference.namespace;
     let seen = if !snapshot.may_have_namespace(namespace) {
         format!("its namespace, {namespace}, does not exist either")
     } else {
         format!("the namespace {namespace} has no Service {}", reference.name)
     };
-    let elsewhere = backend
-        .elsewhere
-        .iter()
-        .take(5)
-        .map(|it| format!("a Service {} exists in the namespace {it}", reference.name));
+    let elsewhere = backend.elsewhere.iter().take(5).map(|elsewhere| {
+        format!("a Service {} exists in the namespace {elsewhere}", reference.name)
+    });
     let summary = format!("Its {} does not exist.", target.address());
     Finding::new(Code::ServiceMissing, Severity::Error, summary)
         .evidence([seen])
@@ -195,7 +196,8 @@ impl Site<'_> {
             Some(IntOrString::String(name)) if !name.is_empty() => {
                 (declared.iter().all(|port| port.name != name).then_some(name)?, true)
             }
-            // A number needs no declaring, so pods that declare nothing contradict nothing.
+            // A container need not declare a numbered port, so pods that declare no ports are no
+            // sign of a mismatch.
             target => {
                 let number = match target {
                     Some(IntOrString::Int(number)) if number != 0 => number,
@@ -212,7 +214,8 @@ impl Site<'_> {
         };
         let ports: std::collections::BTreeSet<_> = declared.iter().map(shown).collect();
         let ports = if ports.is_empty() { "no port".into() } else { first_few(ports, 8) };
-        let (address, number) = (self.target.address(), port.port);
+        let address = self.target.address();
+        let number = port.port;
         let summary = format!(
             "Its {address} sends port {number} to targetPort {target}, but its pods declare {ports}."
         );

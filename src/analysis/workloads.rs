@@ -17,13 +17,15 @@ use crate::model::selector::{Labels, Selector};
 use crate::model::{Object, Snapshot};
 use crate::text::{excerpt, first_few};
 
-/// A controller that is still refused tries again within 1,000 s, and says so.
+/// An older event is stale, because a controller that is still refused retries within 1,000 s and
+/// reports it again.
 const STALE: SignedDuration = SignedDuration::from_mins(30);
 
 struct Blocked<'a> {
     workload: &'a Workload,
     hook: &'a Hook,
-    /// What its controller was told. A webhook on everything blocks that event too.
+    /// The error that its controller reported. It may be missing, because a webhook on everything
+    /// blocks that event too.
     said: Option<&'a str>,
     is_denial: bool,
     cause: Option<Code>,
@@ -57,12 +59,14 @@ fn culprit<'a>(
     {
         return None;
     }
-    let diagnosis = |hook: &Hook| diagnoses.iter().find(|it| it.is_of(hook));
+    let diagnosis = |hook: &Hook| diagnoses.iter().find(|diagnosis| diagnosis.is_of(hook));
     let blame = |hook: &'a Hook, said: Option<&'a str>| {
-        let faults = diagnosis(hook).filter(|_| !hook.is_twin).into_iter().flat_map(|d| &d.faults);
-        let cause = faults.filter(|fault| fault.severity == Severity::Error).map(|f| f.code).next();
+        let diagnosis = if hook.is_twin { None } else { diagnosis(hook) };
+        let faults = diagnosis.into_iter().flat_map(|diagnosis| &diagnosis.faults);
+        let cause =
+            faults.filter(|fault| fault.severity == Severity::Error).map(|fault| fault.code).next();
         let is_denial = said.is_some_and(|said| !message::is_failed_call(said));
-        Blocked { workload, hook, said, is_denial, cause: cause.filter(|_| !is_denial) }
+        Blocked { workload, hook, said, is_denial, cause: if is_denial { None } else { cause } }
     };
     // An entry that no longer matches, as after a rescue, is not refusing it now.
     let mut called =
@@ -82,7 +86,7 @@ fn culprit<'a>(
     };
     let stalled = || {
         // The apiserver's timeout names no webhook.
-        let said = complaint(snapshot, workload).filter(|it| message::is_timeout(it));
+        let said = complaint(snapshot, workload).filter(|said| message::is_timeout(said));
         let suspects = if said.is_some() {
             context.hooks.iter().collect()
         } else {
@@ -125,12 +129,16 @@ fn finding(context: &Context<'_>, object: Object, blocked: &[Blocked<'_>]) -> Fi
             .evidence([format!("{} {why}", workload.shown())])
             .consequences(waiting(context.snapshot, workload));
     }
-    let agents =
-        blocked.iter().map(|it| it.workload).filter(|it| agents::is_uncovered(context, it));
+    let agents = blocked
+        .iter()
+        .map(|blocked| blocked.workload)
+        .filter(|workload| agents::is_uncovered(context, workload));
     let also = BTreeSet::from_iter(
-        agents.map(|it| it.metadata.namespace.clone()).filter(|it| it != "default"),
+        agents
+            .map(|agent| agent.metadata.namespace.clone())
+            .filter(|namespace| namespace != "default"),
     );
-    if blocked.iter().any(|it| it.is_denial) {
+    if blocked.iter().any(|blocked| blocked.is_denial) {
         finding = finding.cure("The webhook answers, and denies them: change the pods or its policy, or give the guard an override.", []);
         let prose = "If it denies by a fault of its own, this lets critical requests skip it until you undo that:";
         finding =
@@ -161,9 +169,10 @@ fn finding(context: &Context<'_>, object: Object, blocked: &[Blocked<'_>]) -> Fi
 
 /// The nodes that should have one of a DaemonSet's pods, and have none.
 fn waiting(snapshot: &Snapshot, workload: &Workload) -> Vec<String> {
-    let pods =
-        snapshot.pods.get(&workload.metadata.namespace).filter(|_| workload.kind == "DaemonSet");
-    let Some(pods) = pods else { return Vec::new() };
+    if workload.kind != "DaemonSet" {
+        return Vec::new();
+    }
+    let Some(pods) = snapshot.pods.get(&workload.metadata.namespace) else { return Vec::new() };
     let own = pods
         .iter()
         .filter(|pod| !pod.is_over() && workload.spec.selector.matches(&pod.metadata.labels));
@@ -191,7 +200,9 @@ fn belongs_on(pod: &Pod, node: &Node) -> bool {
             || taint.key.starts_with("node.kubernetes.io/")
             || pod.tolerates(taint)
     };
-    let is_met = |term: &NodeTerm| term.match_expressions.iter().all(|it| holds(it, labels));
+    let is_met = |term: &NodeTerm| {
+        term.match_expressions.iter().all(|requirement| holds(requirement, labels))
+    };
     Selector::of(&pod.spec.node_selector).matches(labels)
         && (terms.is_empty() || terms.iter().any(is_met))
         && node.spec.taints.iter().all(is_tolerated)
@@ -204,6 +215,7 @@ fn holds(requirement: &LabelSelectorRequirement, labels: &Labels) -> bool {
     match (requirement.operator.as_str(), number(labels.get(&requirement.key)).zip(bound)) {
         ("Gt", Some((value, bound))) => value > bound,
         ("Lt", Some((value, bound))) => value < bound,
-        _ => Expression::try_from(requirement.clone()).is_ok_and(|it| it.matches(labels)),
+        _ => Expression::try_from(requirement.clone())
+            .is_ok_and(|expression| expression.matches(labels)),
     }
 }

@@ -86,7 +86,7 @@ async fn exchange_http2(
         match frame {
             Ok(frame) => keep(&mut body, frame.data_ref().map_or(&[], |data| data), lane)?,
             Err(error) => {
-                forgive(head.status, Failure::from_transport(&error))?;
+                forgive(head.status, Failure::from_http2(&error))?;
                 break;
             }
         }
@@ -100,14 +100,16 @@ fn keep(body: &mut BodyBuffer<'_>, data: &[u8], lane: Lane) -> Result<(), Failur
     if body.push(data, |_| lane) == Err(Excess::Size) { Err(Failure::TooLarge) } else { Ok(()) }
 }
 
-/// Go follows a redirect or a `Retry-After` though its body breaks off.
+/// Ignores a broken body after an error status, because Go still follows a redirect or a
+/// `Retry-After` then.
 fn forgive(status: StatusCode, failure: Failure) -> Result<(), Failure> {
     if status.is_success() || matches!(failure, Failure::TooLarge) { Err(failure) } else { Ok(()) }
 }
 
 fn answer(status: StatusCode, headers: HeaderMap, body: BodyBuffer<'_>) -> Result<Answer, Failure> {
     let mut answer = Answer::new(body.finish()?);
-    (*answer.status_mut(), *answer.headers_mut()) = (status, headers);
+    *answer.status_mut() = status;
+    *answer.headers_mut() = headers;
     Ok(answer)
 }
 

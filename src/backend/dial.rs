@@ -25,12 +25,15 @@ pub(super) async fn dial(place: &Place) -> Result<TcpStream, Failure> {
         }
         Place::ClusterIp(address) | Place::Endpoint(Endpoint { address, .. }) => vec![*address],
     };
-    // Within the resolver's first family, so that another try may meet another replica.
-    let family = addresses.iter().take_while(|it| it.is_ipv4() == addresses[0].is_ipv4()).count();
+    // Rotate the addresses of the resolver's preferred IP family, so that a retry may reach another
+    // replica.
+    let family =
+        addresses.iter().take_while(|address| address.is_ipv4() == addresses[0].is_ipv4()).count();
     addresses[..family].rotate_left(DIALS.fetch_add(1, Relaxed) % family.max(1));
     let stream = race(addresses).await?;
     // Keep-alives find a pooled connection whose peer vanished before a request does.
-    let (idle, interval) = (Duration::from_secs(5), Duration::from_secs(1));
+    let idle = Duration::from_secs(5);
+    let interval = Duration::from_secs(1);
     let keepalive = TcpKeepalive::new().with_time(idle).with_interval(interval);
     let tuned = SockRef::from(&stream).set_tcp_keepalive(&keepalive).and(stream.set_nodelay(true));
     tuned.map(|()| stream).map_err(|error| Failure::Reset(error.to_string()))

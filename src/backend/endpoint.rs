@@ -22,7 +22,7 @@ pub(super) struct Endpoint {
     /// By lane, so that what a tenant does to a connection cannot touch a critical request.
     pub pools: Lanes<Pool>,
     pub health: Mutex<Health>,
-    /// The last failure that counted.
+    /// The last failure that counted against its health.
     pub cause: Mutex<Option<Failure>>,
     pub last_probe: Mutex<Option<ProbeResult>>,
     /// Each dial that has outlasted its call holds a clone.
@@ -45,8 +45,14 @@ const MAX_FOLLOW_UPS: usize = 10;
 
 impl Endpoint {
     pub fn new(prober: Arc<Prober>) -> Self {
-        let (pools, health, cause, last_probe, late_dials) = Default::default();
-        Self { prober, pools, health, cause, last_probe, late_dials }
+        Self {
+            prober,
+            pools: Lanes::default(),
+            health: Mutex::default(),
+            cause: Mutex::default(),
+            last_probe: Mutex::default(),
+            late_dials: Lanes::default(),
+        }
     }
 
     pub fn peer(&self) -> &Peer {
@@ -62,14 +68,16 @@ impl Endpoint {
         self.health.lock().is_futile(wait, has_connection, Instant::now().into_std())
     }
 
-    /// A new one or, where dials are slow, the first to come free: a webhook with a backlog of
-    /// connections may answer at once on those that it has. Says whether it was pooled.
+    /// Dials a new connection. If that is slow, takes the first pooled one that comes free, because
+    /// a webhook that is slow to accept may still answer at once. Also returns whether it was
+    /// pooled.
     pub async fn connection(
         self: Arc<Self>,
         lane: Lane,
         max_idle: usize,
     ) -> Result<(Connection, bool), Failure> {
-        let (pool, late_dials) = (&self.pools[lane], &self.late_dials[lane]);
+        let pool = &self.pools[lane];
+        let late_dials = &self.late_dials[lane];
         if Arc::strong_count(late_dials) > 1
             && let Ok(free) = timeout(SLOW_DIAL, pool.next_free()).await
         {
@@ -81,8 +89,10 @@ impl Endpoint {
             dialled = &mut dial => return Ok((dialled?, false)),
             free = async { sleep(SLOW_DIAL).await; pool.next_free().await } => free,
         };
-        // The webhook pays for the dial either way, and the pool must grow.
-        let (own, late) = (self.clone(), late_dials.clone());
+        // Let the dial finish and pool it: the webhook does the work anyway, and the pool is too
+        // small.
+        let own = self.clone();
+        let late = late_dials.clone();
         tokio::spawn(async move {
             // It counts as a late dial for as long as this is held.
             let _late = late;
@@ -103,7 +113,7 @@ impl Endpoint {
     /// Follows redirects and `Retry-After` as the apiserver would, since a denial may lie behind
     /// either. The answer is a success, or a redirect to another host.
     ///
-    /// With the first connection comes whether it was pooled. The caller sets the timeout.
+    /// `first` is a connection and whether it was pooled. The caller sets the timeout.
     pub async fn call(
         &self,
         first: (Connection, bool),
@@ -111,7 +121,8 @@ impl Endpoint {
         options: CallOptions,
         capacity: &Capacity,
     ) -> Result<Answer, Failure> {
-        let (mut first, mut redirected) = (Some(first), None::<Box<Call>>);
+        let mut first = Some(first);
+        let mut redirected = None::<Box<Call>>;
         let mut follow_ups = 0..MAX_FOLLOW_UPS;
         loop {
             let call = redirected.as_deref().unwrap_or(call);
@@ -123,11 +134,11 @@ impl Endpoint {
             }
             let header =
                 |name| Some(String::from_utf8_lossy(answer.headers().get(name)?.as_bytes()));
-            let location =
-                header(LOCATION).filter(|_| matches!(status.as_u16(), 301..=303 | 307 | 308));
+            let is_redirect = matches!(status.as_u16(), 301..=303 | 307 | 308);
+            let location = if is_redirect { header(LOCATION) } else { None };
             let pause = header(RETRY_AFTER)
                 .and_then(|seconds| seconds.parse::<u16>().ok())
-                .map(|s| Duration::from_secs(s.into()));
+                .map(|seconds| Duration::from_secs(seconds.into()));
             let pause = pause.filter(|pause| {
                 (status == 429 || status.is_server_error())
                     && Instant::now() + *pause < options.deadline

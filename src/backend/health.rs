@@ -1,8 +1,8 @@
 //! Whether one endpoint is up, and whether asking it is futile: a pure state machine, with the clock
 //! passed in.
 //!
-//! Down is what gets reported. A request skips an endpoint only on stronger grounds: it cannot be
-//! connected to, or it has been silent for as long as that request would wait.
+//! An endpoint that is down is reported, but still tried. A request skips it only if it cannot be
+//! connected to, or has been silent for as long as that request would wait.
 
 use std::time::{Duration, Instant};
 
@@ -11,9 +11,9 @@ pub enum Event {
     ProbePassed,
     ProbeFailed(Fault),
     Connected,
-    /// On any request, however late.
+    /// The endpoint gave a verdict on any request, however late.
     Verdict,
-    /// Of a critical request on an object that no tenant can write.
+    /// A critical call failed, on an object that no tenant can write.
     CoreCallFailed(Fault),
     /// A call is overdue, or one that a tenant may have caused has failed.
     SuspectCall,
@@ -51,11 +51,11 @@ pub struct Health {
     failed_dials: u8,
     failed_calls: u8,
     is_suspect: bool,
-    /// Its last verdict or recovery. What began before that says nothing of it since.
+    /// The time of its last verdict or recovery. A failure that began earlier is out of date.
     last_good: Option<Instant>,
     last_verdict: Option<Instant>,
     silent_calls: Option<Silence>,
-    /// When the first of the probes that are overdue began.
+    /// When the oldest overdue probe began.
     silent_handshake: Option<Instant>,
 }
 
@@ -68,11 +68,11 @@ struct Silence {
 
 const PROBES_TO_GO_DOWN: u8 = 2;
 const CALLS_TO_GO_DOWN: u8 = 3;
-/// An error that takes less costs a caller nothing.
+/// An error that comes faster than this does not delay the caller enough to matter.
 pub const PROMPT: Duration = Duration::from_secs(1);
 /// The apiserver's own limit.
 pub const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
-/// Trials and replays renew the evidence of a hang. Where there are none, it lapses.
+/// How long a hang is remembered, unless a trial call or a replayed one hangs too.
 const EVIDENCE_LIFE: Duration = Duration::from_secs(35);
 
 impl Health {
@@ -83,10 +83,14 @@ impl Health {
                 *self = Self { last_good: Some(now), ..Self::default() }
             }
             Event::ProbePassed => {
-                (self.failed_probes, self.is_suspect) = (0, false);
+                self.failed_probes = 0;
+                self.is_suspect = false;
                 self.observe(Event::Connected, now);
             }
-            Event::Connected => (self.failed_dials, self.silent_handshake) = (0, None),
+            Event::Connected => {
+                self.failed_dials = 0;
+                self.silent_handshake = None;
+            }
             Event::Verdict => {
                 let Self { failed_probes, failed_dials, .. } = *self;
                 *self = Self {
@@ -116,12 +120,15 @@ impl Health {
     fn fail_call(&mut self, Fault { kind, started }: Fault, now: Instant) {
         let is_dial = kind == FaultKind::Dial;
         let count = if is_dial { &mut self.failed_dials } else { &mut self.failed_calls };
-        (*count, self.is_suspect) = (count.saturating_add(1), true);
+        *count = count.saturating_add(1);
+        self.is_suspect = true;
         if kind == FaultKind::Error && now < started + PROMPT {
             self.silent_calls = None;
         } else if kind == FaultKind::Timeout {
-            let (since, timeouts) =
-                self.silent_calls.as_ref().map_or((started, 0), |it| (it.since, it.timeouts));
+            let (since, timeouts) = self
+                .silent_calls
+                .as_ref()
+                .map_or((started, 0), |silence| (silence.since, silence.timeouts));
             let timeouts = timeouts.saturating_add(1);
             self.silent_calls = Some(Silence { since, last_timeout: now, timeouts });
         }
@@ -147,7 +154,8 @@ impl Health {
         self.failed_probes > 0 || self.failed_dials > 0
     }
 
-    /// Probes pass, so only a verdict can show that it is back, or that it hangs on one review alone.
+    /// Whether probes pass but calls fail. Then only a verdict can show that it has recovered, or
+    /// that it hangs on just one review.
     pub fn needs_verdict(&self) -> bool {
         (self.failed_calls >= CALLS_TO_GO_DOWN || self.silent_calls.is_some())
             && !self.fails_probes()
@@ -159,7 +167,7 @@ impl Health {
 
     /// `None` where a core call has failed since.
     pub fn last_verdict(&self) -> Option<Instant> {
-        self.last_verdict.filter(|_| !self.has_failed_calls())
+        if self.has_failed_calls() { None } else { self.last_verdict }
     }
 
     pub fn has_failed_calls(&self) -> bool {
@@ -174,8 +182,9 @@ impl Health {
                 && now < silence.last_timeout + EVIDENCE_LIFE
         });
         let is_frozen =
-            self.silent_handshake.is_some_and(|it| now >= it + wait.min(HANDSHAKE_LIMIT));
-        // An open connection outlives a bad certificate, for the apiserver too.
+            self.silent_handshake.is_some_and(|since| now >= since + wait.min(HANDSHAKE_LIMIT));
+        // An open connection keeps working after the certificate goes bad, as it would for the
+        // apiserver.
         is_hung || !has_connection && (is_frozen || self.failed_dials >= CALLS_TO_GO_DOWN)
     }
 }
@@ -192,7 +201,8 @@ mod tests {
     /// `C` connects, `d` cannot, `e` has an error at once and `s` after a second, `t` times out, `o`
     /// is overtaken, and `?` is suspect. Each takes a second, and the last ends at the time returned.
     fn after(script: &str) -> (Health, Instant) {
-        let (mut health, mut now) = (Health::default(), Instant::now());
+        let mut health = Health::default();
+        let mut now = Instant::now();
         for letter in script.chars() {
             let started = if letter == 'e' { now + SECOND / 2 } else { now };
             let fault = |kind| Fault { kind, started };
@@ -243,7 +253,7 @@ mod tests {
         assert!(
             health.has_worked_since(now - SECOND * 2) && !health.has_worked_since(now - SECOND)
         );
-        assert_eq!(["e", "eV"].map(|it| after(it).0.has_failed_calls()), [true, false]);
+        assert_eq!(["e", "eV"].map(|script| after(script).0.has_failed_calls()), [true, false]);
     }
 
     #[test]

@@ -40,7 +40,7 @@ pub(super) struct ProbeState {
     last_pass: Mutex<Option<Instant>>,
     /// The 401 or 403 that the last auth check got, if it did, and when.
     last_auth_check: Mutex<Option<(Option<u16>, Instant)>>,
-    /// Since when the webhook has wanted a credential that the guard does not have.
+    /// Since when the webhook has demanded a credential that the guard does not have.
     lacks_credentials_since: Mutex<Option<Instant>>,
 }
 
@@ -48,7 +48,7 @@ pub(super) struct ProbeState {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AuthRejection {
     pub status: u16,
-    /// For real requests, and not merely at the unused path.
+    /// It rejects real requests, not only the test request to an unused path.
     pub is_real: bool,
 }
 
@@ -62,7 +62,7 @@ pub(super) struct ProbeResult {
 
 impl AuthRejection {
     pub(super) fn status_in(status: http::StatusCode) -> Option<u16> {
-        Some(status.as_u16()).filter(|it| matches!(it, 401 | 403))
+        Some(status.as_u16()).filter(|code| matches!(code, 401 | 403))
     }
 }
 
@@ -70,13 +70,14 @@ pub(super) trait Subscriber: Send + Sync {
     fn probed(&self, by: &ProbeState, result: &Result<(), Failure>, started: Instant);
 }
 
-/// A probe has failed by then, though it still passes if it ends within the apiserver's own limit.
+/// A probe counts as failed after this long. It can still pass later, within the apiserver's own
+/// limit.
 const OVERDUE: Duration = Duration::from_secs(3);
 /// However many failures ask for a probe, a struggling webhook gets no more than one in this time.
 const MIN_GAP: Duration = Duration::from_millis(500);
-/// Between probes, while an earlier one hangs.
+/// The time between probes while an earlier one hangs.
 const HUNG_GAP: Duration = Duration::from_secs(1);
-/// For an address that may hide several replicas, of which one may be bad.
+/// A probe tries this often at an address with several replicas behind it, since one may be bad.
 const TRIES: usize = 3;
 const AUTH_CHECK_LIMIT: Duration = Duration::from_secs(1);
 const AUTH_CHECK_GAP: Duration = Duration::from_secs(10);
@@ -92,10 +93,11 @@ impl Probers {
     ) -> Arc<Prober> {
         let mut all = self.all.lock();
         all.retain(|prober| prober.strong_count() > 0);
-        if let Some(shared) = all.iter().filter_map(Weak::upgrade).find(|it| it.is(&peer, settings))
+        if let Some(shared) =
+            all.iter().filter_map(Weak::upgrade).find(|prober| prober.is(&peer, settings))
         {
             let mut subscribers = shared.state.subscribers.lock();
-            subscribers.retain(|it| it.strong_count() > 0 && !it.ptr_eq(&subscriber));
+            subscribers.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&subscriber));
             subscribers.push(subscriber);
             shared.hasten();
             return shared.clone();
@@ -131,7 +133,8 @@ impl ProbeState {
     async fn run(self: Arc<Self>) -> Infallible {
         let mut running = FuturesUnordered::new();
         loop {
-            let (started, mut gap) = (Instant::now(), self.settings.interval);
+            let started = Instant::now();
+            let mut gap = self.settings.interval;
             if self.rejection_status().is_none() {
                 gap = gap.max(self.credentials_backoff(started));
             }
@@ -173,7 +176,8 @@ impl ProbeState {
         }
     }
 
-    /// Each such try is an error in a healthy webhook's log, so they get rarer for as long as nothing changes.
+    /// A try without credentials puts an error in a healthy webhook's log, so tries get rarer while
+    /// nothing changes.
     fn credentials_backoff(&self, now: Instant) -> Duration {
         let since = self.lacks_credentials_since.lock().unwrap_or(now);
         now.saturating_duration_since(since).min(MAX_CREDENTIALS_BACKOFF)
@@ -183,7 +187,8 @@ impl ProbeState {
         self.last_auth_check.lock().and_then(|(refusal, _)| refusal)
     }
 
-    /// Once, and again only for as long as the guard gets a 401 or a 403.
+    /// Checks once whether the webhook rejects the guard, and repeats that only while it answers
+    /// 401 or 403.
     async fn check_auth(&self, now: Instant) {
         if self.last_auth_check.lock().is_none_or(|(refusal, at)| {
             refusal.is_some() && now >= at + AUTH_CHECK_GAP.max(self.credentials_backoff(at))
@@ -213,13 +218,13 @@ impl ProbeState {
         *since = lacks_credentials.then(|| since.unwrap_or(started));
         drop(since);
         let subscribers = self.subscribers.lock().clone();
-        for it in subscribers.iter().filter_map(Weak::upgrade) {
-            it.probed(self, &result, started);
+        for subscriber in subscribers.iter().filter_map(Weak::upgrade) {
+            subscriber.probed(self, &result, started);
         }
     }
 }
 
-/// An auth check that got no answer disproves no earlier refusal.
+/// If a check gets no answer, the earlier refusal still stands.
 fn refusal_after(known: Option<u16>, status: Option<http::StatusCode>) -> Option<u16> {
     status.map_or(known, AuthRejection::status_in)
 }

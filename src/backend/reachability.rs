@@ -12,9 +12,9 @@ use crate::telemetry::Reason;
 pub enum Reachability {
     #[default]
     Unprobed,
-    /// It can shake hands with some endpoint.
+    /// A TLS handshake succeeds with at least one endpoint.
     Reaches {
-        /// What is wrong all the same.
+        /// What is wrong even though the handshake succeeds.
         trouble: Option<String>,
         /// Calls that no tenant can make have failed at every endpoint.
         is_down: bool,
@@ -47,8 +47,9 @@ impl Reachability {
                 continue;
             };
             let is_down = endpoint.rank() == Rank::Down;
-            let cause =
-                failure.clone().or_else(|| endpoint.cause.lock().clone().filter(|_| is_down));
+            let cause = failure
+                .clone()
+                .or_else(|| if is_down { endpoint.cause.lock().clone() } else { None });
             match failure {
                 None | Some(Failure::Probe { .. }) => {
                     let real = match &cause {
@@ -66,19 +67,21 @@ impl Reachability {
         }
         match failed.iter().min_by_key(|(_, started)| started) {
             _ if reached.contains(&None) => {
-                let verdicts = endpoints.iter().filter_map(|it| it.health.lock().last_verdict());
+                let verdicts =
+                    endpoints.iter().filter_map(|endpoint| endpoint.health.lock().last_verdict());
                 Self::Reaches {
-                    trouble: trouble.map(|it| it.to_string()),
-                    is_down: endpoints.iter().all(|it| it.rank() == Rank::Down),
+                    trouble: trouble.map(|trouble| trouble.to_string()),
+                    is_down: endpoints.iter().all(|endpoint| endpoint.rank() == Rank::Down),
                     verdict_at: verdicts.max(),
                     has_failed_calls: endpoints
                         .iter()
-                        .any(|it| it.health.lock().has_failed_calls()),
+                        .any(|endpoint| endpoint.health.lock().has_failed_calls()),
                 }
             }
             _ if let Some(Some(refusal)) = reached.first() => Self::Rejected(*refusal),
             Some((_, since)) if failed.len() == endpoints.len() => {
-                let (why, reason) = (failed[0].0.to_string(), failed[0].0.reason());
+                let why = failed[0].0.to_string();
+                let reason = failed[0].0.reason();
                 let wants_certificate = failed
                     .iter()
                     .all(|(failure, _)| matches!(failure, Failure::ClientCertificate(_)));

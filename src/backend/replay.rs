@@ -1,4 +1,5 @@
-//! Lets an endpoint that requests took down come back without traffic.
+//! Replays a failed review as a dry run, so that an endpoint that failed real requests can recover
+//! without new traffic.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,8 +14,8 @@ use super::{Lane, Payload};
 use crate::admission::replay::{DryRun, Objects, dry_run};
 use crate::model::Route;
 
-/// A core review that failed, as two dry runs: with its objects emptied, and as it was. They take
-/// turns, since the review itself may be what the webhook fails on.
+/// Two dry runs of a critical review that failed: one with its objects emptied, and one unchanged.
+/// They alternate, because the review's content may be what the webhook fails on.
 #[derive(Default)]
 pub(super) struct Replays(Mutex<Vec<Arc<Payload>>>);
 
@@ -24,7 +25,10 @@ const MIN_GAP: Duration = Duration::from_millis(500);
 impl Replays {
     pub fn keep(&self, Payload { call, envelope, timeout }: &Payload) {
         let mut kept = self.0.lock();
-        let Some(request) = envelope.as_ref().filter(|_| kept.is_empty()) else { return };
+        if !kept.is_empty() {
+            return;
+        }
+        let Some(request) = envelope else { return };
         let is_keepable = !request.is_sensitive() && call.body.len() <= MAX_BYTES;
         let forms = [Objects::Emptied].into_iter().chain(is_keepable.then_some(Objects::Whole));
         let payload = |DryRun { envelope, body }| Payload {
@@ -48,13 +52,17 @@ impl Replays {
             let (endpoints, _) = dispatcher.endpoints.in_use();
             let payload = {
                 let mut kept = self.0.lock();
-                let is_needed = endpoints.iter().any(|it| it.health.lock().has_failed_calls());
+                let is_needed =
+                    endpoints.iter().any(|endpoint| endpoint.health.lock().has_failed_calls());
                 kept.retain(|_| is_needed && route.side_effects.allow_dry_runs());
                 kept.get(turn % kept.len().max(1)).cloned()
             };
-            let due: Vec<_> =
-                endpoints.into_iter().filter(|it| it.health.lock().needs_verdict()).collect();
-            let Some(payload) = payload.filter(|_| !due.is_empty()) else {
+            let due: Vec<_> = endpoints
+                .into_iter()
+                .filter(|endpoint| endpoint.health.lock().needs_verdict())
+                .collect();
+            let payload = if due.is_empty() { None } else { payload };
+            let Some(payload) = payload else {
                 turn = 0;
                 continue;
             };
@@ -67,7 +75,7 @@ impl Replays {
                     (Lane::Core, deadline),
                     vec![endpoint],
                 );
-                // Beside the next, so that one that hangs delays none.
+                // Each replay has its own task, so that one that hangs does not delay the others.
                 tokio::spawn(async move {
                     if replay.until(deadline).await.is_none() {
                         replay.time_out(limit);

@@ -25,7 +25,7 @@ pub struct BackendStatus {
     pub endpoints: Vec<EndpointStatus>,
     /// `null` where no `maxWait` is set.
     pub max_wait_seconds: Option<f64>,
-    /// The last one, for an hour.
+    /// The last such case, if it was within the past hour.
     pub cut_short: Option<CutShort>,
 }
 
@@ -50,13 +50,14 @@ pub struct EndpointStatus {
 impl From<&Endpoint> for EndpointStatus {
     fn from(endpoint: &Endpoint) -> Self {
         let (address, pod) = match &endpoint.peer().place {
-            Ok(Place::Endpoint(it)) => (it.address.to_string(), it.pod.as_ref()),
+            Ok(Place::Endpoint(ready)) => (ready.address.to_string(), ready.pod.as_ref()),
             Ok(Place::ClusterIp(address)) => (address.to_string(), None),
             Ok(host) => (printable(&host.to_string()).into_owned(), None),
             Err(_) => ("none".into(), None),
         };
         let healthy = endpoint.rank() != Rank::Down;
-        let cause = endpoint.cause.lock().as_ref().filter(|_| !healthy).map(Failure::to_string);
+        let cause =
+            if healthy { None } else { endpoint.cause.lock().as_ref().map(Failure::to_string) };
         Self { address, pod: pod.map(|(_, name)| printable(name).into_owned()), healthy, cause }
     }
 }

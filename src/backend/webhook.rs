@@ -28,7 +28,8 @@ pub struct Backend {
     in_flight: Lanes<Budget>,
     heartbeats: Heartbeats,
     late_calls: Lanes<Budget>,
-    /// For calls on tenants' objects, and for core ones.
+    /// Limits the trial calls to a webhook that is down: one throttle for tenants' objects, and one
+    /// for the rest.
     trials: [Mutex<Throttle>; 2],
     shed_lines: Mutex<Throttle>,
     last_cut_short: Mutex<Option<CutShort>>,
@@ -54,16 +55,17 @@ pub struct CallResponse {
 pub struct Unfinished {
     dispatch: Dispatch,
     started: Instant,
-    /// How long the request waited, where that was all its time. A trial's is cut short on purpose.
+    /// How long the request waited, if it used all of its time. `None` for a trial, whose wait is
+    /// short on purpose.
     waited: Option<Duration>,
     place: Option<Permit>,
 }
 
-/// The guard's own limit, which says nothing of the webhook and so bypasses nothing.
+/// The guard reached its own limit. That is not the webhook's fault, so it never causes a bypass.
 pub struct LaneFull;
 
 const MAX_LATE_CALLS: usize = 32;
-/// Of `maxInFlight`: the heartbeats that may be at the webhook or in the queue.
+/// Up to this many times `maxInFlight` heartbeats may be at the webhook or in the queue.
 const HEARTBEAT_FACTOR: usize = 3;
 /// How long a trial's request waits, in case the webhook is back.
 const TRIAL_WAIT: Duration = Duration::from_millis(250);
@@ -135,14 +137,14 @@ impl Backend {
         lane: Lane,
         started: Instant,
     ) -> Result<CallResponse, LaneFull> {
-        let (wait, deadline) = match payload.envelope.as_ref().filter(|_| lane != Lane::Ordinary) {
-            Some(request) => {
+        let (wait, deadline) = match &payload.envelope {
+            Some(request) if lane != Lane::Ordinary => {
                 let is_down = || self.fault().is_some();
                 let wait = self.route.load().waits.for_critical(payload.timeout, request, is_down);
                 // However slowly the body came, the webhook gets half of the wait.
                 (wait, (started + wait).max(Instant::now() + wait / 2))
             }
-            None => (payload.timeout.for_ordinary(), started + payload.timeout.for_ordinary()),
+            _ => (payload.timeout.for_ordinary(), started + payload.timeout.for_ordinary()),
         };
         let request = Request { payload, lane, started, wait, deadline };
         if let Some(outage) = self.outage(&request) {
@@ -157,7 +159,8 @@ impl Backend {
         Ok(self.conclude(&request, dispatch, result))
     }
 
-    /// A few requests are trials of a webhook that is down. The rest skip it.
+    /// While the webhook is down, a few requests still try it, in case it is back. The rest skip
+    /// it.
     async fn try_anyway(&self, request: &Request<'_>, outage: Failure) -> CallResponse {
         let Request { payload, lane, started, deadline, .. } = *request;
         if !self.trials[usize::from(lane.is_core())].lock().allows(Instant::now().into_std()) {
@@ -195,7 +198,7 @@ impl Backend {
         let has_been_answering =
             || self.heartbeats.stall().is_none_or(|stall| stall < wait * 3 / 4);
         match dispatch.until(deadline).await {
-            // The queue took the webhook's time.
+            // The guard's queue used up the time, so the timeout is not the webhook's fault.
             None if waited == Waited::ForTurn && has_been_answering() => Err(LaneFull),
             result => Ok(self.conclude(request, dispatch, result)),
         }
@@ -220,8 +223,10 @@ impl Backend {
         result.map(CallResponse::from).unwrap_or_else(|| {
             let result = Err(dispatch.time_out(wait));
             self.dispatcher.endpoints.replay_due.notify_one();
-            let place = self.late_calls[lane].acquire(1).filter(|_| lane != Lane::Ordinary);
-            let late = |it| Unfinished { dispatch, started, waited: Some(wait), place: Some(it) };
+            let place =
+                if lane == Lane::Ordinary { None } else { self.late_calls[lane].acquire(1) };
+            let late =
+                |place| Unfinished { dispatch, started, waited: Some(wait), place: Some(place) };
             CallResponse { result, unfinished: place.map(late) }
         })
     }
@@ -241,11 +246,14 @@ impl Backend {
         Unfinished { mut dispatch, started, waited, place }: Unfinished,
         on_verdict: impl FnOnce(Verdict) + Send + 'static,
     ) {
-        // Bodies have a small budget of their own here, which leaves room for waiting requests.
+        // These bodies have a small budget of their own, so that they leave room for requests that
+        // are still waiting.
         let charged = dispatch.payload.call.body.len().saturating_sub(FREE_BYTES);
         let lane = dispatch.lane();
-        let bytes = self.dispatcher.capacity.background.acquire(charged);
-        let Some(bytes) = bytes.filter(|_| lane.is_core() || charged == 0) else { return };
+        if !lane.is_core() && charged > 0 {
+            return;
+        }
+        let Some(bytes) = self.dispatcher.capacity.background.acquire(charged) else { return };
         let route = self.route();
         let timeout = dispatch.payload.timeout;
         let limit = if waited.is_some() { MAX_TIMEOUT } else { route.waits.for_trial(timeout) };
@@ -258,7 +266,9 @@ impl Backend {
             if lane == Lane::Heartbeat {
                 backend.heartbeats.record_answer();
             }
-            if let Some(waited) = waited.filter(|_| started.elapsed() < route.waits.own(timeout)) {
+            if let Some(waited) = waited
+                && started.elapsed() < route.waits.own(timeout)
+            {
                 *backend.last_cut_short.lock() = Some(CutShort {
                     at: Timestamp::now(),
                     waited_seconds: waited.as_secs_f64(),
@@ -284,9 +294,11 @@ impl Backend {
     }
 
     pub fn status(&self) -> BackendStatus {
-        let (route, endpoints) = (self.route(), &self.dispatcher.endpoints);
+        let route = self.route();
+        let endpoints = &self.dispatcher.endpoints;
         let (cause, since) = endpoints.state();
-        let is_recent = |it: &CutShort| Timestamp::now().duration_since(it.at).as_hours() < 1;
+        let is_recent =
+            |cut_short: &CutShort| Timestamp::now().duration_since(cut_short.at).as_hours() < 1;
         BackendStatus {
             name: route.name.clone(),
             webhook: format!("https://{}{}", route.webhook.authority, route.webhook.path),
@@ -294,8 +306,8 @@ impl Backend {
             since,
             cause: cause.map(|failure| failure.to_string()),
             certificate: endpoints.certificate(),
-            endpoints: endpoints.in_use().0.iter().map(|it| (&**it).into()).collect(),
-            max_wait_seconds: route.waits.max_wait.map(|it| it.as_secs_f64()),
+            endpoints: endpoints.in_use().0.iter().map(|endpoint| (&**endpoint).into()).collect(),
+            max_wait_seconds: route.waits.max_wait.map(|wait| wait.as_secs_f64()),
             cut_short: self.last_cut_short.lock().clone().filter(is_recent),
         }
     }
@@ -310,9 +322,13 @@ impl Backend {
         if lane == Lane::Ordinary { None } else { self.dispatcher.endpoints.outage(lane, wait) }
     }
 
-    /// A full lane is the guard's failure, but for heartbeats that pile up before a silent webhook.
+    /// A full lane is the guard's failure, unless heartbeats have piled up because the webhook is
+    /// silent.
     fn overflow(&self, lane: Lane) -> Result<CallResponse, LaneFull> {
-        let stall = self.heartbeats.stall().filter(|_| lane == Lane::Heartbeat).ok_or(LaneFull)?;
+        if lane != Lane::Heartbeat {
+            return Err(LaneFull);
+        }
+        let stall = self.heartbeats.stall().ok_or(LaneFull)?;
         Ok(Err(Failure::Timeout(stall)).into())
     }
 }

@@ -86,16 +86,19 @@ pub async fn run(args: Args) -> CommandResult {
     Ok(assessment.problem.is_none())
 }
 
-/// The file's bytes; or where it holds Kubernetes objects, the field of theirs that is meant.
+/// The file's bytes. If the file holds Kubernetes objects, the value of the relevant field instead.
 fn read(path: &Path, keys: &[&str], host: &str) -> Result<Vec<u8>, String> {
     let bytes = read_input(path)?;
     let documents = Reader::default().documents(&decode(&bytes).0).into_iter().flatten();
-    let objects = Vec::from_iter(documents.map(|(_, it)| it).filter(|it| it.get("kind").is_some()));
+    let objects = Vec::from_iter(
+        documents.map(|(_, document)| document).filter(|document| document.get("kind").is_some()),
+    );
     let mut found = Vec::new();
     objects.iter().for_each(|object| find(object, keys, host, &mut found));
     let is_any_named = found.iter().any(|(_, is_named)| *is_named);
-    let values =
-        BTreeSet::from_iter(found.into_iter().filter(|it| it.1 == is_any_named).map(|it| it.0));
+    let values = BTreeSet::from_iter(
+        found.into_iter().filter(|(_, is_named)| *is_named == is_any_named).map(|(text, _)| text),
+    );
     let why = match Vec::from_iter(values)[..] {
         [value] => return Ok(value.into()),
         [] if objects.is_empty() || decode(&bytes).0.contains("-----BEGIN CERTIFICATE") => {
@@ -111,12 +114,12 @@ fn read(path: &Path, keys: &[&str], host: &str) -> Result<Vec<u8>, String> {
 fn find<'a>(value: &'a Value, keys: &[&str], host: &str, found: &mut Vec<(&'a str, bool)>) {
     if let Some(text) = keys.iter().find_map(|key| value.get(key)?.as_str()) {
         let destination =
-            ClientConfig::deserialize(value).ok().and_then(|it| it.destination().ok());
-        found.push((text, destination.is_some_and(|it| it.host == host)));
+            ClientConfig::deserialize(value).ok().and_then(|config| config.destination().ok());
+        found.push((text, destination.is_some_and(|destination| destination.host == host)));
     }
-    let members = value.as_object().into_iter().flat_map(|it| it.values());
-    for it in members.chain(value.as_array().into_iter().flatten()) {
-        find(it, keys, host, found);
+    let members = value.as_object().into_iter().flat_map(|object| object.values());
+    for child in members.chain(value.as_array().into_iter().flatten()) {
+        find(child, keys, host, found);
     }
 }
 
@@ -125,7 +128,8 @@ async fn fetch(address: &str, name: &str, bundle: &Bundle) -> Result<Assessment,
         TcpStream::connect(address).await.map_err(|error| format!("cannot connect: {error}"))?;
     match handshake(stream, name, bundle, None, &[b"http/1.1", b"h2"]).await {
         (Err(failure), None) => Err(failure.to_string()),
-        // A server that goes on to ask for a client certificate has shown its own all the same.
+        // The handshake may fail over a client certificate after the server has already shown its
+        // own.
         (_, assessment) => assessment.ok_or_else(|| "it showed no certificate".into()),
     }
 }

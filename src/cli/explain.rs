@@ -111,7 +111,9 @@ pub fn run(args: Args) -> CommandResult {
             None => format!("ordinary, since no rule matches: {described}"),
         },
     });
-    if let Some(rule) = where_installed(&policy, &request).filter(|_| criticality.is_none()) {
+    if criticality.is_none()
+        && let Some(rule) = where_installed(&policy, &request)
+    {
         say(&labelled(
             "",
             &format!(
@@ -134,7 +136,7 @@ fn of_flags(args: &Args, user: &str, rules: &Rules) -> Envelope {
     // RBAC calls these `create` or `get`, and admission calls them CONNECT.
     let connects = ["exec", "attach", "portforward", "proxy"].contains(&subresource);
     let operation = if connects { Operation::Connect } else { operation };
-    // As with kubectl, a namespace means nothing for those.
+    // As in kubectl, the namespace is ignored for a cluster-scoped resource.
     let namespace = if is_cluster_scoped(whole) { None } else { args.namespace.as_deref() };
     let groups = implied_groups(user).into_iter().chain(args.group.clone()).collect();
     Envelope {
@@ -146,12 +148,15 @@ fn of_flags(args: &Args, user: &str, rules: &Rules) -> Envelope {
 /// `lease` and `leases` are `leases.coordination.k8s.io`, as they are to kubectl.
 fn spelled_out(typed: &str, rules: &Rules) -> String {
     let lists = rules.list.iter().chain(&rules.except).flat_map(|rule| &rule.resources);
-    let known = lists.flat_map(|list| list.iter()).map(|it| it.as_str());
-    let mut known = BTreeSet::from_iter(known.filter_map(|it| it.split('/').next()));
-    known.extend(known_resources().filter_map(|it| -> Option<&str> { it.split('/').next() }));
+    let known = lists.flat_map(|list| list.iter()).map(|pattern| pattern.as_str());
+    let mut known = BTreeSet::from_iter(known.filter_map(|resource| resource.split('/').next()));
+    known.extend(
+        known_resources().filter_map(|resource| -> Option<&str> { resource.split('/').next() }),
+    );
     let (name, rest) = typed.split_at(typed.find('/').unwrap_or(typed.len()));
-    let is_meant = |it: &&&str| {
-        it.split('.')
+    let is_meant = |resource: &&&str| {
+        resource
+            .split('.')
             .next()
             .is_some_and(|plural| plural == name || plural.strip_suffix('s') == Some(name))
     };
@@ -161,5 +166,5 @@ fn spelled_out(typed: &str, rules: &Rules) -> String {
 /// The rule that would hold where some CNI or platform is found.
 fn where_installed(policy: &Policy, request: &Envelope) -> Option<String> {
     let rules = policy.rules(&Installed::everything());
-    rules.classify(request).map(|it| rules.name(it).to_owned())
+    rules.classify(request).map(|criticality| rules.name(criticality).to_owned())
 }

@@ -52,7 +52,8 @@ pub async fn run(args: Args) -> CommandResult {
     let notify = |notice: Notice<'_>| say_notice(notice, args.dry_run);
     let mut release = Release::new(session, &notify);
     if args.all {
-        let (guard, namespace) = (args.guard.as_deref(), args.namespace.as_deref());
+        let guard = args.guard.as_deref();
+        let namespace = args.namespace.as_deref();
         release.all(Uninstall { guard, namespace, deletes_record: args.delete_record }).await?;
     } else if args.undo {
         release.undo(&args.names).await?;
@@ -75,8 +76,8 @@ pub fn finish(release: &Release<'_>) -> bool {
 }
 
 fn kept(guard_id: &GuardId, access: &Access) -> String {
-    let [guard, namespace, name] =
-        [&guard_id.guard, &guard_id.namespace, &guard_id.record_name()].map(|it| shell_word(it));
+    let [guard, namespace, name] = [&guard_id.guard, &guard_id.namespace, &guard_id.record_name()]
+        .map(|word| shell_word(word));
     format!(
         "kept {2}: the record of outages and bypasses\n  To read it:   {1} report --guard {guard} --namespace {namespace}{0}\n  To delete it: kubectl delete configmap {name} --namespace {namespace}{0}",
         access.flags(),

@@ -47,7 +47,8 @@ pub fn is_everyone(rules: &[Rule]) -> bool {
     rules.iter().any(|rule| rule.name == EVERYONE)
 }
 
-/// A rule covers the most dangerous kinds of request only where it names them.
+/// Lists the most dangerous kinds of request too, because a rule covers those only if it names
+/// them.
 fn everyone() -> Vec<Rule> {
     let rule = |resources: &[&str]| Rule {
         name: EVERYONE.into(),
@@ -87,7 +88,8 @@ impl FromStr for Allowance {
                     printable(pair)
                 ));
             };
-            let (key, mut value) = (one_of("key", key.trim(), &KEYS)?, value.trim().to_owned());
+            let key = one_of("key", key.trim(), &KEYS)?;
+            let mut value = value.trim().to_owned();
             if key == "operation" && value != "*" {
                 let known = Operation::ALL.map(Operation::as_str);
                 value = one_of("operation", &value.to_uppercase(), &known)?.into();
@@ -110,7 +112,8 @@ fn one_of<'a>(what: &str, given: &str, known: &[&'a str]) -> Result<&'a str, Str
     Err(format!("there is no {what} \"{}\"; {hint}", printable(given)))
 }
 
-/// A rule as one word for a shell. No shell reads `=` in an argument as its own.
+/// Quotes a rule as one shell word. An `=` needs no quoting, because shells give it no meaning in
+/// an argument.
 pub fn as_argument(rule: &str) -> String {
     rule.split('=').map(shell_word).join("=")
 }
@@ -159,7 +162,8 @@ mod tests {
 
     #[test]
     fn drain_trusts_no_account_that_a_tenant_could_make() {
-        let (drain, eviction) = ("drain".parse().unwrap(), (Operation::Create, "pods/eviction"));
+        let drain = "drain".parse().unwrap();
+        let eviction = (Operation::Create, "pods/eviction");
         assert!(allows(&drain, "system:serviceaccount:kube-system:karpenter", eviction));
         assert!(!allows(&drain, "system:serviceaccount:karpenter:karpenter", eviction));
         assert!(!allows(&drain, "ann", eviction));

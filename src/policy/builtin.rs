@@ -20,7 +20,8 @@ pub struct Preset {
     pub detect: Signs,
     /// The namespaces that this platform lets no tenant create.
     pub reserves: Option<Pattern>,
-    /// Accounts of its own that no rule names. A binding to one vouches for that namespace.
+    /// The platform's accounts that no rule names. A ClusterRoleBinding to one shows that its
+    /// namespace can be trusted.
     #[serde(default)]
     pub other_accounts: Vec<Pattern>,
     pub operator: Option<Operator>,
@@ -30,7 +31,7 @@ pub struct Preset {
     pub rules: Vec<Rule>,
 }
 
-/// What shows a platform. Any one is enough.
+/// The signs that a platform is installed. Any one is enough.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Signs {
@@ -49,7 +50,7 @@ pub struct Operator {
     pub account: String,
 }
 
-/// Those that are in force only where they are named.
+/// The presets that are in force only if the config names them.
 pub static GENERAL: LazyLock<Vec<Preset>> = LazyLock::new(|| embedded(PRESETS_YAML));
 pub static CNIS: LazyLock<Vec<Preset>> = LazyLock::new(|| embedded(CNIS_YAML));
 pub static PLATFORMS: LazyLock<Vec<Preset>> = LazyLock::new(|| embedded(PLATFORMS_YAML));
@@ -103,21 +104,23 @@ mod tests {
 
     #[test]
     fn no_platform_makes_critical_what_a_tenant_does_or_a_controller_does_for_one() {
-        let names = Vec::from_iter(PLATFORMS.iter().map(|it| it.name.as_str()));
+        let names = Vec::from_iter(PLATFORMS.iter().map(|platform| platform.name.as_str()));
         let all: Critical = serde_json::from_value(serde_json::json!({"presets": names})).unwrap();
         let rules = all.rules(&Installed::default());
-        let named = PLATFORMS.iter().flat_map(|it| &it.rules).flat_map(|it| it.resources.iter());
-        let resources = named.flat_map(|it| it.iter().map(Pattern::as_str));
+        let named = PLATFORMS
+            .iter()
+            .flat_map(|platform| &platform.rules)
+            .flat_map(|rule| rule.resources.iter());
+        let resources = named.flat_map(|patterns| patterns.iter().map(Pattern::as_str));
         let controllers = ["replicaset", "daemon-set", "job", "statefulset"]
-            .map(|it| format!("system:serviceaccount:kube-system:{it}-controller"));
+            .map(|kind| format!("system:serviceaccount:kube-system:{kind}-controller"));
         let workloads = ["pods", "secrets", "persistentvolumeclaims"];
         for (resource, operation) in
             itertools::iproduct!(resources.chain(workloads), Operation::ALL)
         {
             let tenants = ["ann", "system:serviceaccount:shop:karpenter", "eks:ann", "kubelet-x"];
-            let acting =
-                controllers.iter().map(String::as_str).filter(|_| workloads.contains(&resource));
-            for user in tenants.into_iter().chain(acting) {
+            let acting = if workloads.contains(&resource) { &controllers[..] } else { &[] };
+            for user in tenants.into_iter().chain(acting.iter().map(String::as_str)) {
                 for namespace in ["", "shop", "default", "openshift-shop"] {
                     let mut request = Envelope::sample(user, operation, resource, namespace);
                     request.groups =
@@ -126,7 +129,7 @@ mod tests {
                 }
             }
         }
-        for rule in PLATFORMS.iter().flat_map(|it| &it.rules) {
+        for rule in PLATFORMS.iter().flat_map(|platform| &platform.rules) {
             let is_bounded = rule.resources.is_some() || rule.users.is_none();
             assert!(is_bounded && rule.groups.is_none(), "{}", rule.name);
         }

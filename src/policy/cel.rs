@@ -35,21 +35,24 @@ pub fn opening() -> String {
     format!("[{RESOURCE}].exists(resource,\n[{NAMESPACE}].exists(ns,")
 }
 
-/// As [`critical`] for the requests that an entry can meet, and cheaper. For any other request it
-/// may say false instead of true, but never the reverse, since an owner may widen the entry's rules.
+/// A cheaper form of [`critical`], exact only for the requests that an entry's rules match. For any
+/// other request it may wrongly say false, but never wrongly true, because an owner may widen those
+/// rules.
 ///
 /// `meets` takes a resource as rules spell it, or `None` for any.
 pub fn critical_among(rules: &Rules, meets: impl Fn(Option<&str>, Operation) -> bool) -> String {
     let narrowed = |rule: Rule| {
-        let allows =
-            |op: &Operation| rule.operations.as_ref().is_none_or(|it| it.matches(op.as_str()));
+        let allows = |op: &Operation| {
+            rule.operations.as_ref().is_none_or(|operations| operations.matches(op.as_str()))
+        };
         let is_met = |resource: Option<&str>| {
             Operation::ALL.into_iter().filter(allows).any(|op| meets(resource, op))
         };
         let resources = match &rule.resources {
             Some(list) => {
-                let exact = |it: &Pattern| it.prefix().is_none();
-                let is_kept = |it: &&Pattern| is_met(exact(it).then_some(it.as_str()));
+                let exact = |pattern: &Pattern| pattern.prefix().is_none();
+                let is_kept =
+                    |pattern: &&Pattern| is_met(exact(pattern).then_some(pattern.as_str()));
                 Some(Patterns::try_from(list.iter().filter(is_kept).cloned().collect_vec()).ok()?)
             }
             None if is_met(None) => None,
@@ -69,12 +72,13 @@ pub fn critical_among(rules: &Rules, meets: impl Fn(Option<&str>, Operation) -> 
     });
     // The rules come first, so an ordinary request never gets as far as the exceptions.
     let plain = any_rule_inline(rules.spelled_out().filter_map(narrowed));
-    let mut parts = Vec::from_iter(plain.map(|it| format!("({it}) &&\n!({})", tests.join(" || "))));
+    let mut parts =
+        Vec::from_iter(plain.map(|clauses| format!("({clauses}) &&\n!({})", tests.join(" || "))));
     for (guarded, test) in Guarded::ALL.into_iter().zip(&tests) {
         let naming = rules.spelled_out().filter_map(|rule| narrowed(rule.naming(guarded)?));
         parts.extend(any_rule_inline(naming).map(|naming| format!("{test} && ({naming})")));
     }
-    // Exceptions are never narrowed, which would call more requests critical.
+    // Exceptions are never narrowed, because that would make more requests critical.
     match (parts.join(" ||\n"), any_rule_inline(rules.except.iter().cloned())) {
         (none, _) if none.is_empty() => "false".into(),
         (any, Some(except)) => confined(rules, format!("({any}) &&\n!({except})")),
@@ -84,8 +88,9 @@ pub fn critical_among(rules: &Rules, meets: impl Fn(Option<&str>, Operation) -> 
 
 const CONFINED: &str = "(has(request.namespace) ? ";
 
-/// The test comes first, so that a tenant's request gets no further. For a Namespace object,
-/// the apiserver gives its name as the request's namespace.
+/// Limits the expression to the namespaces in `within`. That test comes first, so that a tenant's
+/// request stops there. For a Namespace object, the apiserver gives its name as the request's
+/// namespace.
 fn confined(rules: &Rules, expression: String) -> String {
     let Some(within) = &rules.within else { return expression };
     let is_inside = any_pattern("request.namespace", within);
@@ -97,9 +102,11 @@ pub fn is_confined(expression: &str) -> bool {
     expression.contains(CONFINED)
 }
 
-/// Only a ClusterRoleBinding can grant that.
+/// CEL that asks whether the account may patch the status of nodes. Only a ClusterRoleBinding can
+/// grant that.
 pub fn may_patch_node_status(namespace: &str, account: &str) -> String {
-    let (namespace, account) = (quote(namespace), quote(account));
+    let namespace = quote(namespace);
+    let account = quote(account);
     format!(
         r#"authorizer.serviceAccount({namespace}, {account}).group("").resource("nodes").subresource("status").check("patch").allowed()"#
     )
@@ -163,7 +170,7 @@ fn any_rule_inline(rules: impl Iterator<Item = Rule>) -> Option<String> {
         merged(rules).into_iter().partition(|rule| rule.resources.is_some());
     let bound = (!bound.is_empty()).then(|| bound.iter().map(clause).join(" ||\n"));
     let bound = bound.map(|clauses| format!("[{RESOURCE}].exists(resource,\n{clauses})"));
-    Some(free.iter().map(clause).chain(bound).join(" ||\n")).filter(|it| !it.is_empty())
+    Some(free.iter().map(clause).chain(bound).join(" ||\n")).filter(|clauses| !clauses.is_empty())
 }
 
 fn is_core(resource: &str) -> String {
@@ -251,8 +258,9 @@ mod tests {
     fn an_entry_gets_only_the_rules_that_it_can_meet() {
         let rules = crate::policy::presets::Critical::default()
             .rules(&crate::policy::Installed::everything());
-        let on_pods =
-            |it: Option<&str>, op| it.is_none_or(|it| it == "pods") && op == Operation::Create;
+        let on_pods = |resource: Option<&str>, op| {
+            resource.is_none_or(|resource| resource == "pods") && op == Operation::Create
+        };
         let short = critical_among(&rules, on_pods);
         assert!(short.contains("kube-system") && short.contains("system:apiserver"), "{short}");
         assert!(!short.contains("nodes/status") && !short.contains("exists(resource"), "{short}");

@@ -1,4 +1,4 @@
-//! The one way past a denial: narrow, explicit, and with an end.
+//! Overrides, the only way past a denial. Each is narrow, explicit, and expires.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -21,7 +21,7 @@ pub struct Override {
     #[serde(deserialize_with = "instant")]
     #[cfg_attr(test, schemars(with = "String"))]
     pub expires: Timestamp,
-    /// Every route, where left out.
+    /// If this is left out, the override applies to every route.
     #[serde(default, deserialize_with = "not_empty", skip_serializing_if = "Vec::is_empty")]
     #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub routes: Vec<RouteName>,
@@ -37,23 +37,23 @@ impl Override {
         let meet = |one: &Option<Patterns>, other: &Option<Patterns>| {
             one.as_ref().zip(other.as_ref()).is_none_or(|(one, other)| one.overlap(other))
         };
-        // Only of a service account is it known which groups it cannot be in.
-        let is_account = |it: &Pattern| it.as_str().starts_with("system:serviceaccount:");
+        // Groups can rule out a match only for service accounts, since only their groups are known.
+        let is_account = |user: &Pattern| user.as_str().starts_with("system:serviceaccount:");
         let are_accounts =
             self.rule.users.as_ref().is_some_and(|users| users.iter().all(is_account));
-        let is_theirs = |it: &Pattern| {
-            it.as_str().starts_with("system:serviceaccounts")
+        let is_theirs = |pattern: &Pattern| {
+            pattern.as_str().starts_with("system:serviceaccounts")
                 || ["system:serviceaccounts", "system:authenticated"]
                     .iter()
-                    .any(|group| it.matches(group))
+                    .any(|group| pattern.matches(group))
         };
-        rules.spelled_out().any(|it| {
-            meet(&it.namespaces, &self.rule.namespaces)
-                && meet(&it.users, &self.rule.users)
-                && meet(&it.resources, &self.rule.resources)
-                && meet(&it.operations, &self.rule.operations)
+        rules.spelled_out().any(|rule| {
+            meet(&rule.namespaces, &self.rule.namespaces)
+                && meet(&rule.users, &self.rule.users)
+                && meet(&rule.resources, &self.rule.resources)
+                && meet(&rule.operations, &self.rule.operations)
                 && (!are_accounts
-                    || it.groups.as_ref().is_none_or(|groups| groups.iter().any(is_theirs)))
+                    || rule.groups.as_ref().is_none_or(|groups| groups.iter().any(is_theirs)))
         })
     }
 
@@ -94,7 +94,8 @@ fn not_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<RouteName
 
 fn instant<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Timestamp, D::Error> {
     let text = String::deserialize(deserializer)?;
-    // A bare date ends the override as that day begins, which is the earlier reading.
+    // A date with no time means the start of that day, so that the override ends sooner rather than
+    // later.
     text.parse().or_else(|_| format!("{text}T00:00:00Z").parse()).map_err(|_| {
         serde::de::Error::custom(format!(
             "{text:?} is neither a date nor a time with a zone; write it like 2030-01-31 or 2030-01-31T18:00:00Z"
@@ -109,11 +110,11 @@ mod tests {
 
     #[test]
     fn an_override_needs_its_route_rule_text_and_time() {
-        let it: Override = serde_saphyr::from_str(
+        let entry: Override = serde_saphyr::from_str(
             "{name: n, match: {users: [op]}, denial: Unauthorized, expires: 2030-01-01, routes: [r]}",
         )
         .unwrap();
-        assert_eq!(it.expires.to_string(), "2030-01-01T00:00:00Z");
+        assert_eq!(entry.expires.to_string(), "2030-01-01T00:00:00Z");
         let request = |user| Envelope::sample(user, Operation::Create, "namespaces", "");
         let by_reason = Denial { reason: "Unauthorized".into(), ..Denial::default() };
         let by_message = Denial {
@@ -121,13 +122,13 @@ mod tests {
             reason: "Forbidden".into(),
             code: 403,
         };
-        let before = it.expires - jiff::SignedDuration::from_secs(1);
+        let before = entry.expires - jiff::SignedDuration::from_secs(1);
 
-        assert!(it.applies(&"r".into(), &request("op"), &by_reason, before));
-        assert!(it.applies(&"r".into(), &request("op"), &by_message, before));
-        assert!(!it.applies(&"other".into(), &request("op"), &by_reason, before));
-        assert!(!it.applies(&"r".into(), &request("eve"), &by_reason, before));
-        assert!(!it.applies(&"r".into(), &request("op"), &Denial::default(), before));
-        assert!(!it.applies(&"r".into(), &request("op"), &by_reason, it.expires));
+        assert!(entry.applies(&"r".into(), &request("op"), &by_reason, before));
+        assert!(entry.applies(&"r".into(), &request("op"), &by_message, before));
+        assert!(!entry.applies(&"other".into(), &request("op"), &by_reason, before));
+        assert!(!entry.applies(&"r".into(), &request("eve"), &by_reason, before));
+        assert!(!entry.applies(&"r".into(), &request("op"), &Denial::default(), before));
+        assert!(!entry.applies(&"r".into(), &request("op"), &by_reason, entry.expires));
     }
 }

@@ -28,7 +28,7 @@ pub struct PresetName(String);
 #[serde(rename_all = "camelCase")]
 pub struct Policy {
     pub critical: Critical,
-    /// Where the guard runs in a cluster, and its own namespace counts.
+    /// The guard's own namespace, if it runs in a cluster and that namespace is to be critical.
     pub guard_namespace: Option<String>,
 }
 
@@ -64,15 +64,19 @@ impl Policy {
         rules
     }
 
-    /// For `rescue`, which does not stay to see the operator's bindings appear.
+    /// The rules for a CNI that is not installed yet. `rescue` needs them, because it exits before
+    /// the operator's bindings appear.
     pub fn awaited(&self, installed: &Installed) -> Option<Awaited> {
         let mut operators = CNIS.iter().flat_map(|cni| &cni.operator);
-        let operator = operators.find(|it| installed.namespaces.contains(&it.namespace))?;
+        let operator =
+            operators.find(|operator| installed.namespaces.contains(&operator.namespace))?;
         let mut later = installed.clone();
         later.namespaces.insert(operator.installs.clone());
-        let (now, mut rules) = (self.rules(installed), self.rules(&later));
+        let now = self.rules(installed);
+        let mut rules = self.rules(&later);
         rules.list.retain(|rule| !now.list.contains(rule));
-        let (namespace, account) = (operator.installs.clone(), operator.account.clone());
+        let namespace = operator.installs.clone();
+        let account = operator.account.clone();
         (!rules.list.is_empty()).then_some(Awaited { namespace, account, rules })
     }
 }
@@ -83,7 +87,8 @@ impl Critical {
         self.names("cni") || self.names("platforms")
     }
 
-    /// A CNI or platform that is named by itself is taken at the user's word. All else needs evidence.
+    /// A CNI or platform that the config names is always included. Any other must be found in the
+    /// cluster.
     pub(super) fn preset_rules(&self, installed: &Installed) -> Vec<Rule> {
         let is_found = |platform: &Preset| installed.platforms.contains(&platform.name);
         let mut list = Vec::new();
@@ -91,7 +96,9 @@ impl Critical {
             list.extend(installed.narrowed(preset));
         }
         let cnis = CNIS.iter().map(|cni| (cni, self.names("cni")));
-        let platforms = PLATFORMS.iter().map(|it| (it, self.names("platforms") && is_found(it)));
+        let platforms = PLATFORMS
+            .iter()
+            .map(|platform| (platform, self.names("platforms") && is_found(platform)));
         for (preset, is_implied) in cnis.chain(platforms) {
             if self.names(&preset.name) {
                 list.extend(preset.named_rules());
@@ -111,7 +118,7 @@ impl Critical {
     }
 
     fn names(&self, preset: &str) -> bool {
-        self.presets.iter().any(|it| it.0 == preset)
+        self.presets.iter().any(|name| name.0 == preset)
     }
 }
 
@@ -134,7 +141,8 @@ fn named<'a>(key: &'a str, rules: &'a [Rule]) -> impl Iterator<Item = Rule> {
 
 /// Kubernetes' own users, and those of the presets in force.
 pub(super) fn machines(presets: &[Rule]) -> Option<Patterns> {
-    let mut all = Vec::from_iter(MACHINES.iter().flat_map(|it| Pattern::try_from(it.to_string())));
+    let mut all =
+        Vec::from_iter(MACHINES.iter().flat_map(|user| Pattern::try_from(user.to_string())));
     for user in presets.iter().flat_map(|rule| &rule.users).flat_map(Patterns::iter) {
         if !all.iter().any(|known| known.matches(user.as_str())) {
             all.push(user.clone());
@@ -144,7 +152,10 @@ pub(super) fn machines(presets: &[Rule]) -> Option<Patterns> {
 }
 
 fn preset_names() -> Vec<&'static str> {
-    ["cni", "platforms"].into_iter().chain(builtin::all().map(|it| it.name.as_str())).collect()
+    ["cni", "platforms"]
+        .into_iter()
+        .chain(builtin::all().map(|preset| preset.name.as_str()))
+        .collect()
 }
 
 impl TryFrom<String> for PresetName {

@@ -31,7 +31,7 @@ pub struct Rules {
     /// What these match is ordinary, whatever else matches.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub except: Vec<Rule>,
-    /// Where given, the only users for whom a rule that names no user or group holds.
+    /// If set, a rule that names no user or group applies only to these users.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machines: Option<Patterns>,
     /// Where given, nothing in any other namespace is critical, nor is any other Namespace object.
@@ -44,7 +44,7 @@ pub struct Rules {
 pub struct Criticality {
     /// An index into [`Rules`].
     pub rule: usize,
-    /// No tenant can write the object, so a failure on it says something about the webhook.
+    /// No tenant can write the object, so a failure on it is evidence against the webhook.
     pub beyond_tenants: bool,
     pub is_heartbeat: bool,
 }
@@ -59,7 +59,8 @@ pub(super) enum Guarded {
 
 impl Rules {
     pub fn classify(&self, request: &Envelope) -> Option<Criticality> {
-        let is_machine = self.machines.as_ref().is_none_or(|it| it.matches(&request.user));
+        let is_machine =
+            self.machines.as_ref().is_none_or(|machines| machines.matches(&request.user));
         let holds = |rule: &Rule| (is_machine || rule.names_someone()) && rule.matches(request);
         let rule = self.list.iter().position(holds)?;
         if !self.is_within(request) || self.exception(request).is_some() {
@@ -96,7 +97,8 @@ impl Rules {
         self.list.push(rule);
     }
 
-    /// An exception need not name a guarded kind of request in order to cover it.
+    /// The exception that matches the request. Unlike a rule, it covers a dangerous kind of request
+    /// without naming it.
     pub fn exception(&self, request: &Envelope) -> Option<&Rule> {
         self.except.iter().find(|rule| rule.lists_match(request))
     }
@@ -105,7 +107,7 @@ impl Rules {
         self.list.get(criticality.rule).map_or("", |rule| &rule.name)
     }
 
-    /// Rules that call critical at least what either does.
+    /// Rules under which a request is critical if it is under either set.
     pub fn widened(mut self, other: Self) -> Self {
         self.list.extend(other.list);
         self.except.retain(|rule| other.except.contains(rule));
@@ -137,9 +139,11 @@ impl Rule {
         Self::for_namespaces(name, [namespace])
     }
 
-    /// Everything in these. `default` is everybody's, so it never gets such a rule.
+    /// A rule for everything in these namespaces. `default` is left out, because anyone may write
+    /// there.
     pub fn for_namespaces<'a>(name: &str, all: impl IntoIterator<Item = &'a str>) -> Option<Self> {
-        let namespaces = Patterns::exactly(all.into_iter().filter(|it| *it != "default"))?;
+        let namespaces =
+            Patterns::exactly(all.into_iter().filter(|namespace| *namespace != "default"))?;
         Some(Self { name: name.to_owned(), namespaces: Some(namespaces), ..Self::default() })
     }
 
@@ -162,7 +166,8 @@ impl Rule {
             Guarded::Connect if names(&self.operations, "CONNECT") => true,
             Guarded::Connect => {
                 let suffixes = ["/exec", "/attach", "/portforward", "/proxy"];
-                let connects = |it: &Pattern| suffixes.iter().any(|end| it.as_str().ends_with(end));
+                let connects =
+                    |pattern: &Pattern| suffixes.iter().any(|end| pattern.as_str().ends_with(end));
                 return Some(Self {
                     resources: Some(self.resources.as_ref()?.keep(connects)?),
                     ..self.clone()
@@ -192,7 +197,8 @@ impl Rule {
         if *self == (Self { name: self.name.clone(), ..Self::default() }) {
             return Err("an empty rule would match everything; give it namespaces, users, groups, resources or operations".into());
         }
-        let is_unknown = |it: &&Pattern| !Operation::ALL.iter().any(|op| it.matches(op.as_str()));
+        let is_unknown =
+            |pattern: &&Pattern| !Operation::ALL.iter().any(|op| pattern.matches(op.as_str()));
         if let Some(unknown) = self.operations.iter().flat_map(Patterns::iter).find(is_unknown) {
             let unknown = unknown.as_str();
             return Err(format!(

@@ -24,7 +24,7 @@ pub type Accepted = (Request<Incoming>, RequestPermit);
 
 pub enum Job {
     Webhook(Box<Pending>),
-    /// With its answer.
+    /// A test request that shows that the guard is reached. Holds the answer to send.
     Canary(Bytes),
 }
 
@@ -41,14 +41,15 @@ pub struct Pending {
 }
 
 pub async fn read(proxy: Arc<Proxy>, (request, mut permit): Accepted) -> Result<Job, Refusal> {
-    let ((head, body), started) = (request.into_parts(), Instant::now());
+    let (head, body) = request.into_parts();
+    let started = Instant::now();
     let path = head.uri.path();
     let timeout = Timeout::from_query(head.uri.query());
     if proxy.canary_path.as_deref() == Some(path) {
         let body = read_body(&proxy, body, None, started, timeout).await?;
         return Ok(Job::Canary(reply::canary(&Envelope::read(&body)?, &body)));
     }
-    // Before the body, so that a wrong path costs nothing.
+    // Find the route before reading the body, so that a wrong path costs nothing.
     let (matched, rest) = proxy.router.find(path).ok_or_else(|| Refusal::NoRoute(path.into()))?;
     let path = onward_path(&matched.route.webhook.path, rest, head.uri.query());
     let body = read_body(&proxy, body, Some(&matched), started, timeout).await?;
@@ -88,8 +89,9 @@ async fn read_body(
     timeout: Timeout,
 ) -> Result<Bytes, Refusal> {
     let too_large = || Refusal::TooLarge(proxy.capacity.max_body);
-    let lane_of =
-        |start: &[u8]| Lane::of(Envelope::peek(start).and_then(|it| matched?.rules.classify(&it)));
+    let lane_of = |start: &[u8]| {
+        Lane::of(Envelope::peek(start).and_then(|envelope| matched?.rules.classify(&envelope)))
+    };
     let mut buffer =
         BodyBuffer::new(body.size_hint().exact(), &proxy.capacity).map_err(|_| too_large())?;
     let reading = async {
@@ -122,7 +124,12 @@ async fn read_body(
 impl Drop for Pending {
     fn drop(&mut self) {
         // The guard's own writes to the record would otherwise keep the alert on bypasses firing.
-        if self.payload.envelope.as_ref().is_some_and(|it| self.proxy.bypasses.is_own_write(it)) {
+        if self
+            .payload
+            .envelope
+            .as_ref()
+            .is_some_and(|envelope| self.proxy.bypasses.is_own_write(envelope))
+        {
             return;
         }
         let is_critical = self.criticality.is_some();

@@ -34,7 +34,8 @@ pub struct ServingConfig {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LiveBundles {
-    /// The last known, which still hold back a certificate while the apiserver is away.
+    /// The last known bundles. They still hold back a new certificate while the apiserver is
+    /// unreachable.
     pub expectations: Vec<Expectation>,
     /// Why they may be out of date.
     pub unknown: Option<String>,
@@ -70,14 +71,15 @@ pub struct HeldBack {
 #[derive(Default)]
 struct Certificates {
     offer: ServingConfig,
-    /// From the guard's own CA, for where the config has none.
+    /// A certificate from the guard's own CA, used if the config has none.
     minted: Option<Identity>,
     live: std::collections::BTreeMap<&'static str, LiveBundles>,
     served: Option<(Identity, Option<ClientAuth>)>,
     status: ServingStatus,
 }
 
-/// How long a handshake waits for the guard's watch: the apiserver may see a new bundle first, and dial.
+/// How long a handshake waits for the guard's watch to catch up, because the apiserver may see a
+/// new bundle and dial before the guard does.
 const WATCH_LAG: Duration = Duration::from_millis(100);
 
 impl Serving {
@@ -130,7 +132,7 @@ impl Serving {
         let all: Vec<_> = state.offer.expectations.iter().chain(live()).collect();
         let current = state.served.as_ref().map(|(identity, _)| identity);
         let held_back = current.and_then(|current| hold_back(current, wanted, &all, now));
-        let identity = current.filter(|_| held_back.is_some()).unwrap_or(wanted);
+        let identity = if held_back.is_some() { current.unwrap_or(wanted) } else { wanted };
         let chosen = (identity.clone(), state.offer.clients.clone());
 
         if state.served.as_ref() != Some(&chosen) {
@@ -146,7 +148,8 @@ impl Serving {
         self.is_about_to_rotate.send_replace(held_back.is_some() && live().next().is_some());
         let status = ServingStatus { held_back, ..report(&chosen.0, state, now) };
         log_changes(&state.status, &status);
-        (state.served, state.status) = (Some(chosen), status);
+        state.served = Some(chosen);
+        state.status = status;
     }
 }
 
@@ -157,7 +160,10 @@ fn hold_back(
     expectations: &[&Expectation],
     now: Timestamp,
 ) -> Option<HeldBack> {
-    expectations.iter().filter(|_| current != wanted).find_map(|expectation| {
+    if current == wanted {
+        return None;
+    }
+    expectations.iter().find_map(|expectation| {
         let problem = Explanation::from(&expectation.assess(wanted, now).problem?);
         let certificate = wanted.leaf().summary();
         let source = expectation.source.clone();
@@ -206,11 +212,13 @@ fn log_changes(old: &ServingStatus, new: &ServingStatus) {
             "the new certificate is held back until the bundle trusts it"
         );
     }
-    let summary = |it: &TrustStatus| (it.trusted, it.problem.clone(), it.unknown.is_some());
+    let summary =
+        |status: &TrustStatus| (status.trusted, status.problem.clone(), status.unknown.is_some());
     if summary(&old.overall) == summary(&new.overall) {
         return;
     }
-    let mismatch = new.checks.iter().find_map(|it| Some((&it.source, it.problem.as_ref()?)));
+    let mismatch =
+        new.checks.iter().find_map(|check| Some((&check.source, check.problem.as_ref()?)));
     if let Some((source, Explanation { cause, cure, .. })) = mismatch {
         let message = "certificate mismatch: the apiserver does not trust the guard's certificate";
         tracing::error!(source, cause, cure, "{message}");

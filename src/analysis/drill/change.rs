@@ -21,13 +21,15 @@ use crate::model::standby::is_released;
 pub struct Change {
     /// By configuration, the requests that it must let through while it is down.
     pub exempt: BTreeMap<String, BTreeSet<String>>,
-    /// To the same end, the names to list under the guard's `protect`.
+    /// The names to list under the guard's `protect`, so that the guard lets those requests
+    /// through.
     pub protect: BTreeSet<String>,
-    /// And the namespaces that need a rule under `critical`.
+    /// The namespaces that also need a rule under `critical`.
     pub namespaces: BTreeSet<String>,
     /// All of that as values for the chart, where the guard's settings need a change.
     pub values: Option<String>,
-    /// What those would still leave blocked, so that only the webhook's owner can exempt it.
+    /// The requests that those values would leave blocked. Only the webhook's owner can exempt
+    /// them.
     pub beyond_the_guard: BTreeSet<String>,
     /// What else it takes before that config has any effect.
     pub notes: Vec<String>,
@@ -35,7 +37,7 @@ pub struct Change {
     pub rescue: String,
 }
 
-/// `state` is as far as the cluster gets by itself.
+/// `state` is what has come up once the cluster can get no further by itself.
 pub fn smallest(
     context: &Context<'_>,
     graph: &DependencyGraph<'_>,
@@ -43,11 +45,12 @@ pub fn smallest(
     state: &State,
 ) -> Change {
     let mut exempt = Vec::new();
-    let (mut freed, mut state) = (to_free(graph, state), state.clone());
-    // Each is freed only once nothing else moves, when the fewest gates are still dead.
+    let mut freed = to_free(graph, state);
+    let mut state = state.clone();
+    // Free a unit only when nothing else can start, because the fewest webhooks are down by then.
     loop {
         let frontier = Vec::from_iter(graph.frontier(&state));
-        let Some(at) = freed.iter().position(|it| frontier.contains(it)) else { break };
+        let Some(at) = freed.iter().position(|unit| frontier.contains(unit)) else { break };
         let unit = freed.remove(at);
         for block in graph.blocks(unit, &graph.dead(&state)) {
             exempt.extend(block.gates.iter().map(|at| (graph.gates[*at].hook, unit, block.write)));
@@ -57,7 +60,8 @@ pub fn smallest(
     describe(context, graph, guard, &exempt)
 }
 
-/// Units past whose gates the cluster recovers. One, if one is enough; otherwise none can be left out.
+/// The units that must skip their webhooks for the cluster to recover. This is a single unit if one
+/// is enough, and otherwise a set with no unit to spare.
 fn to_free(graph: &DependencyGraph<'_>, from: &State) -> Vec<usize> {
     let recovers = |freed: &[usize]| {
         let mut state = from.clone();
@@ -90,7 +94,7 @@ fn to_free(graph: &DependencyGraph<'_>, from: &State) -> Vec<usize> {
         graph.bring_up(&mut state, &[unit]);
     }
     for unit in freed.clone() {
-        let without = Vec::from_iter(freed.iter().copied().filter(|it| *it != unit));
+        let without = Vec::from_iter(freed.iter().copied().filter(|other| *other != unit));
         if recovers(&without) {
             freed = without;
         }
@@ -115,9 +119,12 @@ fn describe(
     {
         let hook = same[0].0;
         let rules = after.in_an_outage(hook);
-        let is_released = is_any_released(context, &hook.object.name);
-        for (.., Write { request, .. }) in same.into_iter().filter(|_| !is_released) {
-            let (envelope, namespace) = (&request.envelope, &request.envelope.namespace);
+        if is_any_released(context, &hook.object.name) {
+            continue;
+        }
+        for (.., Write { request, .. }) in same {
+            let envelope = &request.envelope;
+            let namespace = &request.envelope.namespace;
             match &rules {
                 Some(rules) if rules.classify(envelope).is_some() => {}
                 Some(rules)
@@ -137,14 +144,15 @@ fn describe(
         }
     }
     change.values = addition.values(&guard.coverage);
-    (change.protect, change.namespaces) = (addition.names, addition.namespaces);
+    change.protect = addition.names;
+    change.namespaces = addition.namespaces;
     let blocks = |key: &Key| change.exempt.contains_key(&key.name);
     let shortfalls = guard.shortfalls.iter().filter(|(key, _)| blocks(key));
     change.notes =
         shortfalls.map(|(key, why)| format!("The guard cannot free {key}: {why}.")).collect();
     for name in &change.protect {
         if !change.namespaces.is_empty()
-            && guard.coverage.named(name).is_some_and(|it| it.critical.is_some())
+            && guard.coverage.named(name).is_some_and(|named| named.critical.is_some())
         {
             change.notes.push(format!("{name} has a `critical` of its own under cluster.protect, so the rule has to go there."));
         }
@@ -159,7 +167,7 @@ fn describe(
     change
 }
 
-/// All that the guard's settings lack, but for critical namespaces.
+/// Everything that must be added to the guard's settings, except critical namespaces.
 fn addition(
     context: &Context<'_>,
     graph: &DependencyGraph<'_>,
@@ -169,7 +177,7 @@ fn addition(
     let mut addition = Addition { is_split: guard.is_down, ..Addition::default() };
     for (hook, unit, write) in exempt {
         let name = hook.original().name;
-        let rules = guard.in_an_outage(hook).filter(|_| !guard.is_down);
+        let rules = if guard.is_down { None } else { guard.in_an_outage(hook) };
         if rules.is_some_and(|rules| rules.classify(&write.request.envelope).is_some()) {
             addition.lifelines.insert(name);
             continue;
@@ -177,13 +185,12 @@ fn addition(
         addition.names.insert(name);
         // Naming a webhook makes its namespace critical for the others.
         let unit = &graph.units[*unit];
-        let served = context
-            .hooks
-            .iter()
-            .filter(|it| !it.is_twin && unit.role == Role::Webhook && unit.is_server_of(it));
+        let served = context.hooks.iter().filter(|served| {
+            !served.is_twin && unit.role == Role::Webhook && unit.is_server_of(served)
+        });
         addition.names.extend(served.map(|hook| hook.object.name.clone()));
     }
-    // So that a ring gets the same cure here as from `status` and `doctor`.
+    // This gives a cycle of webhooks the same cure here as in `status` and `doctor`.
     let webhooks = webhook_cycles::webhooks(context);
     let members = webhook_cycles::cure(&webhook_cycles::find(context, &webhooks, guard)).names;
     if !members.is_disjoint(&addition.names) {

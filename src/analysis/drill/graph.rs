@@ -13,7 +13,7 @@ use crate::model::twin_entry::Part;
 use crate::model::twin_state::TwinState;
 use crate::policy::Rules;
 
-/// Units and gates are known by their places in these lists.
+/// Units and gates are identified by their indices in these lists.
 pub struct DependencyGraph<'a> {
     pub units: &'a [Unit],
     pub gates: Vec<Gate<'a>>,
@@ -24,12 +24,13 @@ pub struct DependencyGraph<'a> {
     pub held: BTreeMap<usize, String>,
 }
 
-/// An entry may have two: one for all that it blocks, and one for what it blocks only until the guard is up.
+/// A webhook entry that can block writes. An entry may have two gates: one for the writes that it
+/// always blocks, and one for those that it blocks only until the guard is up.
 #[derive(Clone)]
 pub struct Gate<'a> {
     pub hook: &'a Hook,
     pub starts_dead: bool,
-    /// Any of these units brings it back.
+    /// The webhook works again once any of these units is up.
     pub servers: Vec<usize>,
 }
 
@@ -43,7 +44,7 @@ pub struct Block<'a> {
 }
 
 impl<'a> DependencyGraph<'a> {
-    /// `is_called` has the last word on a request that an entry's rules and selectors match.
+    /// `is_called` makes the final decision on a request that an entry's rules and selectors match.
     pub fn new(
         context: &'a Context<'_>,
         units: &'a [Unit],
@@ -52,9 +53,12 @@ impl<'a> DependencyGraph<'a> {
         mut is_called: impl FnMut(&Hook, &Unit, &Write) -> bool,
     ) -> Self {
         let snapshot = context.snapshot;
-        // With no unit of its own, a guard that is not down runs all along.
-        let guard_unit =
-            units.iter().position(|unit| unit.role == Role::Guard).filter(|_| !guard.is_down);
+        // A guard that has no unit and is not down is assumed to run throughout.
+        let guard_unit = if guard.is_down {
+            None
+        } else {
+            units.iter().position(|unit| unit.role == Role::Guard)
+        };
         let mut gates = Vec::new();
         let mut calls =
             Vec::from_iter(units.iter().map(|unit| vec![Vec::new(); unit.writes.len()]));
@@ -72,13 +76,15 @@ impl<'a> DependencyGraph<'a> {
             };
             let twin_state = snapshot.twin_state(&hook.key());
             let twins = twin_gates(context, twin_state.as_ref(), &until_guard, (guard, guard_unit));
-            let (own_at, until_guard_at, twins_at) =
-                (gates.len(), gates.len() + 1, gates.len() + 2);
+            let own_at = gates.len();
+            let until_guard_at = gates.len() + 1;
+            let twins_at = gates.len() + 2;
             gates.extend([own, until_guard].into_iter().chain(twins));
             if gates[own_at..].iter().all(|gate| !gate.starts_dead) {
                 continue;
             }
-            let (at_rest, in_an_outage) = (guard.at_rest(hook), guard.in_an_outage(hook));
+            let at_rest = guard.at_rest(hook);
+            let in_an_outage = guard.in_an_outage(hook);
             for (unit, calls) in units.iter().zip(&mut calls) {
                 for (write, calls) in unit.writes.iter().zip(calls) {
                     if !hook.meets(snapshot, write) {
@@ -87,15 +93,16 @@ impl<'a> DependencyGraph<'a> {
                     let covers = |rules: &Option<Rules>| {
                         rules
                             .as_ref()
-                            .is_some_and(|it| it.classify(&write.request.envelope).is_some())
+                            .is_some_and(|rules| rules.classify(&write.request.envelope).is_some())
                     };
                     let called = match &twin_state {
-                        // A twin that is only planned is not here to hang, and the plan would fit its timeouts.
+                        // A twin that is only planned cannot hang yet, and the plan would give it
+                        // safe timeouts.
                         _ if covers(&at_rest) => None,
                         // The rules in `--config` replace any condition that is there now.
                         twin_state if at_rest.is_none() && hook.excludes(&write.request) => {
-                            twin_state.as_ref().and_then(|it| {
-                                Some(twins_at + twin_part(&gates[twins_at..], it, write)?)
+                            twin_state.as_ref().and_then(|twin_state| {
+                                Some(twins_at + twin_part(&gates[twins_at..], twin_state, write)?)
                             })
                         }
                         _ if covers(&in_an_outage) => Some(until_guard_at),
@@ -119,15 +126,17 @@ impl<'a> DependencyGraph<'a> {
         }
     }
 
-    /// The pods of a webhook that stays alive need no start.
+    /// The pods of a webhook that does not die count as up from the start.
     pub fn initial_state(&self) -> State {
-        let is_dead =
-            |at: usize| self.gates.iter().any(|it| it.starts_dead && it.servers.contains(&at));
+        let is_dead = |at: usize| {
+            self.gates.iter().any(|gate| gate.starts_dead && gate.servers.contains(&at))
+        };
         let is_alive = |at: usize| self.units[at].role == Role::Webhook && !is_dead(at);
         (0..self.units.len()).map(is_alive).collect()
     }
 
-    /// Brings up all that can come up, with no gate holding back those in `freed`. Returns each round's units.
+    /// Starts every unit that can start, and lets those in `freed` skip all gates. Returns the
+    /// units of each round.
     pub fn bring_up(&self, state: &mut State, freed: &[usize]) -> Vec<Vec<usize>> {
         let mut rounds = Vec::new();
         loop {
@@ -147,20 +156,20 @@ impl<'a> DependencyGraph<'a> {
         }
     }
 
-    /// Those that wait for gates alone.
+    /// The units that are blocked by gates and nothing else.
     pub fn frontier(&self, state: &State) -> impl Iterator<Item = usize> {
         stuck(state).filter(|at| self.missing(state, *at).next().is_none())
     }
 
-    /// The units that it needs, and that are down.
+    /// The units that `unit` needs and that are down.
     pub fn missing(&self, state: &State, unit: usize) -> impl Iterator<Item = usize> {
-        self.needs[unit].iter().copied().filter(|it| !state[*it])
+        self.needs[unit].iter().copied().filter(|needed| !state[*needed])
     }
 
     pub fn dead(&self, state: &State) -> Vec<bool> {
         self.gates
             .iter()
-            .map(|it| it.starts_dead && it.servers.iter().all(|at| !state[*at]))
+            .map(|gate| gate.starts_dead && gate.servers.iter().all(|at| !state[*at]))
             .collect()
     }
 
@@ -171,7 +180,7 @@ impl<'a> DependencyGraph<'a> {
             Block { write, gates: calls.iter().copied().filter(blocks).collect() }
         };
         let all = self.units[unit].writes.iter().zip(&self.calls[unit]);
-        all.map(block).filter(|it| !it.gates.is_empty()).collect()
+        all.map(block).filter(|block| !block.gates.is_empty()).collect()
     }
 
     fn refuses(&self, write: &Write, calls: &[usize], dead: &[bool]) -> bool {
@@ -179,11 +188,11 @@ impl<'a> DependencyGraph<'a> {
             || self.stalls(write, calls, dead)
     }
 
-    /// Whether entries that fail open would outlast the caller, were they to hang.
+    /// Whether the caller would time out if the entries that fail open were to hang.
     fn stalls(&self, write: &Write, calls: &[usize], dead: &[bool]) -> bool {
         let hung = calls.iter().filter(|at| dead[**at]).map(|at| self.gates[*at].hook);
         let (group, resource, _) = write.request.parts();
-        hook::wait(hung.filter(|it| !it.fails_closed())).total()
+        hook::wait(hung.filter(|hook| !hook.fails_closed())).total()
             >= timeouts::deadline((group, resource))
     }
 
@@ -206,7 +215,8 @@ pub fn stuck(state: &State) -> impl Iterator<Item = usize> {
     (0..state.len()).filter(|at| !state[*at])
 }
 
-/// The entries of its twin, each of which hangs while what it calls is down.
+/// The gates for the entries of the original's twin. Each hangs while the server that it calls is
+/// down.
 fn twin_gates<'a>(
     context: &'a Context<'_>,
     twin_state: Option<&TwinState>,
@@ -225,7 +235,7 @@ fn twin_gates<'a>(
             let starts_dead = guard.is_down || guard_unit.is_some();
             Some(Gate { hook, starts_dead, servers: Vec::from_iter(guard_unit) })
         }
-        // It is refused at once.
+        // The connection is refused at once, so nothing hangs.
         Path::Nowhere => None,
     };
     context.hooks.iter().filter(is_part).filter_map(gate).collect()
@@ -239,7 +249,9 @@ fn twin_part(parts: &[Gate<'_>], twin_state: &TwinState, write: &Write) -> Optio
     let apart = SET_APART.iter().find(|(apart, _)| *apart == (group, resource));
     let own = is_set_apart.then(|| apart.map_or(Part::Lifeline, |(_, part)| *part));
     let find = |part| {
-        parts.iter().position(|gate| Part::of(&gate.hook.entry.name).is_some_and(|it| it.0 == part))
+        parts.iter().position(|gate| {
+            Part::of(&gate.hook.entry.name).is_some_and(|(found, _)| found == part)
+        })
     };
     own.and_then(find).or_else(|| find(Part::Main))
 }

@@ -16,12 +16,12 @@ use crate::policy::Rules;
 
 pub struct Guard {
     pub coverage: Coverage,
-    /// From a config, which is taken to be in force; not from the cluster.
+    /// The settings come from a config file that is assumed to be in force, not from the cluster.
     pub is_given: bool,
-    /// It does not come back.
+    /// The guard stays dead throughout the drill.
     pub is_down: bool,
     protected: BTreeMap<Key, Protected>,
-    /// Those that it covers and cannot protect, or not wholly, each with the reason.
+    /// The configurations that the guard covers but cannot fully protect, each with the reason.
     pub shortfalls: BTreeMap<Key, String>,
     /// By configuration: how the apiserver refused a running guard's dry run.
     pub refused: BTreeMap<String, String>,
@@ -36,8 +36,10 @@ struct Protected {
 impl Guard {
     pub fn new(snapshot: &Snapshot, given: Option<&Coverage>) -> Self {
         let stored = Coverage::stored(&snapshot.configurations).map(|(coverage, _)| coverage);
-        let survey =
-            given.or(stored.as_ref()).map(|it| Survey::of(snapshot, it)).unwrap_or_default();
+        let survey = given
+            .or(stored.as_ref())
+            .map(|coverage| Survey::of(snapshot, coverage))
+            .unwrap_or_default();
         Self::surveyed(snapshot, given, &survey, &survey.rings.bound_in(snapshot))
     }
 
@@ -48,7 +50,8 @@ impl Guard {
         bound: &BTreeSet<String>,
     ) -> Self {
         let cluster = &snapshot.configurations;
-        let (stored, canary) = Coverage::stored(cluster).filter(|_| given.is_none()).unzip();
+        let stored = if given.is_none() { Coverage::stored(cluster) } else { None };
+        let (stored, canary) = stored.unzip();
         let installed = &snapshot.installed;
         let coverage = given.cloned().or(stored).unwrap_or_default();
         let originals = Vec::from_iter(snapshot.originals());
@@ -58,7 +61,8 @@ impl Guard {
 
         let refused = BTreeMap::from_iter(Shared::all(cluster).flat_map(|shared| shared.refused));
 
-        let (mut protected, mut shortfalls) = (BTreeMap::new(), BTreeMap::new());
+        let mut protected = BTreeMap::new();
+        let mut shortfalls = BTreeMap::new();
         for original in originals.iter().filter(|original| !is_released(cluster, original)) {
             let key = &original.key;
             let is_chosen = |mode: &Mode| {
@@ -66,7 +70,9 @@ impl Guard {
                     && (coverage.named(&key.name).is_some() || survey.risky.contains(key))
             };
             let Some(mode) = coverage.mode(&key.name).filter(is_chosen) else { continue };
-            let has = |reason| fallbacks.iter().any(|it| it.is_for(key) && it.reason == reason);
+            let has = |reason| {
+                fallbacks.iter().any(|fallback| fallback.is_for(key) && fallback.reason == reason)
+            };
             let mut peers = webhook_namespaces.gated_by(original);
             peers.retain(|namespace| snapshot.may_have_namespace(namespace));
             let starting = survey.rings.starting(original, &coverage, bound, |_| true);
@@ -78,7 +84,7 @@ impl Guard {
                 made_by: Maker::Guard,
                 guard: canary
                     .as_ref()
-                    .map(|it| it.guard.clone())
+                    .map(|canary| canary.guard.clone())
                     .or_else(|| TwinState::of(cluster, key)?.guard),
                 stamp: i64::MAX,
                 settings: Settings { mode, max_wait_ms: u64::MAX, address: None, scope, lifeline },
@@ -122,38 +128,46 @@ impl Guard {
     /// Whether there is a guard behind a Service, and that has no ready endpoint.
     pub fn has_no_pod(snapshot: &Snapshot) -> bool {
         let mut services = Canary::all(&snapshot.configurations)
-            .filter_map(|(it, _)| it.address.client_config("", None).service);
-        services.any(|it| snapshot.has_no_endpoint(&it))
+            .filter_map(|(canary, _)| canary.address.client_config("", None).service);
+        services.any(|service| snapshot.has_no_endpoint(&service))
     }
 
     pub fn protects_any(&self) -> bool {
         !self.protected.is_empty()
     }
 
-    /// What would skip the entry once the guard runs. `None` where the guard adds nothing.
+    /// The requests that would skip the entry once the guard runs. `None` if the guard changes
+    /// nothing.
     pub fn in_an_outage(&self, hook: &Hook) -> Option<Rules> {
         Some(rules(&self.protected.get(&hook.key())?.in_an_outage, hook))
     }
 
-    /// What a given config would keep in place. `None` where the conditions in the cluster count.
+    /// The requests that a given config would always let skip the entry. `None` if the conditions
+    /// in the cluster apply instead.
     pub fn at_rest(&self, hook: &Hook) -> Option<Rules> {
-        let protected = self.protected.get(&hook.key()).filter(|_| self.is_given)?;
+        if !self.is_given {
+            return None;
+        }
+        let protected = self.protected.get(&hook.key())?;
         Some(rules(&protected.at_rest, hook))
     }
 
     /// Under `inline`, nothing reaches the webhook but through the guard.
     pub fn cuts_off(&self, snapshot: &Snapshot, hook: &Hook) -> bool {
         let live = snapshot.configurations.get(&hook.key());
-        let is_inline = live.is_some_and(|it| it.annotations.contains_key(INLINED))
-            || self.is_given && self.protected.get(&hook.key()).is_some_and(|it| it.is_inline);
+        let is_inline = live.is_some_and(|live| live.annotations.contains_key(INLINED))
+            || self.is_given
+                && self.protected.get(&hook.key()).is_some_and(|protected| protected.is_inline);
         self.is_down && is_inline
     }
 }
 
-/// Where a guard takes a resting configuration whose entries all have this health.
+/// The twin that a guard would write next, if the configuration is at rest and all its entries have
+/// this health.
 fn stepped(spec: &TwinSpec, facts: &Facts, original: &Configuration, health: Health) -> TwinSpec {
     let entry = EntryFacts { health, access: Access::Connects, has_override: false };
-    let entries = original.entries.iter().map(|it| (it.name.clone(), entry.clone())).collect();
+    let entries =
+        original.entries.iter().map(|listed| (listed.name.clone(), entry.clone())).collect();
     let now = Instant::now();
     let next = plan::step(&Current::new(None, now), &Facts { entries, ..facts.clone() }, now);
     TwinSpec { position: next.position, ..spec.clone() }

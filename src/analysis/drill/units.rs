@@ -20,7 +20,7 @@ pub struct Subject {
     pub name: String,
 }
 
-/// Each needs only those before it.
+/// A role depends only on the roles listed before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     ControlPlane,
@@ -42,9 +42,9 @@ pub struct Unit {
     pub needs: Vec<Role>,
     /// The namespace and name of each webhook's Service that selects it.
     pub serves: BTreeSet<(String, String)>,
-    /// Its workload, or `None` where it only stands in for one.
+    /// The index of its workload, or `None` if the unit is a placeholder for an unknown workload.
     pub workload: Option<usize>,
-    /// What it needs that is not known to exist, and so has to be made.
+    /// The objects that it needs and that are not known to exist, so they must be created.
     pub unseen: Vec<String>,
 }
 
@@ -60,7 +60,8 @@ pub fn all(context: &Context<'_>) -> Vec<Unit> {
     ];
     let services =
         context.hooks.iter().filter(|hook| !hook.is_twin).filter_map(|hook| hook.service());
-    let services = Vec::from_iter(services.unique_by(|it| (&it.namespace, &it.name)));
+    let services =
+        Vec::from_iter(services.unique_by(|service| (&service.namespace, &service.name)));
     units
         .extend((0..snapshot.workloads.len()).filter_map(|at| of_workload(context, at, &services)));
     for service in services {
@@ -71,7 +72,7 @@ pub fn all(context: &Context<'_>) -> Vec<Unit> {
             );
         }
     }
-    // One that is scaled to nothing serves nothing, and gets no stand-in.
+    // A workload that is scaled to zero serves nothing, and gets no placeholder.
     units.retain(|unit| {
         unit.workload.is_none_or(|at| snapshot.workloads[at].spec.replicas != Some(0))
     });
@@ -84,15 +85,17 @@ pub fn all(context: &Context<'_>) -> Vec<Unit> {
 }
 
 /// Adds the start of each platform's server, and the requests that only a rule names.
-/// `is_in_the_way` leaves out those that nothing would be asked about.
+/// Only the writes for which `is_in_the_way` is true are added, since nothing would judge the
+/// others.
 pub fn add_rules(
     units: &mut Vec<Unit>,
     context: &Context<'_>,
     mut is_in_the_way: impl FnMut(&Write) -> bool,
 ) {
     let mut unit = |subject, role, requests: Vec<Request>| {
-        let writes =
-            Vec::from_iter(requests.into_iter().map(Write::from).filter(|it| is_in_the_way(it)));
+        let writes = Vec::from_iter(
+            requests.into_iter().map(Write::from).filter(|write| is_in_the_way(write)),
+        );
         (!writes.is_empty()).then(|| Unit::new(subject, role, writes))
     };
     for (platform, requests) in requests::starts_of_platforms(&context.rules) {
@@ -104,7 +107,7 @@ pub fn add_rules(
     units.extend(unit(Subject::new("Rule", "", "*"), Role::Other, context.requests.clone()));
 }
 
-/// Gives the guard's workload its role, or adds a stand-in that is like the chart's.
+/// Marks the guard's workload as the guard, or adds a placeholder that is like the chart's.
 pub fn add_guard(units: &mut Vec<Unit>, snapshot: &Snapshot, namespace: &str) {
     let is_guard = |unit: &Unit| {
         let labels = unit.workload.map(|at| &snapshot.workloads[at].spec.template.metadata.labels);
@@ -132,13 +135,16 @@ fn of_workload(context: &Context<'_>, at: usize, services: &[&ServiceRef]) -> Op
     let workload = &snapshot.workloads[at];
     let Workload { kind, metadata, spec, .. } = workload;
     // A chart's output may leave the namespace to the installer.
-    let selects = |it: &&&ServiceRef| {
-        let service = snapshot.backend(it).and_then(|backend| backend.service.as_ref());
-        ["", &it.namespace].contains(&&*metadata.namespace)
+    let selects = |reference: &&&ServiceRef| {
+        let service = snapshot.backend(reference).and_then(|backend| backend.service.as_ref());
+        ["", &reference.namespace].contains(&&*metadata.namespace)
             && service.is_some_and(|service| service.selects(&spec.template.metadata.labels))
     };
-    let serves: BTreeSet<_> =
-        services.iter().filter(selects).map(|it| (it.namespace.clone(), it.name.clone())).collect();
+    let serves: BTreeSet<_> = services
+        .iter()
+        .filter(selects)
+        .map(|service| (service.namespace.clone(), service.name.clone()))
+        .collect();
     let is_agent = kind == "DaemonSet" && spec.template.is_node_agent();
     let namespace = match (&*metadata.namespace, serves.first()) {
         ("", Some((namespace, _))) => namespace,
@@ -146,7 +152,8 @@ fn of_workload(context: &Context<'_>, at: usize, services: &[&ServiceRef]) -> Op
         (namespace, _) => namespace,
     };
     let is_system = context.critical_namespaces.contains(namespace) && spec.replicas != Some(0);
-    let role = match system_role(workload).filter(|_| is_system) {
+    let role_by_name = if is_system { system_role(workload) } else { None };
+    let role = match role_by_name {
         _ if is_owned_by_another(snapshot, workload) => return None,
         _ if agents::is_cni(context, workload) => Role::Cni,
         Some(role) => role,
@@ -159,30 +166,33 @@ fn of_workload(context: &Context<'_>, at: usize, services: &[&ServiceRef]) -> Op
     Some(Unit { serves, workload: Some(at), ..unit })
 }
 
-/// By name, which only an administrator chooses in a critical namespace.
+/// Goes by the workload's name, which is safe because only an administrator can choose it in a
+/// critical namespace.
 fn system_role(workload: &Workload) -> Option<Role> {
     let name = &workload.metadata.name;
-    let is_any =
-        |names: &[&str]| names.iter().any(|it| name.contains(it)) && !name.contains("autoscaler");
+    let is_any = |names: &[&str]| {
+        names.iter().any(|part| name.contains(part)) && !name.contains("autoscaler")
+    };
     let routing = is_any(&["kube-proxy", "konnectivity-agent"]).then_some(Role::Routing);
     routing.or(is_any(&["coredns", "kube-dns", "dns-default"]).then_some(Role::Dns))
 }
 
 fn is_owned_by_another(snapshot: &Snapshot, workload: &Workload) -> bool {
     workload.metadata.controller().is_some_and(|owner| {
-        snapshot.workloads.iter().any(|it| {
-            (&it.kind, &it.metadata.namespace, &it.metadata.name)
+        snapshot.workloads.iter().any(|other| {
+            (&other.kind, &other.metadata.namespace, &other.metadata.name)
                 == (&owner.kind, &workload.metadata.namespace, &owner.name)
         })
     })
 }
 
-/// For a Service whose workload is not known. `None` where no pod in the cluster could serve it.
+/// A placeholder for a Service whose workload is not known. `None` if no pod in the cluster could
+/// serve it.
 fn stand_in(snapshot: &Snapshot, service: &ServiceRef) -> Option<Unit> {
     let mut pod = Pod::default();
     if let Some(backend) = snapshot.backend(service) {
-        pod.metadata.labels =
-            Some(backend.service.as_ref()?.spec.selector.clone()).filter(|it| !it.is_empty())?;
+        pod.metadata.labels = Some(backend.service.as_ref()?.spec.selector.clone())
+            .filter(|selector| !selector.is_empty())?;
         pod = backend.pods.iter().flatten().next().cloned().unwrap_or(pod);
     }
     let subject = Subject::new("Service", &service.namespace, &service.name);
@@ -192,12 +202,21 @@ fn stand_in(snapshot: &Snapshot, service: &ServiceRef) -> Option<Unit> {
 impl Unit {
     pub fn is_server_of(&self, hook: &Hook) -> bool {
         let service = hook.service();
-        service.is_some_and(|it| self.serves.contains(&(it.namespace.clone(), it.name.clone())))
+        service.is_some_and(|service| {
+            self.serves.contains(&(service.namespace.clone(), service.name.clone()))
+        })
     }
 
     fn new(subject: Subject, role: Role, writes: Vec<Write>) -> Self {
-        let (needs, serves, workload, unseen) = Default::default();
-        Self { subject, role, writes, needs, serves, workload, unseen }
+        Self {
+            subject,
+            role,
+            writes,
+            needs: Vec::new(),
+            serves: BTreeSet::new(),
+            workload: None,
+            unseen: Vec::new(),
+        }
     }
 
     fn of_pod(snapshot: &Snapshot, subject: Subject, role: Role, pod: &Pod) -> Self {
@@ -234,8 +253,8 @@ impl Unit {
         ];
         let needs = needs
             .into_iter()
-            .filter(|(it, is_needed)| *is_needed && *it < role)
-            .map(|it| it.0)
+            .filter(|(needed, is_needed)| *is_needed && *needed < role)
+            .map(|(needed, _)| needed)
             .collect();
         Self { needs, unseen, ..Self::new(subject, role, writes) }
     }

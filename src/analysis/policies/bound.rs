@@ -42,7 +42,7 @@ pub enum Cause {
     NoParameter,
     /// This validation is false.
     Validation(String),
-    /// What a controller was told.
+    /// The refusal that a controller reported.
     Reported(String),
 }
 
@@ -76,7 +76,8 @@ impl<'a> BoundPolicy<'a> {
         self.constraints_match(write) && self.of_binding.matches(self.snapshot, write)
     }
 
-    /// What makes it refuse all that it matches. That holds whatever the binding's `validationActions` are.
+    /// The defect that makes it refuse everything that it matches, whatever the binding's
+    /// `validationActions` are.
     pub fn defect(&self) -> Option<Cause> {
         match self.parameters()? {
             Parameters::NoSuchKind => Some(Cause::NoSuchKind),
@@ -112,13 +113,17 @@ impl<'a> BoundPolicy<'a> {
             conditions.define((&variable.name, &variable.expression), write, &mut extras);
         }
         let mut holds = |expression: &str| conditions.holds_with(expression, write, &extras);
-        let applies = Vec::from_iter(spec.match_conditions.iter().map(|it| holds(&it.expression)));
+        let applies = Vec::from_iter(
+            spec.match_conditions.iter().map(|condition| holds(&condition.expression)),
+        );
         let results = Vec::from_iter(
-            spec.validations.iter().map(|it| (holds(&it.expression), &it.expression)),
+            spec.validations
+                .iter()
+                .map(|validation| (holds(&validation.expression), &validation.expression)),
         );
         // Without its parameter such a policy is skipped.
         let may_be_skipped =
-            self.binding.spec.param_ref.as_ref().is_some_and(|it| !it.is_required());
+            self.binding.spec.param_ref.as_ref().is_some_and(|reference| !reference.is_required());
         match results.iter().find(|(holds, _)| *holds == Some(false)) {
             _ if applies.contains(&Some(false)) => PolicyDecision::Admits,
             Some((_, expression)) if !applies.contains(&None) && !may_be_skipped => {
@@ -131,7 +136,7 @@ impl<'a> BoundPolicy<'a> {
 
     /// Such as `ConfigMap default/limits`.
     pub fn parameter(&self) -> String {
-        let kind = self.policy.spec.param_kind.as_ref().map_or("parameter", |it| &it.kind);
+        let kind = self.policy.spec.param_kind.as_ref().map_or("parameter", |kind| &kind.kind);
         let Some(wanted) = &self.binding.spec.param_ref else { return kind.into() };
         match (&*wanted.namespace, &*wanted.name) {
             ("", "") => format!("{kind} with the labels {}", wanted.selector.0),
@@ -147,14 +152,14 @@ impl<'a> BoundPolicy<'a> {
         self.kind == AdmissionPolicy::KINDS[0]
     }
 
-    /// No policy is asked about a review.
+    /// The apiserver applies no policy to a token review or an access review.
     fn constraints_match(&self, write: &Write) -> bool {
         self.of_policy.has_rules
             && !is_review(&write.request.envelope.resource)
             && self.of_policy.matches(self.snapshot, write)
     }
 
-    /// `None` where they are not known, or where their lack would refuse nothing.
+    /// `None` if the parameters are not known, or if missing ones would not cause a refusal.
     fn parameters(&self) -> Option<&Parameters> {
         let found =
             self.snapshot.parameters.get(&(self.kind, self.binding.metadata.name.clone()))?;

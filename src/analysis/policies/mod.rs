@@ -37,7 +37,8 @@ impl<'a> Policies<'a> {
             .any(|bound| bound.matches(write) || bound.defect() == Some(Cause::NoSuchKind))
     }
 
-    /// A line on the first policy that refuses it. `workload` is that whose pod it makes.
+    /// Describes the first policy that refuses the write. `workload` is the owner of the pod that
+    /// it creates.
     pub fn refusal(&mut self, write: &Write, workload: Option<&Workload>) -> Option<String> {
         let count = self.all.len();
         let refuses =
@@ -64,7 +65,8 @@ impl<'a> Policies<'a> {
         findings
     }
 
-    /// Each policy of which it cannot be told whether a cold start gets past it, with one such write.
+    /// Each policy that may or may not block a cold start, with one write that could not be
+    /// decided.
     pub fn undecided(&mut self) -> Vec<(String, String)> {
         let mut samples = self.pods();
         if samples.is_empty() {
@@ -88,18 +90,20 @@ impl<'a> Policies<'a> {
         undecided.into_iter().unique().collect()
     }
 
-    /// A policy's denials are its job, so they are listed and are no finding.
+    /// Denying requests is a policy's job, so its denials are listed but are not findings.
     pub fn unchecked(&mut self) -> Vec<Unchecked> {
         let undecided = |(policy, write)| {
             let why = "its expressions read more than doctor knows";
             Unchecked::new(Gap::NotSeen, format!("whether {policy} admits {write}"), why)
         };
         let mut unchecked = Vec::from_iter(self.undecided().into_iter().map(undecided));
-        let counted = self.context.snapshot.apiserver.as_ref().map(|it| &it.policy_denials);
+        let counted =
+            self.context.snapshot.apiserver.as_ref().map(|evidence| &evidence.policy_denials);
         for bound in self.all.iter().filter(|bound| bound.defect().is_none()) {
-            let (policy, binding) = (bound.object(), bound.binding_object());
-            let Some(count) =
-                counted.and_then(|it| it.get(&(policy.name.clone(), binding.name.clone())))
+            let policy = bound.object();
+            let binding = bound.binding_object();
+            let Some(count) = counted
+                .and_then(|denials| denials.get(&(policy.name.clone(), binding.name.clone())))
             else {
                 continue;
             };
@@ -122,7 +126,8 @@ impl<'a> Policies<'a> {
         write: &Write,
         workload: Option<&Workload>,
     ) -> PolicyDecision {
-        let (snapshot, bound) = (self.context.snapshot, &self.all[at]);
+        let snapshot = self.context.snapshot;
+        let bound = &self.all[at];
         let pod_spec = workload.and_then(|workload| snapshot.pod_specs.get(&workload.shown()));
         let decision = bound.evaluate(&mut self.conditions, write, pod_spec);
         let stuck = workload.filter(|workload| snapshot.is_live && workload.lacks_pods());
@@ -138,8 +143,11 @@ impl<'a> Policies<'a> {
     }
 
     fn samples(&self) -> Vec<Sample<'a>> {
-        let listed =
-            self.context.requests.iter().map(|it| (Write::from(it.clone()).guessed(), None));
+        let listed = self
+            .context
+            .requests
+            .iter()
+            .map(|request| (Write::from(request.clone()).guessed(), None));
         self.pods().into_iter().chain(listed).collect()
     }
 
@@ -162,7 +170,10 @@ impl<'a> Policies<'a> {
 }
 
 fn shown((write, workload): &Sample<'_>) -> String {
-    workload.map_or_else(|| write.request.shown(), |it| format!("the pods of {}", it.shown()))
+    workload.map_or_else(
+        || write.request.shown(),
+        |workload| format!("the pods of {}", workload.shown()),
+    )
 }
 
 fn finding(
@@ -170,8 +181,9 @@ fn finding(
     bound: &BoundPolicy<'_>,
     refused: &[(&Sample<'_>, Cause)],
 ) -> Finding {
-    let (is_live, binding, parameter) =
-        (context.snapshot.is_live, &bound.binding.metadata.name, bound.parameter());
+    let is_live = context.snapshot.is_live;
+    let binding = &bound.binding.metadata.name;
+    let parameter = bound.parameter();
     let causes = Vec::from_iter(
         bound.defect().into_iter().chain(refused.iter().map(|(_, cause)| cause.clone())),
     );

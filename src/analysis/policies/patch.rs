@@ -35,7 +35,7 @@ pub fn freeing(bound: &BoundPolicy<'_>, refused: &[(&Write, &Cause)]) -> Patch {
             &writes,
         )
     } else {
-        // It looks for the parameter before any condition.
+        // The apiserver looks up the parameter before it evaluates any condition.
         by_selectors(
             bound.binding_object(),
             ("matchResources", &bound.binding.spec.match_resources),
@@ -44,12 +44,13 @@ pub fn freeing(bound: &BoundPolicy<'_>, refused: &[(&Write, &Cause)]) -> Patch {
     }
 }
 
-/// For controllers' pods alone, so that a person's are still judged.
+/// Exempts only the pods that controllers create, so that a person's pods are still checked.
 fn by_condition(bound: &BoundPolicy<'_>, writes: &[&Write]) -> Patch {
     let envelopes = || writes.iter().map(|write| &write.request.envelope);
-    let namespaces = envelopes().map(|it| quote(&it.namespace)).unique().join(", ");
+    let namespaces = envelopes().map(|envelope| quote(&envelope.namespace)).unique().join(", ");
     // The controllers have accounts of their own only with --use-service-account-credentials.
-    let users = envelopes().map(|it| &*it.user).chain(["system:kube-controller-manager"]);
+    let users =
+        envelopes().map(|envelope| &*envelope.user).chain(["system:kube-controller-manager"]);
     let users = users.map(quote).unique().join(", ");
     let expression = format!(
         "!(has(request.namespace) && request.namespace in [{namespaces}] && request.userInfo.username in [{users}])"
@@ -64,7 +65,8 @@ fn by_condition(bound: &BoundPolicy<'_>, writes: &[&Write]) -> Patch {
 }
 
 fn by_selectors(object: Object, (field, before): (&str, &Value), writes: &[&Write]) -> Patch {
-    let (mut namespaces, mut excluded) = (BTreeSet::new(), Vec::new());
+    let mut namespaces = BTreeSet::new();
+    let mut excluded = Vec::new();
     for Write { request, .. } in writes {
         let (group, resource, subresource) = request.parts();
         if request.is_anywhere || ["", "default"].contains(&&*request.envelope.namespace) {
@@ -75,7 +77,8 @@ fn by_selectors(object: Object, (field, before): (&str, &Value), writes: &[&Writ
             namespaces.insert(request.envelope.namespace.clone());
         }
     }
-    let (mut apply, mut undo) = (json!({}), json!({}));
+    let mut apply = json!({});
+    let mut undo = json!({});
     if !namespaces.is_empty() {
         let expressions = &before["namespaceSelector"]["matchExpressions"];
         apply["namespaceSelector"] =

@@ -48,13 +48,14 @@ impl Fixture {
             Snapshot::from_files([(String::new(), Ok(text.into()))], Timestamp::now());
         snapshot.unchecked.retain(|gap| gap.reason != Gap::NeedsCluster);
         assert_eq!(snapshot.unchecked, []);
-        (snapshot.is_live, snapshot.has_all_namespaces) = (true, true);
+        snapshot.is_live = true;
+        snapshot.has_all_namespaces = true;
         snapshot.pods.insert("kube-system".into(), Vec::new());
         let endpoint =
             json!({"addresses": ["10.0.0.1"], "targetRef": {"kind": "Pod", "name": "hook-0"}});
         let slices = json!([{"ports": [{"port": 8443}], "endpoints": [endpoint]}]);
-        for it in snapshot.backends.values_mut() {
-            it.slices = serde_json::from_value(slices.clone()).ok();
+        for backend in snapshot.backends.values_mut() {
+            backend.slices = serde_json::from_value(slices.clone()).ok();
         }
         let criteria = Criteria { expiry_window: 14 * DAY, ..Criteria::default() };
         let mut fixture = Self { snapshot, ca, criteria };
@@ -131,7 +132,7 @@ impl Fixture {
         let found = report
             .findings
             .iter()
-            .map(|it| format!("{} {}", it.severity.as_ref(), it.code.as_ref()));
+            .map(|finding| format!("{} {}", finding.severity.as_ref(), finding.code.as_ref()));
         let text = serde_json::to_string(&report).unwrap();
         assert_eq!(Vec::from_iter(found), findings, "{text}");
         parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in {text}"));

@@ -18,11 +18,12 @@ impl Line {
         let room = MAX_KEPT.saturating_sub(self.start.len());
         self.start.extend_from_slice(&taken[..taken.len().min(room)]);
         self.is_cut |= taken.len() > room;
-        (*input, self.has_ended) = (rest, end.is_some());
+        *input = rest;
+        self.has_ended = end.is_some();
         taken.len()
     }
 
-    /// Lets a header go on, with one space in place of the line break.
+    /// Continues a folded header, with one space in place of the line break.
     pub fn unfold(&mut self) {
         self.start.truncate(self.start.trim_ascii_end().len());
         self.start.push(b' ');
@@ -31,7 +32,8 @@ impl Line {
 
     pub fn clear(&mut self) {
         self.start.clear();
-        (self.is_cut, self.has_ended) = (false, false);
+        self.is_cut = false;
+        self.has_ended = false;
     }
 
     pub fn start(&self) -> &[u8] {

@@ -9,7 +9,7 @@ use crate::text::{counted, first_few};
 const NAMED: usize = 6;
 
 pub fn report(report: &Report) -> String {
-    // Siblings, such as APIServices of one origin, are told once.
+    // Similar findings, such as those on APIServices from one source, are printed once.
     let is_sibling = |a: &Finding, b: &Finding| {
         a.object.kind == "APIService"
             && (a.code, &a.summary, &a.cure) == (b.code, &b.summary, &b.cure)
@@ -17,7 +17,10 @@ pub fn report(report: &Report) -> String {
     let mut blocks: Vec<_> = report.findings.chunk_by(is_sibling).map(block).collect();
     blocks.extend(could_not_check(&report.unchecked));
     let ignored = Vec::from_iter(
-        report.ignored.iter().map(|it| format!("{}:{}", it.code.as_ref(), it.object.name)),
+        report
+            .ignored
+            .iter()
+            .map(|finding| format!("{}:{}", finding.code.as_ref(), finding.object.name)),
     );
     blocks.extend((!ignored.is_empty()).then(|| wrapped("Ignored: ", &first_few(&ignored, NAMED))));
     blocks.push(labelled("", &verdict(report)));
@@ -47,10 +50,9 @@ pub fn block(siblings: &[Finding]) -> String {
         }
     };
     let others: Vec<_> = siblings.iter().flat_map(Finding::objects).skip(1).map(shown).collect();
-    section(
-        "Also:",
-        Vec::from_iter(Some(&first_few(&others, NAMED)).filter(|_| !others.is_empty())),
-    );
+    if !others.is_empty() {
+        section("Also:", vec![&first_few(&others, NAMED)]);
+    }
     section("Seen:", siblings.iter().flat_map(|finding| &finding.evidence).collect());
     section("So:", first.consequences.iter().collect());
     section("Open:", first.undecided.iter().collect());
