@@ -22,7 +22,7 @@ use crate::audit::store::Stored;
 use crate::audit::store::{self, GuardId, OwnWrites};
 use crate::clock;
 use crate::config::{Cluster, Recording};
-use crate::k8s::{ApiError, events, list_configurations, raw};
+use crate::k8s::{ApiError, api, events, list_configurations};
 use crate::task::{self, Task};
 
 pub struct Recorder {
@@ -324,11 +324,9 @@ impl Recorder {
 
     /// So that anyone else's write to the record leaves a trace.
     async fn learn_user(self: Arc<Self>) -> Infallible {
-        let path = raw::collection("selfsubjectreviews.authentication.k8s.io", "");
         loop {
-            let answer = raw::post(&self.client, &path, &json!({})).await.unwrap_or_default();
-            if let Some(user) = answer["status"]["userInfo"]["username"].as_str() {
-                let own = OwnWrites { guard_id: self.guard_id.clone(), user: Some(user.into()) };
+            if let Some(user) = api::own_user(&self.client).await {
+                let own = OwnWrites { guard_id: self.guard_id.clone(), user: Some(user) };
                 self.guard.proxy.bypasses.own_writes.store(Some(Arc::new(own)));
                 return std::future::pending().await;
             }

@@ -1,9 +1,9 @@
 //! Asks a webhook about a live object, as a dry run through the apiserver. The body is kept nowhere.
 
-use http::Method;
 use jiff::Timestamp;
-use kube::Client;
-use serde_json::Value;
+use kube::api::{DynamicObject, ObjectMeta};
+use kube::{Api, Client};
+use serde_json::{Value, json};
 
 use super::flags::Flag;
 use super::subject::{MAX_TEXT, denial_note};
@@ -12,7 +12,8 @@ use crate::admission::message;
 use crate::admission::reply::{BYPASSED, OVERRIDDEN};
 use crate::admission::{Envelope, Operation, Phase};
 use crate::clock;
-use crate::k8s::{ApiError, raw};
+use crate::k8s::api::{self, LONG_CALL};
+use crate::k8s::{ApiError, custom_requests, within};
 use crate::model;
 use crate::model::conditions::is_guards;
 use crate::model::twin_entry::original_name;
@@ -90,13 +91,18 @@ pub async fn ask(client: &Client, query: &RecheckQuery<'_>) -> Answer {
         if Envelope::sample("", subject.operation, &subject.resource, "").is_sensitive() {
             return Err("the bodies of Secrets, tokens and reviews are never read".into());
         }
-        let (collection, live) = find(client, query).await.map_err(|error| match error {
+        let (api, live) = find(client, query).await.map_err(|error| match error {
             ApiError::NotFound(_) => "the object no longer exists".into(),
             error => error.to_string(),
         })?;
-        let (method, path, sent) = request(query, collection, &live);
-        let answer =
-            raw::dry_run(client, method, &path, &sent).await.map_err(|it| it.to_string())?;
+        let replaced = match subject.operation {
+            Operation::Update => live["metadata"]["name"].as_str(),
+            _ => None,
+        };
+        let sent = object_to_send(query, &live);
+        let answer = custom_requests::dry_run_with_warnings(&api, replaced, &sent)
+            .await
+            .map_err(|error| error.to_string())?;
         let mut caveat = None;
         for (_, webhook) in &query.webhooks {
             caveat = match webhook {
@@ -129,7 +135,10 @@ async fn unselected(
     let namespace = match &*subject.namespace {
         _ if matcher.namespace_selector.0.selects_all() => None,
         "" => (subject.resource == "namespaces").then(|| Ok(live.clone())),
-        name => Some(raw::get(client, &raw::object("namespaces", "", name)).await),
+        name => {
+            let namespaces = api::of_resource(client, "namespaces", "");
+            Some(within(LONG_CALL, namespaces.get(name)).await.map(|namespace| json!(namespace)))
+        }
     };
     if webhook.match_conditions.iter().any(|it| !is_guards(&it.name)) {
         Some("it is admitted, but its webhook's matchConditions may have skipped it")
@@ -144,24 +153,26 @@ async fn unselected(
     }
 }
 
-/// Its collection's path, and the object. For a generated name, the last one that was made at the time.
-async fn find(client: &Client, query: &RecheckQuery<'_>) -> Result<(String, Value), ApiError> {
+/// Finds the live object. Under a generated name, that is the last one that was made at the time.
+async fn find(
+    client: &Client,
+    query: &RecheckQuery<'_>,
+) -> Result<(Api<DynamicObject>, Value), ApiError> {
     let subject = &query.subject;
-    let collection =
-        raw::preferred_collection(client, &subject.resource, &subject.namespace).await?;
-    let is_it =
-        |metadata: &Value| is_written_object(subject, query.written, query.is_mutating(), metadata);
+    let api = api::in_preferred_version(client, &subject.resource, &subject.namespace).await?;
+    let is_wanted = |metadata: &ObjectMeta| {
+        is_written_object(subject, query.written, query.is_mutating(), metadata)
+    };
     let mut name = subject.name.clone();
     if name.ends_with('*') {
-        let all = raw::list_metadata(client, &collection).await?;
-        let latest =
-            all.iter().filter(|metadata| is_it(metadata)).max_by_key(|metadata| created(metadata));
-        let latest = latest.and_then(|metadata| metadata["name"].as_str());
-        name = latest.ok_or(ApiError::NotFound(String::new()))?.into();
+        let all = api::list_metadata(&api).await?;
+        let latest = all.into_iter().filter(is_wanted).max_by_key(created);
+        name =
+            latest.and_then(|metadata| metadata.name).ok_or(ApiError::NotFound(String::new()))?;
     }
-    let object = raw::get(client, &format!("{collection}/{}", raw::segment(&name))).await?;
-    if is_it(&object["metadata"]) {
-        Ok((collection, object))
+    let object = within(LONG_CALL, api.get(&name)).await?;
+    if is_wanted(&object.metadata) {
+        Ok((api, json!(object)))
     } else {
         Err(ApiError::NotFound(String::new()))
     }
@@ -172,32 +183,32 @@ pub fn is_written_object(
     subject: &Subject,
     (first, last): (Timestamp, Timestamp),
     is_mutating: bool,
-    metadata: &Value,
+    metadata: &ObjectMeta,
 ) -> bool {
     // An object gets its creation time after the mutating webhooks, which may take the whole 34s.
     let end = last.as_second() + if is_mutating { 34 } else { CLOCK_SKEW };
     match subject.name.strip_suffix('*') {
         Some(prefix) => {
             let span = first.as_second() - CLOCK_SKEW..=end;
-            metadata["generateName"] == prefix
+            metadata.generate_name.as_deref() == Some(prefix)
                 && created(metadata).is_some_and(|at| span.contains(&at))
         }
-        None => metadata["name"] == subject.name && created(metadata) <= Some(end),
+        None => metadata.name.as_ref() == Some(&subject.name) && created(metadata) <= Some(end),
     }
 }
 
-fn created(metadata: &Value) -> Option<i64> {
-    Some(metadata["creationTimestamp"].as_str()?.parse::<Timestamp>().ok()?.as_second())
+fn created(metadata: &ObjectMeta) -> Option<i64> {
+    metadata.creation_timestamp.as_ref().map(|time| time.0.as_second())
 }
 
-/// The same operation again. The apiserver finds that a name is taken only after admission, so a
-/// verdict needs no other name; but the mutated object comes back only under a free one.
-fn request(query: &RecheckQuery<'_>, collection: String, live: &Value) -> (Method, String, Value) {
+/// The body that repeats the operation. The apiserver notices a taken name only after admission, so
+/// a verdict needs no other name. A mutated object comes back only if its name is free.
+fn object_to_send(query: &RecheckQuery<'_>, live: &Value) -> Value {
     let subject = &query.subject;
     let mut object = live.clone();
     let name = live["metadata"]["name"].as_str().unwrap_or_default();
     if subject.operation == Operation::Update {
-        return (Method::PUT, format!("{collection}/{}", raw::segment(name)), object);
+        return object;
     }
     if let Some(metadata) = object.get_mut("metadata").and_then(Value::as_object_mut) {
         metadata.retain(|key, _| !SERVER_SET.contains(&key.as_str()));
@@ -207,7 +218,7 @@ fn request(query: &RecheckQuery<'_>, collection: String, live: &Value) -> (Metho
         }
     }
     undo_completion(subject, &mut object);
-    (Method::POST, collection, object)
+    object
 }
 
 /// Takes out what the apiserver adds to a new object, and refuses when it is there already.

@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use jiff::Timestamp;
-use kube::Client;
+use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams};
+use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::record::RescueInvocation;
 use super::record::{MAX_BYTES, Record};
 use crate::admission::Envelope;
 use crate::clock;
+use crate::k8s::api::{self, LONG_CALL};
 use crate::k8s::write::IF_ABSENT;
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, within};
 use crate::model::Key;
 use crate::model::annotations::{self, Unreadable};
 use crate::model::stage::Stage;
@@ -81,11 +83,11 @@ impl GuardId {
     }
 
     pub async fn read(&self, client: &Client, name: String) -> Result<Stored, ApiError> {
-        let object =
-            match raw::get(client, &raw::object("configmaps", &self.namespace, &name)).await {
-                Err(ApiError::NotFound(_)) => Value::Null,
-                result => result?,
-            };
+        let object = match within(LONG_CALL, config_maps(client, &self.namespace).get(&name)).await
+        {
+            Err(ApiError::NotFound(_)) => None,
+            result => Some(result?),
+        };
         Ok(self.stored(name, object))
     }
 
@@ -101,17 +103,20 @@ impl GuardId {
             patch["metadata"] = json!({"resourceVersion": stored.version});
         }
         let name = self.status_name();
-        let path = raw::object("configmaps", &self.namespace, &name);
-        Ok(self.stored(name, raw::merge(client, None, &path, &patch).await?))
+        let api = config_maps(client, &self.namespace);
+        let object =
+            within(LONG_CALL, api.patch(&name, &PatchParams::default(), &Patch::Merge(patch)))
+                .await?;
+        Ok(self.stored(name, Some(object)))
     }
 
-    fn stored(&self, name: String, mut object: Value) -> Stored {
-        Stored {
-            name,
-            namespace: self.namespace.clone(),
-            version: object["metadata"]["resourceVersion"].as_str().map(str::to_owned),
-            data: serde_json::from_value(object["data"].take()).unwrap_or_default(),
-        }
+    fn stored(&self, name: String, object: Option<DynamicObject>) -> Stored {
+        let namespace = self.namespace.clone();
+        let Some(mut object) = object else {
+            return Stored { name, namespace, version: None, data: BTreeMap::new() };
+        };
+        let data = serde_json::from_value(object.data["data"].take()).unwrap_or_default();
+        Stored { name, namespace, version: object.metadata.resource_version, data }
     }
 
     pub async fn read_record(&self, client: &Client) -> Result<Option<Record>, Error> {
@@ -201,15 +206,14 @@ impl Stored {
                 "argocd.argoproj.io/compare-options": "IgnoreExtraneous",
             });
         }
-        raw::apply(client, &self.path(), &object).await.map(drop)
+        let api = config_maps(client, &self.namespace);
+        let params = PatchParams::apply(FIELD_MANAGER).force();
+        within(LONG_CALL, api.patch(&self.name, &params, &Patch::Apply(object))).await.map(drop)
     }
 
     pub async fn delete(&self, client: &Client) -> Result<(), ApiError> {
-        raw::delete(client, &self.path(), None).await.map(drop)
-    }
-
-    fn path(&self) -> String {
-        raw::object("configmaps", &self.namespace, &self.name)
+        let api = config_maps(client, &self.namespace);
+        within(LONG_CALL, api.delete(&self.name, &DeleteParams::default())).await.map(drop)
     }
 
     /// The text of a damaged one is set aside, as far as it fits beside a new one.
@@ -245,6 +249,10 @@ impl From<Unreadable> for Error {
     fn from(why: Unreadable) -> Self {
         if why == Unreadable::Newer { Self::Newer } else { Self::Damaged }
     }
+}
+
+fn config_maps(client: &Client, namespace: &str) -> Api<DynamicObject> {
+    api::of_resource(client, "configmaps", namespace)
 }
 
 /// Each configuration whose twin no guard serves, with the namespaces that `rescue` made critical.

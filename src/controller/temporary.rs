@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use kube::Client;
+use kube::api::DeleteParams;
 use serde_json::json;
 
 use super::random_seed;
@@ -13,10 +14,10 @@ use super::tasks::witness::{NOT_IN_FORCE, WitnessOutcome, ask};
 use crate::admission::Phase;
 use crate::config::Cluster;
 use crate::k8s::write::{Effect, apply};
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, api, within};
 use crate::model::annotations::WITNESS;
 use crate::model::conditions;
-use crate::model::{Configuration, Entry, Key, kind};
+use crate::model::{Configuration, Entry, Key};
 use crate::plan::witness::{self, Witness};
 use crate::text::digest;
 
@@ -111,9 +112,10 @@ impl Temporary {
     pub async fn remove(&mut self) -> Result<(), ApiError> {
         self.witnesses.clear();
         for key in std::mem::take(&mut self.made) {
-            let resource =
-                format!("{}s.admissionregistration.k8s.io", kind(key.phase).to_lowercase());
-            match raw::delete(&self.client, &raw::object(&resource, "", &key.name), None).await {
+            let configurations = api::configurations(&self.client, key.phase);
+            match within(api::LONG_CALL, configurations.delete(&key.name, &DeleteParams::default()))
+                .await
+            {
                 Ok(_) | Err(ApiError::NotFound(_)) => {}
                 Err(error) => return Err(error),
             }

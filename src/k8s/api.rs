@@ -1,14 +1,16 @@
-//! kube's `Api` for the model's types. None needs discovery, which may be what is broken.
+//! kube's `Api` for the model's types. Only `in_preferred_version` uses discovery, because a broken
+//! aggregated API can break that too.
 
 use std::borrow::Cow;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, ObjectMeta};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, ObjectMeta, PostParams};
 use kube::core::{DynamicResourceScope, ListMeta};
 use kube::{Api, Client, Resource};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use super::{ApiError, within};
 use crate::admission::Phase;
@@ -27,6 +29,8 @@ pub const CLUSTER_ROLE_BINDING: Kind<'_> =
 pub const CRD: Kind<'_> = ("apiextensions.k8s.io", "v1", "CustomResourceDefinition");
 /// A CRD, or anything that a tenant writes, can be over a megabyte. The guard's memory is small.
 pub const SMALL_PAGE: u32 = 10;
+/// A deadline in seconds that outlasts the apiserver's own 34s, so that its error reaches us.
+pub const LONG_CALL: u64 = 36;
 /// The label that ties an EndpointSlice to its Service.
 pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
 
@@ -48,11 +52,92 @@ pub fn api<K>(client: &Client, (group, version, kind): Kind<'_>, namespace: &str
 where
     K: Resource<DynamicType = ApiResource, Scope = DynamicResourceScope>,
 {
-    let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+    scoped(client, &ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind)), namespace)
+}
+
+/// Version `v1` of a resource that is spelled as in rules, such as `deployments.apps`.
+pub fn of_resource(client: &Client, resource: &str, namespace: &str) -> Api<DynamicObject> {
+    in_version(client, resource, "v1", namespace)
+}
+
+/// Like [`of_resource`], but in the version that the apiserver prefers.
+pub async fn in_preferred_version(
+    client: &Client,
+    resource: &str,
+    namespace: &str,
+) -> Result<Api<DynamicObject>, ApiError> {
+    let Some((_, name)) = resource.split_once('.') else {
+        return Ok(of_resource(client, resource, namespace));
+    };
+    let groups = within(LONG_CALL, client.list_api_groups()).await?.groups;
+    let preferred = groups.into_iter().find(|group| group.name == name);
+    // Where the group is not served, any version ends in the apiserver's own 404.
+    let version = preferred.and_then(|group| group.preferred_version).map(|listed| listed.version);
+    Ok(in_version(client, resource, version.as_deref().unwrap_or("v1"), namespace))
+}
+
+fn in_version(
+    client: &Client,
+    resource: &str,
+    version: &str,
+    namespace: &str,
+) -> Api<DynamicObject> {
+    let (plural, group) = resource.split_once('.').unwrap_or((resource, ""));
+    // kube escapes only names and namespaces, and a resource may come from the stored record.
+    let kind = GroupVersionKind::gvk(&escaped(group), &escaped(version), "");
+    scoped(client, &ApiResource::from_gvk_with_plural(&kind, &escaped(plural)), namespace)
+}
+
+fn scoped<K>(client: &Client, resource: &ApiResource, namespace: &str) -> Api<K>
+where
+    K: Resource<DynamicType = ApiResource, Scope = DynamicResourceScope>,
+{
     match namespace {
-        "" => Api::all_with(client.clone(), &resource),
-        namespace => Api::namespaced_with(client.clone(), namespace, &resource),
+        "" => Api::all_with(client.clone(), resource),
+        namespace => Api::namespaced_with(client.clone(), namespace, resource),
     }
+}
+
+/// Percent-encodes one segment of a path.
+pub fn escaped(segment: &str) -> String {
+    url::form_urlencoded::byte_serialize(segment.as_bytes()).collect::<String>().replace('+', "%20")
+}
+
+/// Lists every object's metadata, page by page. The apiserver sends nothing else of them.
+pub async fn list_metadata(api: &Api<DynamicObject>) -> Result<Vec<ObjectMeta>, ApiError> {
+    let mut params = ListParams::default().limit(500);
+    let mut all = Vec::new();
+    loop {
+        let page = within(LONG_CALL, api.list_metadata(&params)).await?;
+        all.extend(page.items.into_iter().map(|object| object.metadata));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(all);
+        }
+    }
+}
+
+pub async fn namespace_names(client: &Client) -> Result<Vec<String>, ApiError> {
+    let all = list_metadata(&api(client, NAMESPACE, "")).await?;
+    Ok(all.into_iter().filter_map(|metadata| metadata.name).collect())
+}
+
+/// Creates an object from its fields other than `metadata`, and returns those of the answer.
+pub async fn create(
+    api: &Api<DynamicObject>,
+    name: Option<String>,
+    data: Value,
+) -> Result<Value, ApiError> {
+    let metadata = ObjectMeta { name, ..ObjectMeta::default() };
+    let object = DynamicObject { types: None, metadata, data };
+    Ok(within(LONG_CALL, api.create(&PostParams::default(), &object)).await?.data)
+}
+
+/// Asks the apiserver who the caller is. This passes through admission, so a webhook can refuse it.
+pub async fn own_user(client: &Client) -> Option<String> {
+    let reviews = of_resource(client, "selfsubjectreviews.authentication.k8s.io", "");
+    let answer = create(&reviews, None, json!({})).await.ok()?;
+    answer["status"]["userInfo"]["username"].as_str().map(str::to_owned)
 }
 
 /// As `Api::list`, which demands `items`. Kubernetes 1.30 leaves that out of an empty list of admission policies.

@@ -58,6 +58,10 @@ impl From<kube::Error> for ApiError {
                     "its answer is not the JSON expected (column {column})"
                 ));
             }
+            // kube does not send a name that no object can have, such as one with a slash.
+            kube::Error::BuildRequest(kube::core::request::Error::Validation(why)) => {
+                return Self::NotFound(excerpt(why, 500));
+            }
             _ => return Self::Away(excerpt(&causes(&error), 500)),
         };
         let message = excerpt(&status.message, 500);

@@ -1,22 +1,21 @@
 //! Kubernetes Events from the guard.
 
 use kube::Client;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::{ApiError, raw};
+use super::{ApiError, api};
 use crate::clock;
 use crate::model::FIELD_MANAGER;
 
 /// Replicas choose the same `id` for the same news, so it mostly appears once.
 pub async fn create(client: &Client, id: &str, mut event: Value) -> Result<(), ApiError> {
-    event["metadata"] = json!({"name": format!("webhook-guard.{id}")});
     event["eventTime"] = format!("{:.6}", clock::now()).into();
     event["reportingComponent"] = FIELD_MANAGER.into();
     event["reportingInstance"] = instance().into();
     // For a cluster-scoped object, `default` would do too. Only kube-system gets past a dead webhook.
     let namespace = event["involvedObject"]["namespace"].as_str().filter(|it| !it.is_empty());
-    let path = raw::collection("events", namespace.unwrap_or("kube-system"));
-    match raw::post(client, &path, &event).await {
+    let events = api::of_resource(client, "events", namespace.unwrap_or("kube-system"));
+    match api::create(&events, Some(format!("webhook-guard.{id}")), event).await {
         Ok(_) | Err(ApiError::Conflict(_)) => Ok(()),
         Err(error) => Err(error),
     }

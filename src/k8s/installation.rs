@@ -7,7 +7,7 @@ use kube::Client;
 use kube::api::ListParams;
 use serde_json::json;
 
-use super::{ApiError, api, raw, within};
+use super::{ApiError, api, custom_requests, within};
 use crate::admission::Phase;
 use crate::model::installation::{GROUP, Installation, RESOURCE};
 
@@ -76,13 +76,9 @@ async fn denial(
     guard: &str,
     user: Option<&str>,
 ) -> Result<Option<String>, ApiError> {
-    let request = http::Request::get(raw::object(&format!("{resource}.{GROUP}"), "", guard));
-    let request = user.iter().fold(request, |it, user| it.header("impersonate-user", *user));
-    let call = async {
-        client.request_text(request.body(Vec::new()).map_err(kube::Error::HttpError)?).await
-    };
-    match within(SECONDS, call).await {
-        Ok(_) | Err(ApiError::NotFound(_)) => Ok(None),
+    let api = api::of_resource(client, &format!("{resource}.{GROUP}"), "");
+    match within(SECONDS, custom_requests::try_get_as(&api, user, guard)).await {
+        Ok(()) | Err(ApiError::NotFound(_)) => Ok(None),
         Err(ApiError::Forbidden(why)) => Ok(Some(why)),
         Err(error) => Err(error),
     }
@@ -95,8 +91,8 @@ fn denied_user(denial: &str) -> Option<&str> {
 /// As a review, which ends in no error. It passes admission, so only a clear no is of any use.
 pub async fn is_denied(client: &Client, guard: &str) -> bool {
     let attributes = json!({"verb": "get", "group": GROUP, "resource": RESOURCE, "name": guard});
-    let path = raw::collection("selfsubjectaccessreviews.authorization.k8s.io", "");
+    let reviews = api::of_resource(client, "selfsubjectaccessreviews.authorization.k8s.io", "");
     let answer =
-        raw::post(client, &path, &json!({"spec": {"resourceAttributes": attributes}})).await;
+        api::create(&reviews, None, json!({"spec": {"resourceAttributes": attributes}})).await;
     answer.is_ok_and(|review| review["status"]["allowed"] == false)
 }

@@ -1,9 +1,10 @@
 //! The Kubernetes client, caches, writes, and loading a snapshot.
 
 mod access;
-mod api;
+pub mod api;
 pub mod apiservers;
 mod cache;
+pub mod custom_requests;
 mod deadline;
 mod denials;
 pub mod detect;
@@ -12,7 +13,6 @@ pub mod events;
 pub mod failed_calls;
 pub mod installation;
 pub mod policies;
-pub mod raw;
 mod services;
 pub mod snapshot;
 mod watches;

@@ -9,8 +9,8 @@ use kube::Client;
 use kube::api::{ListParams, Patch, PatchParams};
 use serde_json::json;
 
-use super::api::{Partial, SMALL_PAGE, api, list_page};
-use super::{ApiError, raw, within};
+use super::api::{Partial, SMALL_PAGE, api, list_page, namespace_names, of_resource};
+use super::{ApiError, custom_requests, within};
 use crate::admission::{Envelope, Operation};
 use crate::model::annotations::WOKEN;
 use crate::model::objects::{Pod, Workload};
@@ -56,8 +56,7 @@ async fn named_by(client: &Client, rules: &[Rules]) -> Result<BTreeSet<String>, 
     if let Some(names) = rules.iter().map(Rules::named_namespaces).collect::<Option<Vec<_>>>() {
         return Ok(names.into_iter().flatten().collect());
     }
-    let all = raw::list_metadata(client, &raw::collection("namespaces", "")).await?;
-    Ok(all.iter().filter_map(|metadata| metadata["name"].as_str()).map(str::to_owned).collect())
+    Ok(namespace_names(client).await?.into_iter().collect())
 }
 
 pub async fn all(client: &Client) -> Result<Vec<Workload>, ApiError> {
@@ -172,10 +171,9 @@ pub async fn annotate(
     match within(35, api.patch(&metadata.name, &params, &Patch::Merge(&patch))).await {
         // Where only controllers may start a webhook's pods past it, only they may write its ReplicaSet.
         Err(refusal @ ApiError::Webhook(_)) if kind == "ReplicaSet" => {
-            let path = raw::object("replicasets.apps", &metadata.namespace, &metadata.name);
-            raw::merge(client, Some(DEPLOYMENT_CONTROLLER), &path, &patch)
+            let api = of_resource(client, "replicasets.apps", &metadata.namespace);
+            custom_requests::merge_patch_as(&api, DEPLOYMENT_CONTROLLER, &metadata.name, patch)
                 .await
-                .map(drop)
                 .map_err(|_| refusal)
         }
         result => result.map(drop),

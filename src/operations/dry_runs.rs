@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use crate::admission::Envelope;
 use crate::analysis::drill::Subject;
 use crate::analysis::dry_runs::{DryRunRequest, NODE, controller_labels};
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, api, custom_requests, within};
 
 const AT_ONCE: usize = 32;
 
@@ -31,10 +31,10 @@ pub async fn refusals(
 }
 
 pub async fn admit(client: &Client, request: &Envelope, object: &Value) -> Result<(), ApiError> {
-    match raw::try_create(client, request, object).await {
+    match custom_requests::dry_run_as(client, request, object).await {
         // Admission comes before that.
         Err(ApiError::Conflict(why)) if why.contains("already exists") => Ok(()),
-        result => result.map(drop),
+        result => result,
     }
 }
 
@@ -43,10 +43,10 @@ pub async fn pod_of(
     client: &Client,
     Subject { kind, namespace, name }: &Subject,
 ) -> Result<Value, ApiError> {
-    let workload =
-        raw::get(client, &raw::object(&format!("{}s.apps", kind.to_lowercase()), namespace, name))
-            .await?;
-    let (spec, template) = (&workload["spec"], &workload["spec"]["template"]);
+    let workloads = api::of_resource(client, &format!("{}s.apps", kind.to_lowercase()), namespace);
+    let workload = within(api::LONG_CALL, workloads.get(name)).await?.data;
+    let spec = &workload["spec"];
+    let template = &spec["template"];
     let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
     let claim = |it: Value| json!({"name": it["metadata"]["name"], "persistentVolumeClaim": {"claimName": it["metadata"]["name"]}});
     let claims = items(&spec["volumeClaimTemplates"]).into_iter().map(claim);

@@ -21,8 +21,9 @@ use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 use super::credentials::Credentials;
 use super::no_cluster;
 use crate::clock;
+use crate::k8s::custom_requests::IMPERSONATE_USER;
 use crate::k8s::deadline::REQUEST_TIMEOUT;
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, api};
 use crate::trust::tls::ServerVerifier;
 use crate::trust::{Bundle, Certificate};
 
@@ -35,7 +36,6 @@ pub struct Server {
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const AGENT: &str = concat!("webhook-guard/", env!("CARGO_PKG_VERSION"));
-const IMPERSONATE_USER: &str = "impersonate-user";
 
 impl Server {
     pub async fn log_in(mut config: Config) -> Result<Self, ApiError> {
@@ -178,7 +178,7 @@ fn host(url: &Uri) -> &str {
 fn impersonation(user: &AuthInfo) -> Result<HeaderMap, http::Error> {
     let extras = user.impersonate_user_extra.iter().flatten();
     let extras = extras.flat_map(|(key, values)| {
-        values.iter().map(|it| (format!("extra-{}", raw::segment(key)), it))
+        values.iter().map(|it| (format!("extra-{}", api::escaped(key)), it))
     });
     let all = user
         .impersonate

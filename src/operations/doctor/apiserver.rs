@@ -10,7 +10,7 @@ use super::dial::DIALS_AT_ONCE;
 use super::{Options, Via};
 use crate::k8s::failed_calls::{Counters, scrape};
 use crate::k8s::snapshot::{READER_RBAC, each, why_unread};
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, api};
 use crate::model::standby::UNUSED_PATH;
 use crate::model::{ApiserverEvidence, CallTarget, DialResult, Gap, Role, Snapshot, Unchecked};
 use crate::text::{causes, excerpt};
@@ -54,8 +54,8 @@ impl Watch {
         let ask = async |(namespace, name, port): &(String, String, u16)| {
             let path = format!(
                 "{}/https:{}:{port}/proxy{UNUSED_PATH}",
-                raw::collection("services", namespace),
-                raw::segment(name)
+                api::of_resource(client, "services", namespace).resource_url(),
+                api::escaped(name)
             );
             Some(proxy(client, &path, options.timeout).await)
         };

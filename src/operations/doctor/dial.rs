@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use super::Options;
 use crate::backend::{Failure, handshake};
 use crate::k8s::snapshot::{Progress, Purpose, each};
-use crate::k8s::{ApiError, raw, within};
+use crate::k8s::{ApiError, api, within};
 use crate::model::{CallTarget, ClientConfig, Dial, DialResult, Endpoint, Place, Snapshot};
 use crate::text::excerpt;
 use crate::trust::Assessment;
@@ -253,8 +253,9 @@ async fn locate(client: &Client, is_unattended: bool) -> DialOrigin {
         return DialOrigin::Pod;
     }
     // Another pod, such as a CI job's, may be looking at another cluster than its own.
-    let service = raw::get(client, &raw::object("services", "default", "kubernetes")).await;
-    if service.is_ok_and(|it| it["spec"]["clusterIP"] == service_host) {
+    let services = api::of_resource(client, "services", "default");
+    let service = within(api::LONG_CALL, services.get("kubernetes")).await;
+    if service.is_ok_and(|service| service.data["spec"]["clusterIP"] == service_host) {
         DialOrigin::Pod
     } else {
         DialOrigin::Outside

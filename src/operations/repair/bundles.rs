@@ -6,14 +6,16 @@ use kube::Client;
 use serde_json::{Value, json};
 
 use crate::analysis::repair::Addition;
-use crate::k8s::{ApiError, raw};
+use crate::k8s::custom_requests::json_patch;
+use crate::k8s::{ApiError, api, within};
 use crate::model::{FIELD_MANAGER, Object};
 
 const ATTEMPTS: usize = 5;
 
 pub async fn add(client: &Client, addition: &Addition) -> Result<(), ApiError> {
-    let path = path(&addition.object);
-    let mut live = raw::patch(client, &path, &addition.patch).await?;
+    let Object { kind, name } = &addition.object;
+    let api = api::of_resource(client, &resource_of(kind), "");
+    let mut live = json_patch(&api, name, addition.patch.clone()).await?;
     let mut attempts = 1..ATTEMPTS;
     loop {
         let metadata = &live["metadata"];
@@ -21,22 +23,22 @@ pub async fn add(client: &Client, addition: &Addition) -> Result<(), ApiError> {
             {"op": "replace", "path": "/metadata/resourceVersion", "value": metadata["resourceVersion"]},
             {"op": "add", "path": "/metadata/managedFields", "value": disowned(&metadata["managedFields"])},
         ]);
-        match raw::patch(client, &path, &patch).await {
+        match json_patch(&api, name, patch).await {
             Err(ApiError::Conflict(_)) if attempts.next().is_some() => {
-                live = raw::get(client, &path).await?
+                live = json!(within(api::LONG_CALL, api.get(name)).await?)
             }
             result => return result.map(drop),
         }
     }
 }
 
-fn path(Object { kind, name }: &Object) -> String {
-    let group = match *kind {
+fn resource_of(kind: &str) -> String {
+    let group = match kind {
         "CustomResourceDefinition" => "apiextensions",
         "APIService" => "apiregistration",
         _ => "admissionregistration",
     };
-    raw::object(&format!("{}s.{group}.k8s.io", kind.to_lowercase()), "", name)
+    format!("{}s.{group}.k8s.io", kind.to_lowercase())
 }
 
 /// `managedFields`, with no `caBundle` under our name.

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use kube::api::{DeleteParams, Preconditions};
 use tokio::time::{Instant, sleep};
 
 use super::{Error, Repair, Step};
 use crate::admission::message;
 use crate::analysis::Commands;
 use crate::analysis::repair::{self, Restart, Served};
-use crate::k8s::{raw, snapshot};
+use crate::k8s::{api, snapshot, within};
 use crate::model::{Endpoint, Place, ServiceBackend, ServiceRef};
 use crate::operations::dry_runs;
 
@@ -42,8 +43,10 @@ impl Repair {
         let look = async || ready(&snapshot::backend(&self.client, service).await?, service);
         let before =
             look().await.ok_or(Error::Failed("its Service could not be read again".into()))?;
-        let path = raw::object("pods", &pod.namespace, &pod.name);
-        raw::delete(&self.client, &path, Some(&pod.uid)).await?;
+        let pods = api::of_resource(&self.client, "pods", &pod.namespace);
+        let same_pod = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
+        let params = DeleteParams::default().preconditions(same_pod);
+        within(api::LONG_CALL, pods.delete(&pod.name, &params)).await?;
         notify(Step::Deleted(pod));
 
         let deadline = Instant::now() + PATIENCE;

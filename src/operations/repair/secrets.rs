@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::Client;
 
 use crate::analysis::repair::{self, SecretName, Secrets};
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, api, within};
 use crate::model::{CallTarget, Snapshot};
 use crate::trust::Bundle;
 
@@ -47,8 +47,9 @@ async fn injected_from(client: &Client, target: &CallTarget) -> Option<SecretNam
     let name = match annotation {
         "cert-manager.io/inject-ca-from-secret" => name.to_owned(),
         "cert-manager.io/inject-ca-from" => {
-            let path = raw::object("certificates.cert-manager.io", namespace, name);
-            raw::get(client, &path).await.ok()?["spec"]["secretName"].as_str()?.to_owned()
+            let certificates = api::of_resource(client, "certificates.cert-manager.io", namespace);
+            let certificate = within(api::LONG_CALL, certificates.get(name)).await.ok()?;
+            certificate.data["spec"]["secretName"].as_str()?.to_owned()
         }
         _ => return None,
     };
@@ -59,7 +60,8 @@ async fn certificates(
     client: &Client,
     (namespace, name): &SecretName,
 ) -> Result<Vec<Bundle>, ApiError> {
-    let secret = raw::get(client, &raw::object("secrets", namespace, name)).await?;
+    let secrets = api::of_resource(client, "secrets", namespace);
+    let secret = within(api::LONG_CALL, secrets.get(name)).await?.data;
     let files = secret["data"].as_object().into_iter().flat_map(|data| data.values());
     let decoded = files.filter_map(|file| BASE64_STANDARD.decode(file.as_str()?).ok());
     Ok(decoded.filter_map(|pem| Bundle::from_ca_bundle(&pem).ok()).collect())

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use jiff::Timestamp;
 use kube::Client;
+use kube::api::ObjectMeta;
 use serde::Serialize;
-use serde_json::Value;
 
 use crate::admission::{Operation, Phase};
 use crate::analysis::{Commands, named};
 use crate::audit::Entry;
 use crate::audit::live_recheck::is_written_object;
 use crate::audit::report::Report;
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, api};
 use crate::shell::shell_word;
 use crate::telemetry::RecheckResult;
 
@@ -49,8 +49,8 @@ pub async fn flagged_objects(
         let (resource, namespace) = (whole_resource(entry), entry.subject.namespace.as_str());
         if !listed.contains_key(&(resource, namespace)) {
             let listing = async {
-                let collection = raw::preferred_collection(client, resource, namespace).await?;
-                raw::list_metadata(client, &collection).await
+                api::list_metadata(&api::in_preferred_version(client, resource, namespace).await?)
+                    .await
             };
             listed.insert((resource, namespace), listing.await);
         }
@@ -90,7 +90,7 @@ fn whole_resource(entry: &Entry) -> &str {
 }
 
 /// One for each live object that the request wrote. A generated name may stand for several.
-fn of_bypass(entry: &Entry, live: &Result<Vec<Value>, ApiError>) -> Vec<FlaggedObject> {
+fn of_bypass(entry: &Entry, live: &Result<Vec<ObjectMeta>, ApiError>) -> Vec<FlaggedObject> {
     let subject = &entry.subject;
     let Some(result) = entry.result() else { return Vec::new() };
     let object = |name: &str, unconfirmed| FlaggedObject {
@@ -114,7 +114,7 @@ fn of_bypass(entry: &Entry, live: &Result<Vec<Value>, ApiError>) -> Vec<FlaggedO
             .filter(|metadata| {
                 is_written_object(subject, (entry.first, entry.last), may_mutate, metadata)
             })
-            .filter_map(|metadata| Some(object(metadata["name"].as_str()?, None)))
+            .filter_map(|metadata| Some(object(metadata.name.as_deref()?, None)))
             .collect(),
         Err(ApiError::NotFound(_)) => Vec::new(),
         Err(error) => vec![object(&subject.name, Some(error.to_string()))],

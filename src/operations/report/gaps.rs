@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
 use kube::Client;
-use serde_json::Value;
+use kube::api::ObjectMeta;
 
 use crate::admission::{Envelope, Operation};
 use crate::audit::report::{Gap, GapKind, GapObject};
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, api};
 use crate::model::Configurations;
 use crate::model::annotations;
 use crate::model::coverage::Coverage;
@@ -41,10 +41,8 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
     if gaps.is_empty() {
         return;
     }
-    let namespaces = match raw::list_metadata(client, &raw::collection("namespaces", "")).await {
-        Ok(all) => {
-            Vec::from_iter(all.iter().filter_map(|it| it["name"].as_str()).map(str::to_owned))
-        }
+    let namespaces = match api::namespace_names(client).await {
+        Ok(names) => names,
         Err(error) => {
             for gap in gaps.iter_mut() {
                 gap.unlisted.push(format!("namespaces other than kube-system: {error}"))
@@ -56,11 +54,7 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
     let list = async |collection: &Collection| {
         let (resource, namespace) = collection;
         let listing = async {
-            raw::list_metadata(
-                client,
-                &raw::preferred_collection(client, resource, namespace).await?,
-            )
-            .await
+            api::list_metadata(&api::in_preferred_version(client, resource, namespace).await?).await
         };
         (collection.clone(), listing.await)
     };
@@ -68,9 +62,9 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
     let listed: BTreeMap<_, _> = stream::iter(distinct).map(list).buffered(AT_ONCE).collect().await;
     for (gap, wanted) in gaps.into_iter().zip(wanted) {
         for (collection @ (resource, namespace), routes) in &wanted.routes {
-            let made = |metadata: &Value| {
-                let name = metadata["name"].as_str()?.into();
-                let created = metadata["creationTimestamp"].as_str()?.parse().ok()?;
+            let made = |metadata: &ObjectMeta| {
+                let name = metadata.name.clone()?;
+                let created = metadata.creation_timestamp.as_ref()?.0;
                 let (resource, namespace) = (resource.clone(), namespace.clone());
                 let routes = routes.clone();
                 gap.holds(created).then_some(GapObject {

@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use jiff::Timestamp;
-use serde_json::json;
 
 pub use self::verification::{NextStep, Verification};
 use super::doctor::{self, Options, Via};
@@ -25,7 +24,7 @@ use crate::clock;
 use crate::config::{Doctor, File};
 use crate::controller::session::{self, Request, RequestKind, Session};
 use crate::k8s::snapshot::{self, Progress, Purpose};
-use crate::k8s::{Access, ApiError, policies, raw};
+use crate::k8s::{Access, ApiError, api, policies};
 use crate::model::coverage::Coverage;
 use crate::model::twin_state::{Maker, Scope, Starting};
 use crate::model::{Configuration, Key};
@@ -265,12 +264,8 @@ impl<'a> Rescue<'a> {
 
     /// The apiserver's answer passes through admission too, so a webhook on everything can refuse it.
     async fn whoami(&self) -> String {
-        let (path, review) =
-            (raw::collection("selfsubjectreviews.authentication.k8s.io", ""), json!({}));
-        let asking =
-            tokio::time::timeout(WHOAMI_LIMIT, raw::post(&self.session.client, &path, &review));
-        let answer = asking.await.ok().and_then(Result::ok).unwrap_or_default();
-        let user = answer["status"]["userInfo"]["username"].as_str().map(str::to_owned);
+        let asking = tokio::time::timeout(WHOAMI_LIMIT, api::own_user(&self.session.client));
+        let user = asking.await.ok().flatten();
         user.or_else(|| self.access.claimed_user()).unwrap_or("an unknown user".into())
     }
 }
