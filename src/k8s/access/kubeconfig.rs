@@ -1,4 +1,7 @@
-//! From kubeconfig files to one cluster's settings, by kubectl's rules.
+//! Reads kubeconfig files into one cluster's settings, by kubectl's rules.
+//!
+//! kube's loader is not used, because it refuses setups that kubectl accepts, such as a missing
+//! file in `KUBECONFIG` or a context without a cluster.
 
 use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf, is_separator};

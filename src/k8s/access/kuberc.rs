@@ -1,4 +1,6 @@
 //! The user's policy on credential plugins, from kubectl's preferences file.
+//!
+//! kube does not read that file, so it would run a plugin that the user has forbidden.
 
 use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf};

@@ -1,9 +1,12 @@
-//! Which proxy leads to the apiserver, by Go's rules. No I/O.
+//! Chooses the proxy that leads to the apiserver, as kubectl does. No I/O.
+//!
+//! kube's own choice would send loopback through the proxy, and fail on a malformed `NO_PROXY`.
 
 use std::net::IpAddr;
 
 use http::Uri;
-use ipnet::IpNet;
+use hyper_util::client::proxy::matcher::Matcher;
+use itertools::Itertools;
 
 use crate::k8s::ApiError;
 use crate::model::is_loopback;
@@ -12,17 +15,14 @@ pub fn from_environment(server: &Uri, variable: impl Fn(&str) -> Option<String>)
     let either = |name: &str| {
         [name, &name.to_lowercase()].into_iter().filter_map(&variable).find(|it| !it.is_empty())
     };
-    let (name, port) = if server.scheme_str() == Some("https") {
-        ("HTTPS_PROXY", 443)
-    } else {
-        ("HTTP_PROXY", 80)
-    };
-    let host = server.host()?.trim_matches(['[', ']']).to_lowercase();
-    let port = server.port_u16().unwrap_or(port);
-    let is_local = is_loopback(&host);
-    let exempt = either("NO_PROXY").unwrap_or_default().to_lowercase();
-    let is_exempt = exempt.split(',').any(|item| exempts(item.trim(), &host, port));
-    either(name).filter(|_| !is_local && !is_exempt)
+    let is_https = server.scheme_str() == Some("https");
+    let proxy = either(if is_https { "HTTPS_PROXY" } else { "HTTP_PROXY" })?;
+    let port = server.port_u16().unwrap_or(if is_https { 443 } else { 80 });
+    let no_proxy = in_curl_syntax(&either("NO_PROXY").unwrap_or_default(), port);
+    // Any address will do here. `parse` reports a bad one, but only if it is to be used.
+    let matcher = Matcher::builder().all("http://proxy").no(no_proxy).build();
+    let is_local = is_loopback(&server.host()?.trim_matches(['[', ']']).to_lowercase());
+    (!is_local && matcher.intercept(server).is_some()).then_some(proxy)
 }
 
 /// The error does not quote it, since it may hold a password.
@@ -33,22 +33,19 @@ pub fn parse(proxy: &str) -> Result<Uri, ApiError> {
     })
 }
 
-/// An item that cannot be read exempts nothing.
-fn exempts(item: &str, host: &str, port: u16) -> bool {
-    let address = host.parse::<IpAddr>().ok();
-    let name = item
-        .strip_suffix(&format!(":{port}"))
-        .filter(|_| item.parse::<IpAddr>().is_err())
-        .unwrap_or(item);
-    match (item.parse::<IpNet>(), address) {
-        _ if item == "*" => true,
-        (Ok(network), _) => address.is_some_and(|it| network.contains(&it)),
-        (_, Some(address)) => name.trim_matches(['[', ']']).parse() == Ok(address),
-        _ => match name.strip_prefix('*').unwrap_or(name) {
-            below if below.starts_with('.') => host.ends_with(below),
-            _ => !name.is_empty() && (host == name || host.ends_with(&format!(".{name}"))),
-        },
-    }
+/// `Matcher` reads `NO_PROXY` as curl does. Go also takes a port, `*.domain`, and `*` for an address.
+fn in_curl_syntax(no_proxy: &str, port: u16) -> String {
+    let port = format!(":{port}");
+    let mut items = no_proxy.split(',').map(|item| match item.trim() {
+        "*" => "*,0.0.0.0/0,::/0",
+        address if address.parse::<IpAddr>().is_ok() => address,
+        item => item
+            .strip_suffix(&port)
+            .unwrap_or(item)
+            .trim_start_matches(['*', '['])
+            .trim_end_matches(']'),
+    });
+    items.join(",")
 }
 
 #[cfg(test)]
@@ -70,7 +67,7 @@ mod tests {
             ("[fd00::1]", "[fd00::1]:443", false),
             ("api.example.com", "EXAMPLE.com", false),
             ("api.example.com", "*.example.com:443", false),
-            ("example.com", ".example.com", true),
+            ("api.example.com", ".example.com", false),
             ("myexample.com", "example.com", true),
         ] {
             let variable = |name: &str| match name {

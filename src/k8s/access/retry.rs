@@ -1,4 +1,6 @@
 //! Tries a call again where kubectl would.
+//!
+//! kube's `RetryPolicy` would repeat a write after any 503 or 504, and never a read that was cut off.
 
 use std::time::Duration;
 

@@ -1,4 +1,6 @@
 //! A client for one apiserver: kube's layers, over a proxy and TLS that behave as Go's do.
+//!
+//! kube's connector judges certificates by webpki's rules, which refuse some that kubectl accepts.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -103,7 +105,7 @@ impl Server {
         let credentials = self.credentials.clone();
         let impersonation = self.impersonation.clone();
         let send = move |mut request: Request<Body>| {
-            // A dry run as another user has its own.
+            // kube's layer for `--as` would also add it to a dry run that names another user.
             if !request.headers().contains_key(IMPERSONATE_USER) {
                 request.headers_mut().extend(impersonation.clone());
             }
