@@ -1,6 +1,7 @@
 //! Certificates as people hand them over: copied from YAML, saved on Windows, or next to their key.
 
 use base64::Engine;
+use itertools::Itertools;
 
 use super::bundle::blocks;
 use super::{Bundle, Certificate, Problem};
@@ -15,27 +16,17 @@ pub struct Imported {
 
 /// The error never quotes the input, which may be a private key.
 pub fn read(bytes: &[u8]) -> Result<Imported, String> {
-    let readable = blocks(bytes);
-    let has_plain_pem = !readable.is_empty();
-    if let Some(der) = read_der(bytes) {
-        return if has_plain_pem { Err(MIXED_FORMATS.into()) } else { Ok(der) };
-    }
     // PEM is ASCII, so the encoding of the comments around it does not matter.
     let (text, _) = text::decode(bytes);
     if text.trim().is_empty() {
         return Err("it is empty".into());
     }
-    if has_plain_pem || text.contains("-----BEGIN ") {
-        return read_pem(bytes, &text, &readable);
+    if let Some(imported) = read_pem_or_der(bytes)? {
+        return Ok(imported);
     }
     let decoded = decode_base64(&text).ok_or("it is not PEM, DER or base64 of either")?;
-    let (inner, _) = text::decode(&decoded);
-    let mut imported = if inner.contains("-----BEGIN ") {
-        read_pem(&decoded, &inner, &blocks(&decoded))?
-    } else {
-        read_der(&decoded)
-            .ok_or("it is base64, but not of a certificate (or it was encoded twice)")?
-    };
+    let mut imported = read_pem_or_der(&decoded)?
+        .ok_or("it is base64, but not of a certificate (or it was encoded twice)")?;
     let note = "it is base64, as YAML and JSON show a caBundle; paste it there as it is, since the apiserver would refuse it if it were encoded again";
     imported.notes.insert(0, note.into());
     Ok(imported)
@@ -60,27 +51,30 @@ pub fn bundle(bytes: &[u8]) -> Result<(Bundle, Vec<String>), Problem> {
     Ok((Bundle::new(parsed.into_iter().flatten()), notes))
 }
 
-fn read_der(bytes: &[u8]) -> Option<Imported> {
-    let (mut certificates, mut rest) = (Vec::new(), bytes);
-    while let Ok((after, _)) = x509_parser::parse_x509_certificate(rest) {
-        certificates.push(rest[..rest.len() - after.len()].to_vec());
-        rest = after;
+/// Returns `None` where the bytes are neither.
+fn read_pem_or_der(bytes: &[u8]) -> Result<Option<Imported>, String> {
+    let (text, _) = text::decode(bytes);
+    let nonempty_blocks =
+        |pem| Vec::from_iter(blocks(pem).into_iter().filter(|der| !der.is_empty()));
+    let tidy_text = tidied(&text);
+    let from_pem = nonempty_blocks(tidy_text.as_bytes());
+    let damaged = text.matches(BEGIN).count().saturating_sub(from_pem.len());
+    let mut certificates = der_certificates(bytes);
+    let is_der = !certificates.is_empty();
+    certificates.extend(from_pem);
+    // The apiserver reads the bytes as they are, and whatever it would trust must be read here too.
+    let readable = nonempty_blocks(bytes);
+    for der in &readable {
+        if !certificates.contains(der) {
+            certificates.push(der.clone());
+        }
     }
-    let notes = vec![refused("is DER, not PEM")];
-    (!certificates.is_empty()).then_some(Imported { certificates, notes })
-}
 
-/// `readable` holds the blocks that the apiserver finds in `bytes`.
-fn read_pem(bytes: &[u8], text: &str, readable: &[Vec<u8>]) -> Result<Imported, String> {
-    let body = |rest: &str| decode_body(rest.split_once(END)?.0);
-    let bodies: Vec<_> = text.split(BEGIN).skip(1).map(body).collect();
-    let damaged = bodies.iter().filter(|body| body.is_none()).count();
-    let certificates: Vec<_> = bodies.into_iter().flatten().collect();
-    if readable.iter().any(|der| !der.is_empty() && !certificates.contains(der)) {
-        return Err(MIXED_FORMATS.into());
-    }
     let has_key = text.contains("PRIVATE KEY-----");
     if certificates.is_empty() {
+        if !text.contains("-----BEGIN ") {
+            return Ok(None);
+        }
         return Err(match (damaged, has_key) {
             (1.., _) => "its PEM certificate is cut short, or is not base64",
             (0, true) => "it holds a private key, but no certificate",
@@ -92,9 +86,9 @@ fn read_pem(bytes: &[u8], text: &str, readable: &[Vec<u8>]) -> Result<Imported, 
     let mut notes = Vec::new();
     let readable = readable.len();
     if readable < certificates.len() {
-        let flaw = flaw(bytes, text);
+        let flaw = if is_der { "is DER, not PEM" } else { flaw(bytes, &text) };
         notes.push(match readable {
-            0 => refused(flaw),
+            0 => format!("it {flaw}, so the apiserver would refuse it in a caBundle; save it as plain PEM"),
             _ => format!("it {flaw}, so in a caBundle the apiserver would skip {} of its certificates; save it as plain PEM", certificates.len() - readable),
         });
     }
@@ -108,7 +102,16 @@ fn read_pem(bytes: &[u8], text: &str, readable: &[Vec<u8>]) -> Result<Imported, 
             "it also holds a private key, which was ignored; never put that in a caBundle".into(),
         );
     }
-    Ok(Imported { certificates, notes })
+    Ok(Some(Imported { certificates, notes }))
+}
+
+fn der_certificates(mut rest: &[u8]) -> Vec<Vec<u8>> {
+    let mut certificates = Vec::new();
+    while let Ok((after, _)) = x509_parser::parse_x509_certificate(rest) {
+        certificates.push(rest[..rest.len() - after.len()].to_vec());
+        rest = after;
+    }
+    certificates
 }
 
 fn flaw(bytes: &[u8], text: &str) -> &'static str {
@@ -123,16 +126,12 @@ fn flaw(bytes: &[u8], text: &str) -> &'static str {
     }
 }
 
-fn refused(flaw: &str) -> String {
-    format!("it {flaw}, so the apiserver would refuse it in a caBundle; save it as plain PEM")
-}
-
-/// Also takes line breaks written as `\n`, as in a JSON string, and drops PEM headers.
-fn decode_body(body: &str) -> Option<Vec<u8>> {
-    let body = body.replace("\\r", "").replace("\\n", "\n");
-    let lines = body.split(['\r', '\n']).filter(|line| !line.contains(':'));
-    let encoded: String = lines.flat_map(str::split_whitespace).collect();
-    GO_BASE64.decode(encoded).ok().filter(|der| !der.is_empty())
+/// Rewrites pasted PEM in the form that Go reads: no indentation, no headers, and each marker on a
+/// line of its own. Line breaks may be written as `\n`, as in a JSON string.
+fn tidied(text: &str) -> String {
+    let text = text.replace("\\r", "").replace("\\n", "\n");
+    let text = text.replace(BEGIN, &format!("\n{BEGIN}\n")).replace(END, &format!("\n{END}\n"));
+    text.split(['\r', '\n']).map(str::trim).filter(|line| !line.contains(':')).join("\n")
 }
 
 /// A bare value, or a line such as `caBundle: "…"`.
@@ -142,6 +141,5 @@ fn decode_base64(text: &str) -> Option<Vec<u8>> {
     GO_BASE64.decode(compact.trim_matches(['"', '\'', ',', '|', '>', '-', '%'])).ok()
 }
 
-const MIXED_FORMATS: &str = "it mixes plain PEM with DER or UTF-16; save it all as plain PEM";
 const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
 const END: &str = "-----END CERTIFICATE-----";

@@ -70,6 +70,20 @@ fn it_reads_whatever_was_pasted_and_says_where_the_apiserver_would_not() {
 }
 
 #[test]
+fn plain_pem_is_read_after_any_other_format_as_the_apiserver_reads_it() {
+    let ca = Ca::new("ca");
+    let chain = ca.issue(&["hook.ns.svc"]).certificate;
+    let utf16 = [&*chain, "# a comment", ""].into_iter().flat_map(|text| {
+        let marked = format!("\u{feff}{text}");
+        [u16::to_le_bytes, u16::to_be_bytes].map(|it| marked.encode_utf16().flat_map(it).collect())
+    });
+    for start in utf16.chain([ca.0.certificate.der.clone()]) {
+        let appended = format!("\n{}{}", ca.pem(), "\n".repeat(1 - ca.pem().len() % 2));
+        check([start, appended.into()].concat(), &chain, &[]).success();
+    }
+}
+
+#[test]
 fn anything_else_exits_2_with_the_cause() {
     let ca = Ca::new("ca");
     let chain = ca.issue(&["hook.ns.svc"]).certificate;
@@ -83,14 +97,6 @@ fn anything_else_exits_2_with_the_cause() {
     ] {
         check(bundle, &chain, &[]).failure(&["bundle", cause]);
         check(ca.pem(), bundle, &[]).failure(&["chain", cause]);
-    }
-    let utf16 = [&*chain, "# a comment", ""].into_iter().flat_map(|text| {
-        let marked = format!("\u{feff}{text}");
-        [u16::to_le_bytes, u16::to_be_bytes].map(|it| marked.encode_utf16().flat_map(it).collect())
-    });
-    for start in utf16.chain([ca.0.certificate.der.clone()]) {
-        let appended = format!("\n{}{}", ca.pem(), "\n".repeat(1 - ca.pem().len() % 2));
-        check([start, appended.into()].concat(), &chain, &[]).failure(&["bundle", "mixes"]);
     }
     let bundle = Folder::new();
     run(&[

@@ -194,22 +194,15 @@ fn http(bytes: &[u8]) -> bool {
     whole.is_some()
 }
 
-/// Whatever the apiserver reads in a bundle, `check` reads too, unless it says that the file mixes
-/// formats. No message quotes the input.
+/// Whatever the apiserver reads in a bundle, `check` reads too. No message quotes the input.
 fn bundle(bytes: &[u8]) -> bool {
     let _ = Identity::from_pem(bytes, bytes);
     let lenient =
         import::bundle(bytes).inspect_err(|problem| assert!(problem.to_string().len() < 300));
     let Ok(strict) = Bundle::from_ca_bundle(bytes) else { return false };
     assert_eq!(Bundle::from_ca_bundle(strict.pem().as_bytes()).as_ref(), Ok(&strict));
-    match lenient {
-        Ok((lenient, _)) => {
-            assert!(strict.certificates().iter().all(|ca| lenient.certificates().contains(ca)))
-        }
-        Err(problem) => {
-            assert!(!bytes.is_ascii() && problem.to_string().contains("mixes"), "{problem}")
-        }
-    }
+    let (lenient, _) = lenient.unwrap();
+    assert!(strict.certificates().iter().all(|ca| lenient.certificates().contains(ca)));
     true
 }
 
