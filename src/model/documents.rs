@@ -1,6 +1,11 @@
 //! Splits a file into its YAML or JSON documents.
+//!
+//! The YAML library can read a stream, but it stops at the first syntax error. One broken document,
+//! or the notes that Helm prints, would then hide all that follow. So each is parsed by itself.
 
 use serde_json::Value;
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::{DefaultMessageFormatter, Error, MessageFormatter};
 
 use crate::text::excerpt;
 
@@ -97,23 +102,15 @@ fn parse(first_line: usize, chunk: &str, spare: usize) -> Option<Vec<Document>> 
 
     // JSON may be indented with tabs, or hold one value after another; YAML allows neither.
     let mut values = Vec::new();
-    let mut line = first_line;
-    let mut read = 0;
-    let mut stream = serde_json::Deserializer::from_str(chunk).into_iter::<Value>();
-    let is_json = chunk.trim_start().starts_with(['{', '[']);
-    let json_error = loop {
-        match is_json.then(|| stream.next()) {
-            Some(None) => return Some(values),
-            Some(Some(Ok(value))) => {
-                let text = &chunk[read..stream.byte_offset()];
-                let gap = &text[..text.len() - text.trim_start().len()];
-                values.push(Ok((line + gap.matches('\n').count(), value)));
-                (line, read) = (line + text.matches('\n').count(), stream.byte_offset());
-            }
-            Some(Some(Err(error))) => break Some(error),
-            None => break None,
+    let mut json_error = None;
+    if chunk.trim_start().starts_with(['{', '[']) {
+        match read_json(first_line, chunk, &mut values) {
+            Ok(()) => return Some(values),
+            // Without a quoted key, it was more likely meant as YAML in flow style.
+            Err(error) if chunk.contains("\":") => json_error = Some(error),
+            Err(_) => {}
         }
-    };
+    }
     let options = serde_saphyr::options! {
         strict_booleans: true,
         // A snippet could show a Secret.
@@ -134,15 +131,19 @@ fn parse(first_line: usize, chunk: &str, spare: usize) -> Option<Vec<Document>> 
         Err(error) if is_over_budget(&error) => return None,
         Err(error) => error,
     };
-    let (line, language, why) = match json_error.filter(|_| chunk.contains("\":")) {
-        Some(error) => (error.line(), "JSON", error.to_string()),
+    // Both parsers count lines from the start of the document, so their positions are left out.
+    let (line, language, why) = match json_error {
+        Some(error) => {
+            let position = format!(" at line {} column {}", error.line(), error.column());
+            (error.line(), "JSON", error.to_string().replace(&position, ""))
+        }
         None => {
             let line = error.location().and_then(|at| usize::try_from(at.line()).ok());
-            (line.unwrap_or(1), "YAML", error.to_string())
+            let why = DefaultMessageFormatter.format_message(cause(&error));
+            (line.unwrap_or(1), "YAML", why.into_owned())
         }
     };
-    // The parser counts lines from the start of the document, not of the file.
-    let why = excerpt(why.split(" at line ").next().unwrap_or_default(), 200);
+    let why = excerpt(&why, 200);
     let cure = if chunk.contains("{{") {
         "if it is a chart's template, pass it through `helm template` first"
     } else {
@@ -153,8 +154,38 @@ fn parse(first_line: usize, chunk: &str, spare: usize) -> Option<Vec<Document>> 
     Some(values)
 }
 
-fn is_over_budget(error: &serde_saphyr::Error) -> bool {
-    // One inside an alias comes wrapped, as text.
-    let text = error.to_string().to_lowercase();
-    ["alias replay", "scalarbytes"].iter().any(|it| text.contains(it))
+/// Adds each JSON value to `documents`, up to the first that is not valid.
+fn read_json(
+    mut line: usize,
+    chunk: &str,
+    documents: &mut Vec<Document>,
+) -> serde_json::Result<()> {
+    let mut stream = serde_json::Deserializer::from_str(chunk).into_iter::<Value>();
+    let mut start = 0;
+    while let Some(value) = stream.next().transpose()? {
+        let text = &chunk[start..stream.byte_offset()];
+        let blank = &text[..text.len() - text.trim_start().len()];
+        documents.push(Ok((line + blank.matches('\n').count(), value)));
+        line += text.matches('\n').count();
+        start = stream.byte_offset();
+    }
+    Ok(())
+}
+
+/// The parser wraps an error that it meets while it expands an alias.
+fn cause(error: &Error) -> &Error {
+    match error {
+        Error::AliasError { error, .. } | Error::WithSnippet { error, .. } => cause(error),
+        error => error,
+    }
+}
+
+fn is_over_budget(error: &Error) -> bool {
+    matches!(
+        cause(error),
+        Error::AliasReplayLimitExceeded { .. }
+            | Error::AliasReplayCounterOverflow { .. }
+            | Error::AliasReplayStackDepthExceeded { .. }
+            | Error::Budget { breach: BudgetBreach::ScalarBytes { .. }, .. }
+    )
 }

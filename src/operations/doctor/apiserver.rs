@@ -123,7 +123,7 @@ async fn proxy(client: &Client, path: &str, limit: Duration) -> Option<DialResul
     }
 }
 
-/// From the message of a Status.
+/// Reads the message of a Status. The apiserver reports why its dial failed only as this text.
 fn interpret(message: &str) -> Option<DialResult> {
     let has = |parts: &[&str]| parts.iter().any(|it| message.contains(it));
     match message.split_once("error trying to reach service: ") {
