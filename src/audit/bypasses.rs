@@ -126,34 +126,30 @@ impl Bypasses {
 
     /// Notes what the webhook said in the end, and returns that, if it is news.
     fn settle(&self, bypass_id: &BypassId, verdict: &Verdict) -> Option<Recheck> {
-        let (result, detail) = match verdict {
+        let recheck = match verdict {
             Verdict::Allowed { .. } if self.copied.lock().contains(bypass_id.key.0.webhook()) => {
                 let why = "the webhook allows it, but an admission policy with a copy of the condition did not judge it; try `report --recheck`";
-                (RecheckResult::Unknown, Some(why.into()))
+                Recheck::unknown(why)
             }
-            Verdict::Allowed { mutated: false } => (RecheckResult::Allowed, None),
-            Verdict::Allowed { mutated: true } => (RecheckResult::Mutated, None),
-            Verdict::Denied(denial) => (
-                RecheckResult::Denied,
-                Some(denial_note(bypass_id.key.0.route.entry(), denial.code)),
-            ),
-            Verdict::Unread => {
-                (RecheckResult::Unknown, Some("the guard cannot read the webhook's answer".into()))
+            Verdict::Allowed { mutated: false } => Recheck::of(RecheckResult::Allowed),
+            Verdict::Allowed { mutated: true } => Recheck::of(RecheckResult::Mutated),
+            Verdict::Denied(denial) => {
+                Recheck::denied(denial_note(bypass_id.key.0.route.entry(), denial.code))
             }
+            Verdict::Unread => Recheck::unknown("the guard cannot read the webhook's answer"),
         };
         let Partition { rechecks, ledger, .. } = &mut self.partitions.lock()[bypass_id.partition];
         let entry = ledger.entries.peek_mut(&bypass_id.key).filter(|entry| !entry.dry_run)?;
         let is_latest = entry.count == bypass_id.count;
         let is_known = !rechecks.contains(&bypass_id.key)
-            && entry.recheck.iter().any(|it| it.result == Some(result));
-        if is_known || !is_latest && result != RecheckResult::Denied {
+            && entry.recheck.iter().any(|earlier| earlier.result == recheck.result);
+        if is_known || !is_latest && !recheck.is_denial() {
             return None;
         }
         if is_latest {
             rechecks.remove(&bypass_id.key);
         }
-        let recheck = Recheck { result: Some(result), detail, live: None };
-        if entry.set_recheck(recheck.clone()) && result == RecheckResult::Denied {
+        if entry.set_recheck(recheck.clone()) && recheck.is_denial() {
             let subject = &entry.subject;
             tracing::warn!(route = subject.route.as_str(), user = subject.user, object = %subject, denial = recheck.detail, "the webhook would have denied a request that bypassed it");
         }

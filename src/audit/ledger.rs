@@ -178,8 +178,17 @@ impl Entry {
 }
 
 impl Recheck {
+    pub fn of(result: RecheckResult) -> Self {
+        Self { result: Some(result), ..Self::default() }
+    }
+
+    /// `note` says who denies it. It must not quote the denial, which may quote the object.
+    pub fn denied(note: String) -> Self {
+        Self { detail: Some(note), ..Self::of(RecheckResult::Denied) }
+    }
+
     pub fn unknown(why: impl Into<String>) -> Self {
-        Self { result: Some(RecheckResult::Unknown), detail: Some(why.into()), live: None }
+        Self { detail: Some(why.into()), ..Self::of(RecheckResult::Unknown) }
     }
 
     pub fn is_denial(&self) -> bool {

@@ -1,4 +1,7 @@
 //! Asks a webhook about a live object, as a dry run through the apiserver. The body is kept nowhere.
+//!
+//! It uses the rights of the person who runs `report --recheck`. `recheck` says why the guard
+//! replays saved requests instead.
 
 use jiff::Timestamp;
 use kube::api::{DynamicObject, ObjectMeta};
@@ -252,7 +255,6 @@ fn interpret(
     caveat: Option<&str>,
 ) -> Recheck {
     let subject = &query.subject;
-    let known = |result, detail| Recheck { result: Some(result), detail, live: None };
     let (body, status) = (answer.body(), answer.status());
     let message = body["message"].as_str().filter(|_| !status.is_success()).unwrap_or_default();
     let warns = |text: &str| {
@@ -279,17 +281,15 @@ fn interpret(
     };
     match message::denial(message) {
         Some((by, _)) if query.has_entry(by) => {
-            let note = denial_note(original_name(by), status.as_u16().into());
-            known(RecheckResult::Denied, Some(note))
+            Recheck::denied(denial_note(original_name(by), status.as_u16().into()))
         }
         Some((by, _)) => {
             Recheck::unknown(format!("another webhook, {}, denies the dry run", excerpt(by, 253)))
         }
         // A copy of the condition may have kept this policy from judging the request.
-        None if let Some(policy) = message::denying_policy(message) => known(
-            RecheckResult::Denied,
-            Some(format!("the admission policy {} denies it", excerpt(policy, 253))),
-        ),
+        None if let Some(policy) = message::denying_policy(message) => {
+            Recheck::denied(format!("the admission policy {} denies it", excerpt(policy, 253)))
+        }
         None if message::is_failed_call(message) || is_bypassed => Recheck::unknown(STILL_FAILING),
         None if warns(OVERRIDDEN) => {
             Recheck::unknown("a webhook denies the dry run, and an override lifts that")
@@ -305,8 +305,8 @@ fn interpret(
         )),
         None if let Some(caveat) = caveat => Recheck::unknown(caveat),
         None if query.is_mutating() && status.is_success() && content(sent) != content(body) => {
-            known(RecheckResult::Mutated, None)
+            Recheck::of(RecheckResult::Mutated)
         }
-        None => known(RecheckResult::Allowed, None),
+        None => Recheck::of(RecheckResult::Allowed),
     }
 }

@@ -1,4 +1,9 @@
 //! Keeps bypassed requests, to replay them as dry runs once the webhook is back. It is advice only.
+//!
+//! This is the guard's recheck, and `live_recheck` is the one of `report --recheck`. Neither can do
+//! the other's job. A dry run through the apiserver needs the right to read and write the object,
+//! which the guard must not have, and a sidecar has no cluster at all. `report` cannot replay a
+//! request, because no body is ever stored. Both give a [`Recheck`], and raise the same Events.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
