@@ -45,12 +45,15 @@ impl FaultWatch {
         let seen_as = |state| cluster.apiserver.iter().filter(move |view| view.state == state);
         let fault = |route: &RouteName, since, why, reason| {
             let webhook = route.configuration().to_owned();
-            let is_engaged =
-                cluster.protection.iter().any(|it| it.engaged && it.configuration == webhook);
+            let is_engaged = cluster
+                .protection
+                .iter()
+                .any(|protection| protection.engaged && protection.configuration == webhook);
             Fault { webhook, since, why, reason, is_engaged }
         };
         // A webhook that only the apiserver can call is working.
-        let down = down.iter().filter(|it| seen_as(View::Alone).all(|view| view.route != it.route));
+        let down =
+            down.iter().filter(|down| seen_as(View::Alone).all(|view| view.route != down.route));
         let mut found = Vec::from_iter(down.map(|Down { route, failure, since }| {
             (route, fault(route, *since, failure.to_string(), Some(kind(failure))))
         }));
@@ -62,8 +65,11 @@ impl FaultWatch {
         }
         // One server often has many configurations. Only those that can be bypassed need an outage each.
         let is_protected = |fault: &Fault| {
-            let mut own = cluster.protection.iter().filter(|it| it.configuration == fault.webhook);
-            own.any(|it| it.state != State::Observed)
+            let mut own = cluster
+                .protection
+                .iter()
+                .filter(|protection| protection.configuration == fault.webhook);
+            own.any(|protection| protection.state != State::Observed)
         };
         found.sort_by_key(|(route, fault)| (!is_protected(fault), *route));
         let (mut faults, mut named) = (Vec::new(), BTreeSet::new());
@@ -73,7 +79,10 @@ impl FaultWatch {
                 faults.push(fault);
             }
         }
-        faults.into_iter().unique_by(|it| (it.webhook.clone(), it.reason.clone())).collect()
+        faults
+            .into_iter()
+            .unique_by(|fault| (fault.webhook.clone(), fault.reason.clone()))
+            .collect()
     }
 
     /// Since when the apiserver has not reached the guard.
@@ -83,7 +92,7 @@ impl FaultWatch {
             earlier(now, CANARY_LAG)
         } else {
             // Every replica starts unreached, until its first canary is back.
-            Some(self.started).filter(|it| now > later(*it, 2 * CANARY_LAG))?
+            Some(self.started).filter(|started| now > later(*started, 2 * CANARY_LAG))?
         };
         let is_lost = cluster.reachable == Some(false) && !cluster.released;
         is_lost.then_some(since)

@@ -94,7 +94,8 @@ impl App {
         let wiring = Arc::new(Wiring::new(guard.clone(), file.cluster.is_some()));
         let reloader =
             Reloader::start(guard.clone(), loader, config, access, wiring.clone()).await?;
-        let recorder = reloader.recorder.as_ref().map(|it| (it.clone(), it.start()));
+        let recorder =
+            reloader.recorder.as_ref().map(|recorder| (recorder.clone(), recorder.start()));
         let proxy = guard.proxy.clone();
         let rechecks =
             async move { proxy.bypasses.run_rechecks(|route| proxy.router.backend(route)).await };
@@ -110,7 +111,7 @@ impl App {
         #[cfg(unix)]
         let tasks = tasks
             .into_iter()
-            .chain(own_socket.map(|it| socket::serve(guard.clone(), it)))
+            .chain(own_socket.map(|listener| socket::serve(guard.clone(), listener)))
             .collect();
         tracing::info!(version = env!("CARGO_PKG_VERSION"), listen = %guard.listen, admin = %admin_address, "starting");
         Ok(Self { guard, admin: admin_address, socket, drain_delay, wiring, recorder, tasks })
@@ -180,8 +181,8 @@ async fn keep_house(proxy: Arc<Proxy>) -> Infallible {
     let (mut reported, mut seconds) = (Vec::new(), 0_u64);
     loop {
         let mut expired = Vec::clone(&proxy.overrides.load());
-        expired.retain(|it| it.is_expired(clock::now()));
-        for new in expired.iter().filter(|it| !reported.contains(*it)) {
+        expired.retain(|override_| override_.is_expired(clock::now()));
+        for new in expired.iter().filter(|override_| !reported.contains(*override_)) {
             tracing::warn!(name = %crate::text::printable(&new.name), expires = %new.expires, "an override has expired, and admits nothing; remove it from the config");
         }
         reported = expired;

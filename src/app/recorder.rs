@@ -195,22 +195,20 @@ impl Recorder {
         let (now, silent) = (clock::now(), self.silent.lock().clone());
         let own = Run { seen: now, revision, bypasses, dropped, ..self.run.lock().clone() };
         let cutoff = earlier(now, self.settings.lock().retention.0);
-        let was_saved = self.guard.record.lock().iter().any(|it| it.saved_at.is_some());
+        let was_saved = self.guard.record.lock().iter().any(|status| status.saved_at.is_some());
         let refresh = |record: &mut Record| {
-            if was_saved && record.runs.iter().all(|it| it.id != own.id) {
+            if was_saved && record.runs.iter().all(|run| run.id != own.id) {
                 record.lost = Some(now);
             }
             record.refresh(own.clone(), &silent, cutoff)
         };
         let record = self.guard_id.update_record(&self.client, refresh).await?;
         // A guard that takes a twin over ends its rescue.
-        if record.rescues.iter().any(|it| it.to.is_none()) && !own.ended {
+        if record.rescues.iter().any(|rescue| rescue.to.is_none()) && !own.ended {
             let cluster = list_configurations(&self.client).await?;
-            if record
-                .rescues
-                .iter()
-                .any(|it| it.to.is_none() && !store::rescued(&cluster).contains_key(&it.webhook))
-            {
+            if record.rescues.iter().any(|rescue| {
+                rescue.to.is_none() && !store::rescued(&cluster).contains_key(&rescue.webhook)
+            }) {
                 self.take_turn().await;
                 self.guard_id.note_rescues(&self.client, &cluster, now, None).await?;
             }
@@ -241,7 +239,7 @@ impl Recorder {
         loop {
             sleep(TICK).await;
             // After `release --all`, it would be left behind.
-            if !self.is_on() || self.guard.cluster.lock().iter().any(|it| it.released) {
+            if !self.is_on() || self.guard.cluster.lock().iter().any(|cluster| cluster.released) {
                 continue;
             }
             // The record goes first.
@@ -276,8 +274,8 @@ impl Recorder {
         let unsaved = status
             .record
             .as_ref()
-            .filter(|it| it.problem.is_some())
-            .map(|it| it.saved_at.unwrap_or(started));
+            .filter(|record| record.problem.is_some())
+            .map(|record| record.saved_at.unwrap_or(started));
         let text = Replica::encode(&Liveness { pod, seen: clock::now(), unsaved }, status, room);
         if let Some(mut stored) = absent {
             stored.data.insert(id, text);
@@ -315,8 +313,8 @@ impl Recorder {
                         "`webhook-guard report` still shows the webhook's answer"
                     );
                 }
-                if let Some(it) = &mut *self.guard.record.lock() {
-                    it.event_problem = problem.clone();
+                if let Some(status) = &mut *self.guard.record.lock() {
+                    status.event_problem = problem.clone();
                 }
             }
         }

@@ -121,7 +121,9 @@ impl Reloader {
             && let Some(next) = ControllerConfig::of(&config)
             && identity(&self.first) == identity(&config.file)
         {
-            self.recorder.iter().for_each(|it| *it.settings.lock() = next.cluster.record);
+            self.recorder
+                .iter()
+                .for_each(|recorder| *recorder.settings.lock() = next.cluster.record);
             configs.send_replace(Arc::new(next));
         }
         self.schedule_doctor(&config.file);

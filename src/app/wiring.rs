@@ -61,12 +61,12 @@ impl controller::Host for Arc<Wiring> {
         if let Some(identity) = update.identity {
             serving.offer_minted(identity);
         }
-        let copied = update
-            .status
-            .protection
-            .iter()
-            .filter(|it| it.fallbacks.contains(&FallbackReason::ConditionCopied));
-        *guard.proxy.bypasses.copied.lock() = copied.map(|it| it.configuration.clone()).collect();
+        let copied =
+            update.status.protection.iter().filter(|protection| {
+                protection.fallbacks.contains(&FallbackReason::ConditionCopied)
+            });
+        *guard.proxy.bypasses.copied.lock() =
+            copied.map(|protection| protection.configuration.clone()).collect();
         *guard.cluster.lock() = Some(update.status);
         self.has_routes.send_modify(|has_routes| *has_routes |= update.is_ready);
         self.may_exit.send_replace(update.may_exit);
@@ -74,7 +74,10 @@ impl controller::Host for Arc<Wiring> {
 
     fn reachabilities(&self) -> BTreeMap<RouteName, Reachability> {
         let backends = self.guard.proxy.router.backends();
-        backends.iter().map(|it| (it.route().name.clone(), it.reachability())).collect()
+        backends
+            .iter()
+            .map(|backend| (backend.route().name.clone(), backend.reachability()))
+            .collect()
     }
 
     fn is_stopping(&self) -> bool {

@@ -82,7 +82,7 @@ impl Bypasses {
 
     /// Tracing the record's own writes would make each cause the next.
     pub fn is_own_write(&self, request: &Envelope) -> bool {
-        self.own_writes.load().as_ref().is_some_and(|it| it.include(request))
+        self.own_writes.load().as_ref().is_some_and(|own_writes| own_writes.include(request))
     }
 
     /// Grows whenever [`Self::list`] has changed.

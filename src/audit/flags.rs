@@ -84,12 +84,12 @@ impl Flag {
         let Head { api_version, kind, metadata: Metadata { name, uid, owner_references } } =
             read()?;
         // A pod has no name yet when it is mutated, so its controller stands for it.
-        let mut object = match owner_references.iter().find(|it| it["controller"] == true) {
+        let mut object = match owner_references.iter().find(|owner| owner["controller"] == true) {
             _ if !name.is_empty() => {
                 json!({"apiVersion": api_version, "kind": kind, "name": name, "uid": uid})
             }
-            Some(it) => {
-                json!({"apiVersion": it["apiVersion"], "kind": it["kind"], "name": it["name"], "uid": it["uid"]})
+            Some(owner) => {
+                json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": owner["name"], "uid": owner["uid"]})
             }
             None => return None,
         };

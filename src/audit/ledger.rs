@@ -133,7 +133,9 @@ impl Entry {
             recheck.is_denial() && recheck.live.is_some() || recheck.live >= Some(self.last);
         let is_taken = match self.result() {
             Some(RecheckResult::Denied) => false,
-            Some(RecheckResult::Mutated) if self.recheck.iter().all(|it| it.live.is_none()) => {
+            Some(RecheckResult::Mutated)
+                if self.recheck.iter().all(|earlier| earlier.live.is_none()) =>
+            {
                 recheck.is_denial()
             }
             Some(RecheckResult::Allowed | RecheckResult::Mutated) => {

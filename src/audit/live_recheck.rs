@@ -132,8 +132,9 @@ async fn unselected(
     webhook: &model::Entry,
     live: &Value,
 ) -> Option<&'static str> {
-    let labels =
-        |it: &Value| serde_json::from_value(it["metadata"]["labels"].clone()).unwrap_or_default();
+    let labels = |object: &Value| {
+        serde_json::from_value(object["metadata"]["labels"].clone()).unwrap_or_default()
+    };
     let matcher = webhook.matcher();
     let namespace = match &*subject.namespace {
         _ if matcher.namespace_selector.0.selects_all() => None,
@@ -143,13 +144,13 @@ async fn unselected(
             Some(within(LONG_CALL, namespaces.get(name)).await.map(|namespace| json!(namespace)))
         }
     };
-    if webhook.match_conditions.iter().any(|it| !is_guards(&it.name)) {
+    if webhook.match_conditions.iter().any(|condition| !is_guards(&condition.name)) {
         Some("it is admitted, but its webhook's matchConditions may have skipped it")
     } else if !matcher.object_selector.matches(&labels(live)) {
         Some("its labels now exempt it from its webhook")
-    } else if namespace
-        .is_some_and(|it| !it.is_ok_and(|it| matcher.namespace_selector.matches(&labels(&it))))
-    {
+    } else if namespace.is_some_and(|found| {
+        !found.is_ok_and(|namespace| matcher.namespace_selector.matches(&labels(&namespace)))
+    }) {
         Some("its namespace is now exempt from its webhook, or cannot be read")
     } else {
         None
@@ -226,7 +227,7 @@ fn object_to_send(query: &RecheckQuery<'_>, live: &Value) -> Value {
 
 /// Takes out what the apiserver adds to a new object, and refuses when it is there already.
 fn undo_completion(subject: &Subject, object: &mut Value) {
-    let Some(spec) = object.get_mut("spec").filter(|it| it.is_object()) else { return };
+    let Some(spec) = object.get_mut("spec").filter(|spec| spec.is_object()) else { return };
     match &*subject.resource {
         "pods" => remove_keys(spec, &["matchLabelKeys", "mismatchLabelKeys"]),
         "services" if spec["clusterIP"] != "None" => {
@@ -241,9 +242,9 @@ fn remove_keys(value: &mut Value, keys: &[&str]) {
     match value {
         Value::Object(fields) => {
             fields.retain(|key, _| !keys.contains(&key.as_str()));
-            fields.values_mut().for_each(|it| remove_keys(it, keys));
+            fields.values_mut().for_each(|field| remove_keys(field, keys));
         }
-        Value::Array(items) => items.iter_mut().for_each(|it| remove_keys(it, keys)),
+        Value::Array(items) => items.iter_mut().for_each(|item| remove_keys(item, keys)),
         _ => {}
     }
 }
@@ -262,21 +263,21 @@ fn interpret(
             .headers()
             .get_all("warning")
             .iter()
-            .any(|it| String::from_utf8_lossy(it.as_bytes()).contains(text))
+            .any(|warning| String::from_utf8_lossy(warning.as_bytes()).contains(text))
     };
     let is_bypassed = query.routes().any(|route| warns(&format!("{PREFIX} {BYPASSED} {route} ")));
     let is_admitted = status.is_success() || body["reason"] == "AlreadyExists";
-    let content = |it: &Value| {
-        let mut it = it.clone();
-        undo_completion(subject, &mut it);
-        let fields = it
+    let content = |object: &Value| {
+        let mut object = object.clone();
+        undo_completion(subject, &mut object);
+        let fields = object
             .as_object()
             .into_iter()
             .flatten()
             .filter(|(key, _)| !["metadata", "status"].contains(&key.as_str()));
         (
             Vec::from_iter(fields.map(|(_, value)| value.clone())),
-            ["labels", "annotations"].map(|key| it["metadata"][key].clone()),
+            ["labels", "annotations"].map(|key| object["metadata"][key].clone()),
         )
     };
     match message::denial(message) {

@@ -183,7 +183,8 @@ impl Loops {
         for lane in [Lane::Core, Lane::Heartbeat, Lane::TenantCritical, Lane::Ordinary] {
             let mut table = self.tables[lane].lock();
             table.remove_where(|_, streak| !self.is_recent(streak.times.back(), now));
-            let cured = |it: &Streak| DenialLoop { cure: it.cure(), ..it.found.clone() };
+            let cured =
+                |streak: &Streak| DenialLoop { cure: streak.cure(), ..streak.found.clone() };
             found.extend(table.loops.iter().map(|(_, streak)| cured(streak)));
         }
         found
@@ -222,7 +223,8 @@ impl Table {
     }
 
     fn remove_where(&mut self, is_over: impl Fn(&Key, &Streak) -> bool) {
-        let over = self.suspects.iter().chain(&self.loops).filter(|(key, it)| is_over(key, it));
+        let over =
+            self.suspects.iter().chain(&self.loops).filter(|(key, streak)| is_over(key, streak));
         for key in over.map(|(key, _)| *key).collect::<Vec<_>>() {
             self.remove(&key);
         }

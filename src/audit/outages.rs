@@ -99,7 +99,9 @@ impl Outages {
 
     /// Says whether there was one that has ended.
     pub(super) fn drop_oldest(&mut self) -> bool {
-        let Some(at) = self.list.iter().position(|it| it.to.is_some()) else { return false };
+        let Some(at) = self.list.iter().position(|outage| outage.to.is_some()) else {
+            return false;
+        };
         self.list.remove(at);
         self.dropped = self.dropped.saturating_add(1);
         true
@@ -136,7 +138,9 @@ mod tests {
             let (why, reason) = (reason.unwrap_or("x509").into(), reason.map(Into::into));
             outages.observe(vec![Fault { why, reason, ..Fault::span("hook", at(since)) }], at(now));
         }
-        let spans = Vec::from_iter(outages.list.iter().map(|it| (&*it.why, it.from, it.to)));
+        let spans = Vec::from_iter(
+            outages.list.iter().map(|outage| (&*outage.why, outage.from, outage.to)),
+        );
         let expected = [("x509", 10, Some(20)), ("connect", 22, Some(43)), ("timeout", 40, None)];
         assert_eq!(spans, expected.map(|(why, from, to)| (why, at(from), to.map(at))));
     }
@@ -152,14 +156,16 @@ mod tests {
         outages.observe(Vec::new(), at(30));
         assert!(!outages.observe(Vec::new(), at(31)));
         outages.observe(down(100, false), at(100));
-        let spans = Vec::from_iter(outages.list.iter().map(|it| (it.from, it.engaged_at, it.to)));
+        let spans = Vec::from_iter(
+            outages.list.iter().map(|outage| (outage.from, outage.engaged_at, outage.to)),
+        );
         assert_eq!(spans, [(at(10), Some(at(13)), Some(at(30))), (at(100), None, None)]);
     }
 
     #[test]
     fn the_oldest_make_room_and_are_counted() {
         let mut outages = Outages::default();
-        for second in (0..1000).map(|it| it * 60) {
+        for second in (0..1000).map(|minute| minute * 60) {
             outages.observe(down(second, false), at(second));
             outages.observe(Vec::new(), at(second + 1));
         }

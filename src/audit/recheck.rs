@@ -101,8 +101,9 @@ impl RecheckQueue {
         is_ready: impl Fn(&RouteName) -> bool,
     ) -> Option<(Key, Arc<SavedRequest>)> {
         let mut oldest_first = self.waiting.iter().rev();
-        let (key, it) = oldest_first.find(|(key, it)| it.due <= now && is_ready(&key.0.route))?;
-        Some((key.clone(), it.kept.clone()))
+        let (key, waiting) =
+            oldest_first.find(|(key, waiting)| waiting.due <= now && is_ready(&key.0.route))?;
+        Some((key.clone(), waiting.kept.clone()))
     }
 
     /// Says whether it has run out of attempts.

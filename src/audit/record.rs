@@ -159,9 +159,9 @@ impl Record {
         self.note_seen(silent);
         self.expire(cutoff);
         // By revision and not by content: replicas of a full record would trade its last places for ever.
-        let is_current = |it: &Run| {
-            (&it.id, it.revision, it.ended) == (&own.id, own.revision, own.ended)
-                && it.seen
+        let is_current = |run: &Run| {
+            (&run.id, run.revision, run.ended) == (&own.id, own.revision, own.ended)
+                && run.seen
                     > earlier(
                         own.seen,
                         REFRESH.min(own.seen.duration_since(cutoff).unsigned_abs() / 2),
@@ -179,18 +179,18 @@ impl Record {
     /// Replaces the run with the same id, but for what only the stored one knows.
     fn put(&mut self, mut run: Run) {
         run.bypasses.iter_mut().for_each(|entry| entry.cause = excerpt(&entry.cause, MAX_CAUSE));
-        if let Some(at) = self.runs.iter().position(|it| it.id == run.id) {
+        if let Some(at) = self.runs.iter().position(|stored| stored.id == run.id) {
             run.carry_over(self.runs.remove(at).bypasses);
         }
         self.since = self.since.min(run.started);
         self.runs.push(run);
-        self.runs.sort_by_key(|it| it.started);
+        self.runs.sort_by_key(|run| run.started);
     }
 
     /// Takes in each replica's liveness, by run.
     pub fn note_seen(&mut self, liveness: &BTreeMap<String, Liveness>) {
         for (id, Liveness { pod, seen, unsaved }) in liveness.clone() {
-            match (self.runs.iter_mut().find(|it| it.id == id), unsaved) {
+            match (self.runs.iter_mut().find(|run| run.id == id), unsaved) {
                 (Some(run), _) if !run.ended && run.seen < seen => {
                     (run.seen, run.unsaved) = (seen, unsaved)
                 }
@@ -209,7 +209,7 @@ impl Record {
         from: Timestamp,
         now: Timestamp,
     ) {
-        for rescue in self.rescues.iter_mut().filter(|it| it.to.is_none()) {
+        for rescue in self.rescues.iter_mut().filter(|rescue| rescue.to.is_none()) {
             match rescued.remove(&rescue.webhook) {
                 Some(namespaces) => rescue.namespaces.extend(namespaces),
                 None => rescue.to = Some(now),
@@ -227,12 +227,12 @@ impl Record {
         (asked, allowed): (&RescueInvocation, &[Rule]),
         (from, now): (Timestamp, Timestamp),
     ) {
-        let is_its =
+        let is_same_rescue =
             |rescue: &Rescue| rescue.webhook == webhook && rescue.to.is_none_or(|to| to >= from);
-        if !self.rescues.iter().any(is_its) {
+        if !self.rescues.iter().any(is_same_rescue) {
             self.rescues.push(Rescue { to: Some(now), ..Rescue::new(webhook.into(), from) });
         }
-        if let Some(rescue) = self.rescues.iter_mut().rfind(|rescue| is_its(rescue)) {
+        if let Some(rescue) = self.rescues.iter_mut().rfind(|rescue| is_same_rescue(rescue)) {
             let new = Vec::from_iter(allowed.iter().filter(|rule| !rescue.allowed.contains(rule)));
             rescue.allowed.extend(new.into_iter().cloned());
             if !rescue.asked.contains(asked) {
@@ -244,7 +244,7 @@ impl Record {
 
     fn drop_old_rescues(&mut self) {
         while self.rescues.len() > MAX_RESCUES
-            && let Some(at) = self.rescues.iter().position(|it| it.to.is_some())
+            && let Some(at) = self.rescues.iter().position(|rescue| rescue.to.is_some())
         {
             self.dropped_spans.add(Dropped { count: 1, until: self.rescues.remove(at).to });
         }
@@ -255,12 +255,14 @@ impl Record {
         let is_kept = |end: Option<Timestamp>| end.is_none_or(|end| end >= cutoff);
         self.runs.retain(|run| run.seen >= cutoff);
         for run in &mut self.runs {
-            run.bypasses.retain(|it| it.last >= cutoff);
-            run.spans_mut().into_iter().for_each(|spans| spans.list.retain(|it| is_kept(it.to)));
+            run.bypasses.retain(|entry| entry.last >= cutoff);
+            run.spans_mut()
+                .into_iter()
+                .for_each(|spans| spans.list.retain(|outage| is_kept(outage.to)));
             run.dropped = run.dropped.since(cutoff);
         }
-        self.rescues.retain(|it| is_kept(it.to));
-        self.lost = self.lost.filter(|it| *it >= cutoff);
+        self.rescues.retain(|rescue| is_kept(rescue.to));
+        self.lost = self.lost.filter(|lost| *lost >= cutoff);
         self.dropped = self.dropped.since(cutoff);
         self.dropped_spans = self.dropped_spans.since(cutoff);
         self.since = self.since.max(cutoff);
@@ -272,7 +274,7 @@ impl Record {
             self.drop_oldest_run();
         }
         let take = |(at, run): (usize, &mut Run)| {
-            std::mem::take(&mut run.bypasses).into_iter().map(move |it| (at, it))
+            std::mem::take(&mut run.bypasses).into_iter().map(move |entry| (at, entry))
         };
         let entries = self.runs.iter_mut().enumerate().flat_map(take).collect();
         self.trim_outages(bytes / 4);
@@ -284,7 +286,7 @@ impl Record {
         while size(self) > bytes {
             let length =
                 |run: &Run| run.spans().iter().map(|spans| spans.list.len()).sum::<usize>();
-            let Some(run) = self.runs.iter_mut().max_by_key(|it| length(it)) else { return };
+            let Some(run) = self.runs.iter_mut().max_by_key(|run| length(run)) else { return };
             let before = length(run);
             for _ in 0..BATCH {
                 for spans in run.spans_mut() {
@@ -300,17 +302,18 @@ impl Record {
     /// Gives each entry back to the run at its index, while there is room.
     fn fill(&mut self, mut entries: Vec<(usize, Entry)>, mut room: usize) {
         // Classes take turns, so that each has its share and none is wasted.
-        entries.sort_by_key(|(_, it)| Reverse(it.last));
+        entries.sort_by_key(|(_, entry)| Reverse(entry.last));
         let mut turns = [0_usize; 3];
-        let mut turn_of = |it: &Entry| {
-            turns[it.class as usize] += 12 / it.class.eighths();
-            turns[it.class as usize]
+        let mut turn_of = |entry: &Entry| {
+            turns[entry.class as usize] += 12 / entry.class.eighths();
+            turns[entry.class as usize]
         };
         let mut entries =
-            Vec::from_iter(entries.into_iter().map(|(at, it)| (turn_of(&it), at, it)));
+            Vec::from_iter(entries.into_iter().map(|(at, entry)| (turn_of(&entry), at, entry)));
         // Tenants can cause routine entries, so a verdict does not move those ahead.
-        entries
-            .sort_by_key(|(turn, _, it)| (!it.is_flagged() || it.class == Class::Routine, *turn));
+        entries.sort_by_key(|(turn, _, entry)| {
+            (!entry.is_flagged() || entry.class == Class::Routine, *turn)
+        });
         for (_, at, entry) in entries {
             match room.checked_sub(size(&entry) + 1) {
                 Some(left) => {
@@ -329,10 +332,12 @@ impl Record {
     /// Of the last day, those that were pending when their replica stopped, and that `report --recheck` would settle.
     pub fn lost_rechecks(&self, now: Timestamp) -> usize {
         let gone = self.runs.iter().filter(|run| !run.is_alive(now)).flat_map(|run| &run.bypasses);
-        let recent = gone.filter(|it| it.last >= earlier(now, Duration::from_hours(24)));
+        let recent = gone.filter(|entry| entry.last >= earlier(now, Duration::from_hours(24)));
         recent
-            .filter(|it| {
-                it.recheck.is_some() && it.result().is_none() && live_recheck::applies_to(it)
+            .filter(|entry| {
+                entry.recheck.is_some()
+                    && entry.result().is_none()
+                    && live_recheck::applies_to(entry)
             })
             .count()
     }
@@ -341,7 +346,7 @@ impl Record {
     /// through it started before them all, so age counts from the last sign of life.
     fn drop_oldest_run(&mut self) {
         let older = &self.runs[..self.runs.len() - MAX_RUNS / 2];
-        let at = older.iter().position_min_by_key(|it| (!it.bypasses.is_empty(), it.seen));
+        let at = older.iter().position_min_by_key(|run| (!run.bypasses.is_empty(), run.seen));
         let mut run = self.runs.remove(at.unwrap_or(0));
         for entry in &run.bypasses {
             run.dropped.add(entry.as_dropped());
@@ -370,13 +375,21 @@ impl Run {
     /// Keeps the verdicts of `report --recheck`, and flagged entries that the ledger has since evicted.
     fn carry_over(&mut self, stored: Vec<Entry>) {
         let places: HashMap<_, _> =
-            self.bypasses.iter().enumerate().map(|(at, it)| (it.key(), at)).collect();
-        let stored = Vec::from_iter(stored.into_iter().map(|it| {
-            (places.get(&it.key()).copied().filter(|at| self.bypasses[*at].first == it.first), it)
+            self.bypasses.iter().enumerate().map(|(at, entry)| (entry.key(), at)).collect();
+        let stored = Vec::from_iter(stored.into_iter().map(|entry| {
+            (
+                places
+                    .get(&entry.key())
+                    .copied()
+                    .filter(|at| self.bypasses[*at].first == entry.first),
+                entry,
+            )
         }));
         for (place, entry) in stored {
             match place.map(|at| &mut self.bypasses[at]) {
-                Some(own) => entry.recheck.into_iter().for_each(|it| own.take_live_recheck(it)),
+                Some(own) => {
+                    entry.recheck.into_iter().for_each(|recheck| own.take_live_recheck(recheck))
+                }
                 None if entry.is_flagged() => {
                     self.dropped.count = self.dropped.count.saturating_sub(entry.count);
                     self.bypasses.push(entry);
@@ -400,5 +413,5 @@ pub fn later(time: Timestamp, by: Duration) -> Timestamp {
 }
 
 fn size(value: &impl Serialize) -> usize {
-    serde_json::to_vec(value).map_or(0, |it| it.len())
+    serde_json::to_vec(value).map_or(0, |bytes| bytes.len())
 }

@@ -110,9 +110,9 @@ impl Report {
         let entries = entries(record, since, now);
         let outages = merged(record, now, |run| &run.outages.list);
         let mut outages = Vec::from_iter(
-            outages.into_iter().filter(|it| it.to.is_none_or(|to| to >= since)).map(|outage| {
-                OutageReport { outage, admitted: 0, spanning: 0, bypasses: Vec::new() }
-            }),
+            outages.into_iter().filter(|outage| outage.to.is_none_or(|to| to >= since)).map(
+                |outage| OutageReport { outage, admitted: 0, spanning: 0, bypasses: Vec::new() },
+            ),
         );
         let mut stray = Vec::new();
         for entry in &entries {
@@ -125,14 +125,15 @@ impl Report {
             stray.extend(places.is_empty().then(|| entry.clone()));
         }
         for OutageReport { outage, admitted, spanning, bypasses } in &mut outages {
-            let spans = |it: &&Entry| {
-                it.subject.webhook() == outage.webhook
-                    && it.first < outage.from
-                    && outage.to.is_some_and(|to| to < it.last)
+            let spans = |entry: &&Entry| {
+                entry.subject.webhook() == outage.webhook
+                    && entry.first < outage.from
+                    && outage.to.is_some_and(|to| to < entry.last)
             };
-            *spanning = entries.iter().filter(spans).filter(|it| !bypasses.contains(it)).count();
+            *spanning =
+                entries.iter().filter(spans).filter(|entry| !bypasses.contains(entry)).count();
             *bypasses = folded(std::mem::take(bypasses));
-            *admitted = bypasses.iter().fold(0, |sum, it| sum.saturating_add(it.count));
+            *admitted = bypasses.iter().fold(0, |sum, entry| sum.saturating_add(entry.count));
         }
         let runs = || record.runs.iter().filter(|run| run.seen >= since || run.is_alive(now));
         let mut gaps = gaps(record, since, now);
@@ -190,7 +191,7 @@ impl Report {
 pub fn listing(record: &Record, since: Timestamp, now: Timestamp) -> Listing {
     let mut dropped = Dropped::default();
     let all = record.runs.iter().map(|run| run.dropped).chain([record.dropped]);
-    all.for_each(|it| dropped.add(it.since(since)));
+    all.for_each(|of_run| dropped.add(of_run.since(since)));
     let mut bypasses = folded(entries(record, since, now));
     bypasses.sort_by_key(|entry| Reverse(entry.last));
     Listing { bypasses, dropped }
@@ -199,11 +200,13 @@ pub fn listing(record: &Record, since: Timestamp, now: Timestamp) -> Listing {
 fn entries(record: &Record, since: Timestamp, now: Timestamp) -> Vec<Entry> {
     let mut entries = Vec::new();
     for run in &record.runs {
-        for mut entry in run.bypasses.iter().filter(|it| it.last >= since).cloned() {
+        for mut entry in run.bypasses.iter().filter(|entry| entry.last >= since).cloned() {
             let hint =
                 if live_recheck::applies_to(&entry) { "; try `report --recheck`" } else { "" };
-            if let Some(pending) =
-                entry.recheck.as_mut().filter(|it| it.result.is_none() && !run.is_alive(now))
+            if let Some(pending) = entry
+                .recheck
+                .as_mut()
+                .filter(|recheck| recheck.result.is_none() && !run.is_alive(now))
             {
                 *pending = Recheck::unknown(format!("{LOST_RECHECK}{hint}"));
             }
@@ -216,7 +219,7 @@ fn entries(record: &Record, since: Timestamp, now: Timestamp) -> Vec<Entry> {
 /// One entry for each request, the most urgent first.
 fn folded(entries: Vec<Entry>) -> Vec<Entry> {
     // Of several verdicts, the one that asks most of a person.
-    let weight = |it: &Entry| match it.result() {
+    let weight = |entry: &Entry| match entry.result() {
         Some(RecheckResult::Denied) => 4,
         Some(RecheckResult::Mutated) => 3,
         Some(RecheckResult::Unknown) => 2,
@@ -236,18 +239,21 @@ fn folded(entries: Vec<Entry>) -> Vec<Entry> {
             one.recheck = entry.recheck.clone();
         }
     }
-    all.sort_by_key(|it| (it.urgency(), it.first));
+    all.sort_by_key(|entry| (entry.urgency(), entry.first));
     all
 }
 
 /// The outage of its webhook that is closest to `time`.
 fn nearest(outages: &[OutageReport], entry: &Entry, time: Timestamp) -> Option<usize> {
-    let distance = |it: &Outage| {
-        time.duration_since(time.max(it.from).min(it.to.unwrap_or(Timestamp::MAX))).unsigned_abs()
+    let distance = |outage: &Outage| {
+        time.duration_since(time.max(outage.from).min(outage.to.unwrap_or(Timestamp::MAX)))
+            .unsigned_abs()
     };
-    let own =
-        outages.iter().enumerate().filter(|(_, it)| it.outage.webhook == entry.subject.webhook());
-    let (distance, at) = own.map(|(at, it)| (distance(&it.outage), at)).min()?;
+    let own = outages
+        .iter()
+        .enumerate()
+        .filter(|(_, report)| report.outage.webhook == entry.subject.webhook());
+    let (distance, at) = own.map(|(at, report)| (distance(&report.outage), at)).min()?;
     (distance <= SLACK && entry.outcome == Outcome::Bypassed).then_some(at)
 }
 
@@ -256,15 +262,21 @@ fn merged(record: &Record, now: Timestamp, list: fn(&Run) -> &Vec<Outage>) -> Ve
     let mut views = Vec::new();
     for run in &record.runs {
         let end = (!run.is_alive(now)).then_some(run.seen);
-        views.extend(list(run).iter().map(|it| Outage { to: it.to.or(end), ..it.clone() }));
+        views.extend(
+            list(run).iter().map(|outage| Outage { to: outage.to.or(end), ..outage.clone() }),
+        );
     }
-    views.sort_by_key(|it| it.from);
+    views.sort_by_key(|outage| outage.from);
     let mut all = Vec::<Outage>::new();
     for view in views {
-        let touches = |it: &&mut Outage| {
-            it.to.is_none_or(|to| view.from.duration_since(to).as_secs() < RELAPSE_SECONDS)
+        let touches = |outage: &&mut Outage| {
+            outage.to.is_none_or(|to| view.from.duration_since(to).as_secs() < RELAPSE_SECONDS)
         };
-        match all.iter_mut().rfind(|it| it.has_cause(&view.webhook, &view.reason)).filter(touches) {
+        match all
+            .iter_mut()
+            .rfind(|outage| outage.has_cause(&view.webhook, &view.reason))
+            .filter(touches)
+        {
             Some(one) => {
                 one.reason = one.reason.take().or(view.reason);
                 one.to = one.to.zip(view.to).map(|(one, other)| one.max(other));
@@ -279,7 +291,7 @@ fn merged(record: &Record, now: Timestamp, list: fn(&Run) -> &Vec<Outage>) -> Ve
 fn gaps(record: &Record, since: Timestamp, now: Timestamp) -> Vec<Gap> {
     let mut gaps = Vec::new();
     let begins = record.runs.first().map(|run| run.started.max(record.since));
-    if begins.is_none_or(|it| it > since) {
+    if begins.is_none_or(|begins| begins > since) {
         let why = "no guard kept a record yet, or that part of it has expired or was deleted";
         gaps.push(Gap::new(GapKind::BeforeRecord, (since, begins), why.into()));
     }
@@ -292,30 +304,33 @@ fn gaps(record: &Record, since: Timestamp, now: Timestamp) -> Vec<Gap> {
         Gap::new(GapKind::GuardDown, span, why.into())
     }));
     gaps.extend(record.runs.iter().filter_map(|run| incomplete(run, now)));
-    gaps.extend(merged(record, now, |run| &run.unreached.list).into_iter().map(|it| {
+    gaps.extend(merged(record, now, |run| &run.unreached.list).into_iter().map(|outage| {
         let why = "the apiserver could not reach the guard, so nothing was recorded of any critical request that got past a failing webhook";
-        Gap::new(GapKind::GuardUnreached, (it.from, it.to), why.into())
+        Gap::new(GapKind::GuardUnreached, (outage.from, outage.to), why.into())
     }));
-    gaps.extend(merged(record, now, |run| &run.failed_open.list).into_iter().map(|it| {
-        let why = format!("the apiserver admitted critical requests past {} by itself (it failed open), so the guard did not see them", it.webhook);
-        Gap { webhook: Some(it.webhook), ..Gap::new(GapKind::FailedOpen, (it.from, it.to), why) }
+    gaps.extend(merged(record, now, |run| &run.failed_open.list).into_iter().map(|outage| {
+        let why = format!("the apiserver admitted critical requests past {} by itself (it failed open), so the guard did not see them", outage.webhook);
+        Gap { webhook: Some(outage.webhook), ..Gap::new(GapKind::FailedOpen, (outage.from, outage.to), why) }
     }));
-    gaps.extend(merged(record, now, |run| &run.copied.list).into_iter().map(|it| {
+    gaps.extend(merged(record, now, |run| &run.copied.list).into_iter().map(|outage| {
         let why = format!(
             "{} had a copy of the guard's match condition, so it did not judge critical pods",
-            it.webhook
+            outage.webhook
         );
-        Gap::new(GapKind::PolicyCopy, (it.from, it.to), why)
+        Gap::new(GapKind::PolicyCopy, (outage.from, outage.to), why)
     }));
-    gaps.extend(record.rescues.iter().map(|it| Gap {
-        webhook: Some(it.webhook.clone()),
-        namespaces: it.namespaces.clone(),
-        allowed: it.allowed.clone(),
-        asked: it.asked.clone(),
+    gaps.extend(record.rescues.iter().map(|rescue| Gap {
+        webhook: Some(rescue.webhook.clone()),
+        namespaces: rescue.namespaces.clone(),
+        allowed: rescue.allowed.clone(),
+        asked: rescue.asked.clone(),
         ..Gap::new(
             GapKind::Rescue,
-            (it.from, it.to),
-            format!("`rescue` let critical requests past {}, with no guard in between", it.webhook),
+            (rescue.from, rescue.to),
+            format!(
+                "`rescue` let critical requests past {}, with no guard in between",
+                rescue.webhook
+            ),
         )
     }));
     gaps
@@ -326,9 +341,12 @@ fn without_guard(record: &Record, now: Timestamp) -> Vec<(Timestamp, Option<Time
     let mut spans = Vec::new();
     let mut covered = record.runs.first().map(|run| run.started);
     for (at, run) in record.runs.iter().enumerate() {
-        covered = covered.filter(|_| !run.is_alive(now)).map(|it| it.max(run.seen));
-        let next = record.runs.get(at + 1).map(|it| it.started);
-        let to = next.into_iter().chain(record.released.filter(|it| *it >= run.started)).min();
+        covered = covered.filter(|_| !run.is_alive(now)).map(|until| until.max(run.seen));
+        let next = record.runs.get(at + 1).map(|next| next.started);
+        let to = next
+            .into_iter()
+            .chain(record.released.filter(|released| *released >= run.started))
+            .min();
         spans.extend(covered.filter(|from| to.is_none_or(|to| *from < to)).map(|from| (from, to)));
     }
     spans

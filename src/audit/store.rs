@@ -238,8 +238,8 @@ impl OwnWrites {
         let Self { guard_id, user } = self;
         request.resource == "configmaps"
             && request.namespace == guard_id.namespace
-            && request.name.strip_prefix(&guard_id.guard).is_some_and(|it| {
-                ["-record", "-status"].contains(&it) || it == "-canary" && request.dry_run
+            && request.name.strip_prefix(&guard_id.guard).is_some_and(|suffix| {
+                ["-record", "-status"].contains(&suffix) || suffix == "-canary" && request.dry_run
             })
             && user.as_ref().is_none_or(|user| *user == request.user)
     }
@@ -259,8 +259,8 @@ fn config_maps(client: &Client, namespace: &str) -> Api<DynamicObject> {
 pub fn rescued(cluster: &Configurations) -> BTreeMap<String, BTreeSet<String>> {
     let mut rescued = BTreeMap::<_, BTreeSet<_>>::new();
     for key in annotations::twinned(cluster) {
-        if let Some(twin) = model::twin_state::TwinState::of(cluster, &key).filter(|it| {
-            matches!(it.position.stage, Stage::Rescued | Stage::Skipped) && !it.calls_guard()
+        if let Some(twin) = model::twin_state::TwinState::of(cluster, &key).filter(|twin| {
+            matches!(twin.position.stage, Stage::Rescued | Stage::Skipped) && !twin.calls_guard()
         }) {
             rescued.entry(key.name).or_default().extend(twin.settings.scope.rescued);
         }

@@ -92,13 +92,13 @@ impl Cluster {
     }
 
     pub fn coverage(&self, policy: Policy) -> Coverage {
-        let named = |it: &Protect| Named {
-            name: it.name.clone(),
-            mode: it.mode,
-            own_namespace: it.own_namespace.unwrap_or(self.own_namespace),
-            critical: it.critical.clone(),
-            lifeline: it.lifeline.unwrap_or(self.lifeline),
-            other_values: it.other_values(),
+        let named = |protect: &Protect| Named {
+            name: protect.name.clone(),
+            mode: protect.mode,
+            own_namespace: protect.own_namespace.unwrap_or(self.own_namespace),
+            critical: protect.critical.clone(),
+            lifeline: protect.lifeline.unwrap_or(self.lifeline),
+            other_values: protect.other_values(),
         };
         let named = self.protect.iter().map(named).collect();
         let discover = self.discover.clone();
@@ -122,9 +122,10 @@ impl Cluster {
     /// What the twin of the configuration `name` should hold; the defaults, where it is not listed.
     pub fn settings(&self, name: &str, scope: Scope, lifeline: Lifeline) -> Settings {
         let protect = self.listed(name);
-        let max_wait = protect.and_then(|it| it.max_wait).map_or(waits::MAX_TIMEOUT, |it| it.0);
+        let max_wait =
+            protect.and_then(|protect| protect.max_wait).map_or(waits::MAX_TIMEOUT, |wait| wait.0);
         Settings {
-            mode: protect.map(|it| it.mode).unwrap_or_default(),
+            mode: protect.map(|protect| protect.mode).unwrap_or_default(),
             max_wait_ms: u64::try_from(max_wait.as_millis()).unwrap_or(u64::MAX),
             address: self.address(),
             scope,
@@ -143,7 +144,9 @@ impl Cluster {
             Some(_) => false,
             None => {
                 let modes = self.protect.iter().map(|protect| protect.mode);
-                modes.chain(self.discover.iter().map(|it| it.mode)).all(|it| it == Mode::Observe)
+                modes
+                    .chain(self.discover.iter().map(|discover| discover.mode))
+                    .all(|mode| mode == Mode::Observe)
             }
         };
         let why = "say how the apiserver reaches the guard: either {url: \"https://127.0.0.1:10643\"}, with no path, or {service: NAME, port: 443}";
@@ -156,7 +159,8 @@ impl Cluster {
             Duration::from_hours(24),
         )?;
         self.record.retention.check("record.retention", Duration::from_secs(60), decade)?;
-        let is_inline = self.discover.as_ref().is_some_and(|it| it.mode == Mode::Inline);
+        let is_inline =
+            self.discover.as_ref().is_some_and(|discover| discover.mode == Mode::Inline);
         let why = "inline edits each webhook's address; use standby, split or observe, and name any for inline in `protect`";
         require(!is_inline, "discover.mode", why)?;
         let mut names = HashSet::new();
@@ -196,7 +200,7 @@ impl Protect {
             (None, Some(_)) => {
                 let files = [("clientCert", &self.client_cert), ("clientKey", &self.client_key)];
                 values.extend(files.map(|(key, path)| {
-                    (key.into(), path.as_ref().map(|it| it.to_string_lossy()).into())
+                    (key.into(), path.as_ref().map(|path| path.to_string_lossy()).into())
                 }));
             }
             (None, None) => {}

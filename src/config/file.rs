@@ -124,7 +124,7 @@ impl File {
         let own = self.cluster.as_ref().filter(|cluster| cluster.own_namespace);
         Policy {
             critical: self.critical.clone(),
-            guard_namespace: own.map(|it| it.namespace.clone()),
+            guard_namespace: own.map(|cluster| cluster.namespace.clone()),
         }
     }
 
@@ -151,12 +151,13 @@ impl File {
         let tls = &self.tls;
         check_pair("tls", ["cert", "key"], [&tls.cert, &tls.key])?;
         let backends =
-            self.routes.iter().map(|it| [&it.backend.client_cert, &it.backend.client_key]);
+            self.routes.iter().map(|route| [&route.backend.client_cert, &route.backend.client_key]);
         let backends =
             backends.enumerate().map(|(at, pair)| (format!("routes[{at}].backend"), pair));
-        let protected = self.cluster.iter().flat_map(|it| &it.protect).enumerate();
-        let protected = protected
-            .map(|(at, it)| (format!("cluster.protect[{at}]"), [&it.client_cert, &it.client_key]));
+        let protected = self.cluster.iter().flat_map(|cluster| &cluster.protect).enumerate();
+        let protected = protected.map(|(at, protect)| {
+            (format!("cluster.protect[{at}]"), [&protect.client_cert, &protect.client_key])
+        });
         for (section, pair) in backends.chain(protected) {
             check_pair(&section, ["clientCert", "clientKey"], pair)?;
         }
@@ -198,7 +199,7 @@ impl File {
         // Serde would read a list as the section's fields in order, and so `[]` as "on".
         require(!value["cluster"].is_array(), "cluster", "this should be a map, not a list")?;
         let file: Self = serde_path_to_error::deserialize(value)
-            .map_err(|e| Flaw::new(e.path().to_string(), e.inner()))?;
+            .map_err(|error| Flaw::new(error.path().to_string(), error.inner()))?;
         file.check()?;
         Ok(file)
     }
@@ -217,7 +218,8 @@ impl File {
         for (at, Override { routes, .. }) in self.overrides.iter().enumerate() {
             for route in routes {
                 let configuration = route.configuration();
-                let is_listed = self.cluster.iter().any(|it| it.listed(configuration).is_some());
+                let is_listed =
+                    self.cluster.iter().any(|cluster| cluster.listed(configuration).is_some());
                 let why = format!("there is no route {route:?}; `webhook-guard status` lists them");
                 let key = format!("overrides[{at}].routes");
                 require(names.contains(route.as_str()) || is_listed, key, why)?;

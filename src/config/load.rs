@@ -217,7 +217,7 @@ impl Loader {
                 offer_http2: true,
             },
             phase: None,
-            waits: Waits { max_wait: route.max_wait.map(|it| it.0), ..Waits::default() },
+            waits: Waits { max_wait: route.max_wait.map(|wait| wait.0), ..Waits::default() },
             side_effects: route.side_effects,
             probe: (&route.probe).into(),
         })

@@ -27,7 +27,7 @@ impl From<&ProbeSection> for Probe {
 }
 
 pub(super) fn check_timing(max_wait: Option<Span>, probe: &ProbeSection) -> Result<(), Flaw> {
-    max_wait.iter().try_for_each(|it| it.check("maxWait", SECOND / 100, 30 * SECOND))?;
+    max_wait.iter().try_for_each(|wait| wait.check("maxWait", SECOND / 100, 30 * SECOND))?;
     probe.interval.check("probe.interval", SECOND / 100, DAY)?;
     let path = probe.path.as_deref().unwrap_or("/");
     require(is_path(path), "probe.path", format!("{path:?} is not a path; write it like /healthz"))

@@ -18,7 +18,8 @@ fn generated() -> Value {
 /// For each key at any depth: its types, and its choices where it has a list of them.
 fn flatten(root: &Value, schema: &Value, path: &str, found: &mut BTreeMap<String, Vec<String>>) {
     let list = |key: &str| schema[key].as_array().cloned().unwrap_or_default();
-    let referred = schema["$ref"].as_str().map(|it| root.pointer(&it[1..]).unwrap().clone());
+    let referred =
+        schema["$ref"].as_str().map(|reference| root.pointer(&reference[1..]).unwrap().clone());
     for part in ["anyOf", "allOf", "oneOf"].into_iter().flat_map(list).chain(referred) {
         flatten(root, &part, path, found);
     }
@@ -27,7 +28,7 @@ fn flatten(root: &Value, schema: &Value, path: &str, found: &mut BTreeMap<String
     found
         .entry(path.into())
         .or_default()
-        .extend(facts.filter_map(|it| it.as_str().map(Into::into)));
+        .extend(facts.filter_map(|fact| fact.as_str().map(Into::into)));
     for (key, property) in schema["properties"].as_object().into_iter().flatten() {
         flatten(root, property, &format!("{path}.{key}"), found);
     }
@@ -58,14 +59,16 @@ fn the_chart_offers_the_configs_keys_with_their_types_and_choices() {
     let is_own = |path: &str| {
         [".clientCert", ".clientKey", ".clientSecretName", ".caSecret", "discover.enabled"]
             .iter()
-            .any(|it| path.contains(it))
+            .any(|suffix| path.contains(suffix))
     };
     for (key, section) in sections.chain(moved.iter().map(|key| (key, ".cluster"))) {
         let under = |all: &BTreeMap<String, Vec<String>>, section: &str| {
-            let own =
-                all.keys().filter_map(|path| path.strip_prefix(section)).filter(|it| !is_own(it));
+            let own = all
+                .keys()
+                .filter_map(|path| path.strip_prefix(section))
+                .filter(|path| !is_own(path));
             Vec::from_iter(
-                own.filter(|it| it.split(['.', '[']).nth(1) == Some(key)).map(str::to_owned),
+                own.filter(|path| path.split(['.', '[']).nth(1) == Some(key)).map(str::to_owned),
             )
         };
         let paths = under(&chart, "");
@@ -73,12 +76,13 @@ fn the_chart_offers_the_configs_keys_with_their_types_and_choices() {
         assert_eq!(paths, under(&config, section));
         for path in paths {
             let known = &config[&format!("{section}{path}")];
-            let unknown = chart[&path].iter().find(|it| !it.is_empty() && !known.contains(it));
+            let unknown =
+                chart[&path].iter().find(|fact| !fact.is_empty() && !known.contains(fact));
             assert_eq!(unknown, None, "{path}");
         }
     }
     let presets = |all: &BTreeMap<_, Vec<String>>| {
-        all[".critical.presets[]"].iter().filter(|it| *it != "string").count()
+        all[".critical.presets[]"].iter().filter(|fact| *fact != "string").count()
     };
     assert_eq!(presets(&chart), presets(&config));
 }
@@ -108,7 +112,7 @@ let mut helms = parse(map["data"]["config.yaml"].as_str().unwrap());
         let data = map["data"].as_object().unwrap().iter();
         inline.extend(data.map(|(name, text)| (name.into(), text.as_str().unwrap().into())));
         for File { tls, routes, .. } in [&mut ours, &mut helms] {
-            let paths = routes.iter_mut().map(|it| &mut it.backend.ca);
+            let paths = routes.iter_mut().map(|route| &mut route.backend.ca);
             for path in paths.chain(&mut tls.ca_bundle).chain(&mut tls.client_ca) {
                 *path = inline.get(path).map_or(path.clone(), Into::into);
             }

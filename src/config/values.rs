@@ -28,11 +28,11 @@ const SECRETS: &str = "/var/run/webhook-guard/secrets";
 pub fn are_values(file: &Value) -> bool {
     let is_charts = |key: &String| {
         SCHEMA["properties"].get(key).is_some()
-            && !VERBATIM.iter().chain(&RESHAPED).any(|it| it == key)
+            && !VERBATIM.iter().chain(&RESHAPED).any(|shared| shared == key)
     };
     let keys = || file.as_object().into_iter().flat_map(Map::keys);
     let has_secret = |route: &Value| {
-        ["caSecret", "clientSecretName"].iter().any(|it| is_set(&route["backend"][it]))
+        ["caSecret", "clientSecretName"].iter().any(|key| is_set(&route["backend"][key]))
     };
     !keys().any(|key| CONFIG_ONLY.contains(&key.as_str()))
         && (keys().any(is_charts)
@@ -43,7 +43,8 @@ pub fn are_values(file: &Value) -> bool {
 
 /// Such as rules alone. `serve` would have nothing to guard, but the chart adds discovery.
 pub fn lacks_a_subject(file: &Value) -> bool {
-    let is_shared = |key: &String| VERBATIM.iter().chain(&["tls", "doctor"]).any(|it| it == key);
+    let is_shared =
+        |key: &String| VERBATIM.iter().chain(&["tls", "doctor"]).any(|shared| shared == key);
     file.as_object().is_some_and(|keys| keys.keys().all(is_shared)) && file["tls"]["cert"].is_null()
 }
 
@@ -88,7 +89,7 @@ fn check_schema(values: &Value) -> Result<(), Flaw> {
         return Ok(());
     };
     let first =
-        std::iter::successors(Some(&error), |it| it.causes.first()).last().unwrap_or(&error);
+        std::iter::successors(Some(&error), |error| error.causes.first()).last().unwrap_or(&error);
     let key = first.instance_location.tokens.iter().map(|token| match token {
         boon::InstanceToken::Prop(name) => format!(".{name}"),
         boon::InstanceToken::Item(at) => format!("[{at}]"),
@@ -167,7 +168,7 @@ fn discovers(values: &Value) -> Option<&str> {
 fn writes(values: &Value) -> bool {
     is_set(&values["releasing"])
         || discovers(values).is_some_and(|mode| mode != "observe")
-        || items(&values["protect"]).any(|it| it["mode"] != "observe")
+        || items(&values["protect"]).any(|protect| protect["mode"] != "observe")
 }
 
 fn watches(values: &Value) -> bool {
@@ -222,7 +223,7 @@ fn config(values: &Value, inline: &mut BTreeMap<PathBuf, String>) -> Value {
 
 /// For a release with the default name, in kube-system.
 fn cluster(values: &Value, on_loopback: Option<&String>) -> Value {
-    let name = values["fullnameOverride"].as_str().filter(|it| !it.is_empty());
+    let name = values["fullnameOverride"].as_str().filter(|name| !name.is_empty());
     let name = name.map_or(Cluster::default().name, Into::into);
     let mut cluster = picked(values, &["disengageAfter", "wakeWorkloads", "record"]);
     cluster["ownNamespace"] = is_set(&values["ownNamespace"]).into();
@@ -240,7 +241,7 @@ fn cluster(values: &Value, on_loopback: Option<&String>) -> Value {
 }
 
 fn with_client(mut section: Value) -> Value {
-    let secret = section.as_object_mut().and_then(|it| it.remove("clientSecretName"));
+    let secret = section.as_object_mut().and_then(|fields| fields.remove("clientSecretName"));
     if let Some(secret) = secret.filter(is_set) {
         section["clientCert"] = mounted(&secret, "tls.crt");
         section["clientKey"] = mounted(&secret, "tls.key");

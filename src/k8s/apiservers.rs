@@ -16,8 +16,11 @@ pub async fn list(client: &Client) -> Result<Vec<SocketAddr>, ApiError> {
     let Some(slice) = within(10, slices.list(&own)).await?.items.pop() else {
         return Ok(Vec::new());
     };
-    let port = slice.object.ports.first().and_then(|it| u16::try_from(it.port?).ok());
-    let ips =
-        slice.object.endpoints.iter().filter_map(|it| it.addresses.first()?.parse::<IpAddr>().ok());
+    let port = slice.object.ports.first().and_then(|port| u16::try_from(port.port?).ok());
+    let ips = slice
+        .object
+        .endpoints
+        .iter()
+        .filter_map(|endpoint| endpoint.addresses.first()?.parse::<IpAddr>().ok());
     Ok(ips.filter_map(|ip| Some((ip, port?).into())).collect())
 }

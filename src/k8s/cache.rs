@@ -156,7 +156,7 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
         if self.query.skips_list {
             let first = ListParams::default().limit(1);
             let (_, metadata) = within(CALL_SECONDS, api::list_page(&self.api, &first)).await?;
-            self.publish(|it| (it.is_synced, it.list_error) = (true, None));
+            self.publish(|contents| (contents.is_synced, contents.list_error) = (true, None));
             return Ok(metadata.resource_version.unwrap_or_default());
         }
         let mut params = ListParams::default().limit(self.query.page.unwrap_or(500));
@@ -170,8 +170,9 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
             objects.extend(items.into_iter().filter_map(|object| self.read(object)).take(room));
             params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
-                self.publish(|it| {
-                    (it.objects, it.is_synced, it.list_error) = (objects, true, None)
+                self.publish(|contents| {
+                    (contents.objects, contents.is_synced, contents.list_error) =
+                        (objects, true, None)
                 });
                 return Ok(metadata.resource_version.unwrap_or_default());
             }
@@ -212,7 +213,7 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
             }
             *has_worked = true;
             // A silent watch stays open too, so only one that ends in time disproves that error.
-            self.clear_watch_error(|it| *it != ApiError::SilentWatch);
+            self.clear_watch_error(|error| *error != ApiError::SilentWatch);
             following.await?;
             self.clear_watch_error(|_| true);
         }
@@ -256,7 +257,7 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
 
     fn clear_watch_error(&self, is_disproved: impl Fn(&ApiError) -> bool) {
         if self.contents.borrow().watch_error.as_ref().is_some_and(is_disproved) {
-            self.publish(|it| it.watch_error = None);
+            self.publish(|contents| contents.watch_error = None);
         }
     }
 

@@ -39,7 +39,7 @@ pub async fn within<T>(
 
 /// Waits, and moves the deadline by as much.
 pub(super) async fn back_off(pause: Duration) {
-    let _ = EXCUSED.try_with(|it| it.update(|excused| excused + pause));
+    let _ = EXCUSED.try_with(|total| total.update(|excused| excused + pause));
     tokio::time::sleep(pause).await;
 }
 

@@ -64,6 +64,6 @@ pub async fn namespaces(
     let api = api::api::<Partial<IgnoredAny>>(client, NAMESPACE, "");
     let found =
         join_all(Vec::from_iter(names.iter().map(|name| within(10, api.get_opt(name))))).await;
-    let named = names.iter().zip(found).map(|(name, it)| Ok(it?.map(|_| (*name).to_owned())));
+    let named = names.iter().zip(found).map(|(name, found)| Ok(found?.map(|_| (*name).to_owned())));
     named.filter_map(Result::transpose).collect()
 }

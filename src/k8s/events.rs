@@ -13,7 +13,8 @@ pub async fn create(client: &Client, id: &str, mut event: Value) -> Result<(), A
     event["reportingComponent"] = FIELD_MANAGER.into();
     event["reportingInstance"] = instance().into();
     // For a cluster-scoped object, `default` would do too. Only kube-system gets past a dead webhook.
-    let namespace = event["involvedObject"]["namespace"].as_str().filter(|it| !it.is_empty());
+    let namespace =
+        event["involvedObject"]["namespace"].as_str().filter(|namespace| !namespace.is_empty());
     let events = api::of_resource(client, "events", namespace.unwrap_or("kube-system"));
     match api::create(&events, Some(format!("webhook-guard.{id}")), event).await {
         Ok(_) | Err(ApiError::Conflict(_)) => Ok(()),
@@ -23,6 +24,7 @@ pub async fn create(client: &Client, id: &str, mut event: Value) -> Result<(), A
 
 /// This pod's name. On the host's network, `HOSTNAME` is the node's.
 pub fn instance() -> String {
-    let named = ["POD_NAME", "HOSTNAME"].into_iter().find_map(|it| std::env::var(it).ok());
+    let named =
+        ["POD_NAME", "HOSTNAME"].into_iter().find_map(|variable| std::env::var(variable).ok());
     crate::text::excerpt(named.as_deref().unwrap_or(FIELD_MANAGER), 120)
 }

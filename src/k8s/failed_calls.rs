@@ -135,7 +135,7 @@ impl Counters {
         self.failed
             .iter()
             .filter(|(key, count)| Some(*count) > before.failed.get(key))
-            .map(|it| it.0)
+            .map(|(key, _)| key)
     }
 }
 
@@ -193,7 +193,10 @@ rejection_count{error_type="calling_webhook_error",name="mixed",type="admit"} 5
 rejection_count{error_type="no_error",name="mixed",type="admit"} 2"#,
         );
         let calls = counters.calls(&Counters::default()).into_values();
-        assert_eq!(Vec::from_iter(calls.map(|(it, _)| (it.made, it.failed))), [(457, 457), (8, 5)]);
+        assert_eq!(
+            Vec::from_iter(calls.map(|(ever, _)| (ever.made, ever.failed))),
+            [(457, 457), (8, 5)]
+        );
     }
 
     #[test]

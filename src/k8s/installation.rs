@@ -31,7 +31,7 @@ impl OwnInstallation {
     /// What conditions should ask about.
     pub fn in_force(&self) -> Option<&Installation> {
         match self {
-            Self::Holds(it) | Self::Revoked(it) => Some(it),
+            Self::Holds(own) | Self::Revoked(own) => Some(own),
             Self::NotGranted | Self::Unsuited | Self::Unknown => None,
         }
     }
@@ -40,12 +40,13 @@ impl OwnInstallation {
 /// The caller's own, where it is a service account that is denied a right which nobody grants.
 pub async fn identify(client: &Client, guard: &str) -> Result<Option<Installation>, ApiError> {
     let denial = denial(client, "controls", guard, None).await?;
-    Ok(denial.and_then(|it| Installation::of_user(denied_user(&it)?, guard)))
+    Ok(denial.and_then(|denial| Installation::of_user(denied_user(&denial)?, guard)))
 }
 
 pub async fn check_own(client: &Client, own: Installation) -> Result<OwnInstallation, ApiError> {
     let guard = own.guard.clone();
-    let is_granted = async || denial(client, RESOURCE, &guard, None).await.map(|it| it.is_none());
+    let is_granted =
+        async || denial(client, RESOURCE, &guard, None).await.map(|denial| denial.is_none());
     if is_granted().await? {
         return Ok(OwnInstallation::Holds(own));
     }

@@ -27,8 +27,9 @@ pub async fn list(client: &Client) -> Result<Vec<(&'static str, AdmissionPolicy)
 /// The version in which MutatingAdmissionPolicy is served, if any. Asking for the kind itself could end in a 404.
 pub async fn mutating_version(client: &Client) -> Result<Option<&'static str>, ApiError> {
     let groups = within(SECONDS, client.list_api_groups()).await?.groups;
-    let served =
-        Vec::from_iter(groups.iter().filter(|it| it.name == ADMISSION).flat_map(|it| &it.versions));
+    let served = Vec::from_iter(
+        groups.iter().filter(|group| group.name == ADMISSION).flat_map(|group| &group.versions),
+    );
     for version in ["v1", "v1beta1"] {
         if let Some(served) = served.iter().find(|served| served.version == version) {
             let list =

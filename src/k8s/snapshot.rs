@@ -185,9 +185,9 @@ impl<'a> Loader<'a> {
     async fn installations(&self, snapshot: &mut Snapshot) {
         let entries = snapshot.configurations.values().flat_map(|live| &live.entries);
         let all: BTreeSet<_> = entries.flat_map(Installation::all_in).collect();
-        for it in all {
-            let holds = installation::holds(self.client, &it).await;
-            snapshot.installations.extend(holds.map(|holds| (it, holds)));
+        for named in all {
+            let holds = installation::holds(self.client, &named).await;
+            snapshot.installations.extend(holds.map(|holds| (named, holds)));
         }
     }
 
@@ -232,7 +232,7 @@ impl<'a> Loader<'a> {
             return Vec::new();
         }
         let params = page().fields(&format!("metadata.name={name}"));
-        let namespace_of = |it: Service| Some(it.metadata.namespace);
+        let namespace_of = |service: Service| Some(service.metadata.namespace);
         let listed = self.pages(SERVICE, "", params, namespace_of).await;
         self.further("Services in other namespaces", listed).unwrap_or_default()
     }

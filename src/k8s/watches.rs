@@ -131,8 +131,10 @@ impl Watches {
         }
         if let Some((which, caches)) = &self.namespaces {
             let what = "the labels of namespaces, for selectors";
-            let listed: Option<Vec<_>> = caches.iter().map(|it| read(it, what, unseen)).collect();
-            all.namespaces = listed.map(|it| (which.clone(), it.into_iter().flatten().collect()));
+            let listed: Option<Vec<_>> =
+                caches.iter().map(|cache| read(cache, what, unseen)).collect();
+            all.namespaces =
+                listed.map(|lists| (which.clone(), lists.into_iter().flatten().collect()));
         }
         for ((service, _), caches) in &self.accounts {
             let what = "the accounts of webhooks that gate each other";

@@ -183,5 +183,5 @@ pub async fn annotate(
 async fn list(client: &Client, kind: &str, namespace: &str) -> Result<Vec<Workload>, ApiError> {
     let api = api::<Partial<Workload>>(client, ("apps", "v1", kind), namespace);
     let listed = within(30, api.list(&ListParams::default())).await?;
-    Ok(listed.into_iter().map(|it| Workload { kind: kind.into(), ..it.object }).collect())
+    Ok(listed.into_iter().map(|listed| Workload { kind: kind.into(), ..listed.object }).collect())
 }

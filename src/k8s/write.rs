@@ -114,6 +114,6 @@ fn owner_references(object: &Configuration) -> Value {
         .owner
         .iter()
         .map(reference)
-        .chain(object.other_owners.iter().map(|it| json!(it)))
+        .chain(object.other_owners.iter().map(|owner| json!(owner)))
         .collect()
 }

@@ -36,8 +36,9 @@ impl Reader {
             if is_in_notes {
                 continue;
             }
-            let (chunk, notes) =
-                chunk.split_once("\nNOTES:\n").map_or((chunk, false), |it| (it.0, true));
+            let (chunk, notes) = chunk
+                .split_once("\nNOTES:\n")
+                .map_or((chunk, false), |(manifests, _)| (manifests, true));
             is_in_notes = notes;
             let parsed = parse(line, chunk, ALIAS_BUDGET.saturating_sub(self.expanded));
             let Some(parsed) = parsed else {
@@ -88,7 +89,7 @@ fn weight(value: &Value) -> usize {
         + match value {
             Value::String(text) => text.len(),
             Value::Array(items) => items.iter().map(weight).sum(),
-            Value::Object(map) => map.iter().map(|(key, it)| key.len() + weight(it)).sum(),
+            Value::Object(map) => map.iter().map(|(key, field)| key.len() + weight(field)).sum(),
             _ => 0,
         }
 }

@@ -44,7 +44,8 @@ impl Snapshot {
     ) -> Self {
         let (mut reading, mut names) = (Reading::default(), Vec::new());
         for (name, bytes) in files {
-            match bytes.as_deref().map_err(String::as_str).and_then(|it| decode_strictly(it)) {
+            match bytes.as_deref().map_err(String::as_str).and_then(|bytes| decode_strictly(bytes))
+            {
                 Ok(text) => reading.file(&name, &text),
                 Err(why) => reading.note(&name, why),
             }
@@ -63,7 +64,9 @@ impl Reading {
     fn file(&mut self, name: &str, text: &str) {
         for document in self.reader.documents(text) {
             let flaws = match document {
-                Ok((line, value)) => self.document(value).into_iter().map(|w| (line, w)).collect(),
+                Ok((line, value)) => {
+                    self.document(value).into_iter().map(|why| (line, why)).collect()
+                }
                 Err(flaw) => vec![flaw],
             };
             flaws.iter().for_each(|(line, why)| self.note(&format!("{name}, line {line}"), why));
@@ -120,7 +123,7 @@ impl Reading {
                 .or_default()
                 .push(Meta { annotations: BTreeMap::new(), ..metadata });
         }
-        let policy_kind = AdmissionPolicy::KINDS.into_iter().find(|it| kind.starts_with(it));
+        let policy_kind = AdmissionPolicy::KINDS.into_iter().find(|known| kind.starts_with(known));
         match (group, kind) {
             (_, "MutatingWebhookConfiguration") => self.configuration(Phase::Mutating, value)?,
             (_, "ValidatingWebhookConfiguration") => {
@@ -136,7 +139,10 @@ impl Reading {
             ("", "Service") => self.services.push(typed(&value)?),
             ("", "Pod") => self.pods.push(typed(&value)?),
             ("", "Node") => self.snapshot.nodes.push(typed(&value)?),
-            ("", _) if let Some((_, resource)) = NEEDED.into_iter().find(|(it, _)| *it == kind) => {
+            ("", _)
+                if let Some((_, resource)) =
+                    NEEDED.into_iter().find(|(needed, _)| *needed == kind) =>
+            {
                 // Only the name is used, so no flaw in the rest is worth a refusal.
                 let Named { metadata } = typed(&value).unwrap_or_default();
                 self.snapshot.existing.insert((resource, metadata.namespace, metadata.name));
@@ -150,7 +156,8 @@ impl Reading {
             ("rbac.authorization.k8s.io", "ClusterRoleBinding") => {
                 let binding: ClusterRoleBinding = typed(&value)?;
                 binding.add_to(&mut self.snapshot.evidence);
-                let has_account = binding.subjects.iter().any(|it| it.kind == "ServiceAccount");
+                let has_account =
+                    binding.subjects.iter().any(|subject| subject.kind == "ServiceAccount");
                 if binding.role_ref.name == "cluster-admin" && has_account {
                     self.may_register("ClusterRoleBinding", &binding.metadata);
                 }
@@ -223,7 +230,8 @@ impl Reading {
             }
         }
         if value["metadata"]["name"].is_null() {
-            let generated = value["metadata"]["generateName"].as_str().map(|n| format!("{n}*"));
+            let generated =
+                value["metadata"]["generateName"].as_str().map(|prefix| format!("{prefix}*"));
             value["metadata"]["name"] = generated.ok_or("give it a metadata.name")?.into();
         }
         let configuration = Configuration::from_object(phase, typed(&value)?);
@@ -269,7 +277,7 @@ impl Reading {
             };
             let objects = self.metadata.get(&param_kind.kind).into_iter().flatten();
             let own_namespaces = BTreeSet::from_iter(
-                objects.filter(|it| wanted.selects(it)).map(|it| &*it.namespace),
+                objects.filter(|object| wanted.selects(object)).map(|object| &*object.namespace),
             );
             // One with no namespace is cluster-scoped, or leaves that to the installer.
             let parameters = if own_namespaces.is_empty()
@@ -281,7 +289,10 @@ impl Reading {
                 )
             } else {
                 Parameters::PerNamespace(
-                    namespaces.clone().map(|it| (it.into(), own_namespaces.contains(it))).collect(),
+                    namespaces
+                        .clone()
+                        .map(|namespace| (namespace.into(), own_namespaces.contains(namespace)))
+                        .collect(),
                 )
             };
             found.insert((kind, binding.metadata.name.clone()), parameters);
@@ -292,7 +303,8 @@ impl Reading {
     fn finish(mut self) -> Snapshot {
         self.snapshot.installed = Installed::default().after(&self.snapshot.evidence);
         let targets = self.snapshot.call_targets();
-        let called = Vec::from_iter(targets.iter().filter_map(|it| it.config.service.as_ref()));
+        let called =
+            Vec::from_iter(targets.iter().filter_map(|target| target.config.service.as_ref()));
         self.find_parameters();
         self.note_entries_without_rules();
         for wanted @ ServiceRef { namespace, name, .. } in called {
@@ -324,7 +336,7 @@ impl Reading {
         if target.entry.is_empty() {
             groups.extend(name.split_once('.').map(|(_, group)| group.to_owned()));
         }
-        for original in self.snapshot.originals().filter(|it| it.key.name == *name) {
+        for original in self.snapshot.originals().filter(|original| original.key.name == *name) {
             let rules = original.entries.iter().flat_map(|entry| entry.matcher().rules);
             groups.extend(rules.flat_map(|rule| rule.api_groups));
         }
@@ -337,19 +349,19 @@ impl Reading {
     fn backend(&self, wanted: &ServiceRef, targets: &[CallTarget]) -> Option<ServiceBackend> {
         // Charts often leave the namespace to `helm install`.
         let is_here = |namespace: &str| namespace.is_empty() || namespace == wanted.namespace;
-        let mut namesakes = self.services.iter().filter(|it| it.metadata.name == wanted.name);
-        let own_namespaces = namesakes.clone().map(|it| it.metadata.namespace.clone());
-        let Some(service) = namesakes.rfind(|it| is_here(&it.metadata.namespace)) else {
+        let mut namesakes =
+            self.services.iter().filter(|service| service.metadata.name == wanted.name);
+        let own_namespaces = namesakes.clone().map(|service| service.metadata.namespace.clone());
+        let Some(service) = namesakes.rfind(|service| is_here(&service.metadata.namespace)) else {
             // A namesake that only unrelated things call may be another vendor's server.
             let subjects_at = |namespace: &str| {
-                let calls_it =
-                    |target: &&CallTarget| {
-                        target.config.service.as_ref().is_some_and(|it| {
-                            (&*it.namespace, &it.name) == (namespace, &wanted.name)
-                        })
-                    };
+                let calls_it = |target: &&CallTarget| {
+                    target.config.service.as_ref().is_some_and(|service| {
+                        (&*service.namespace, &service.name) == (namespace, &wanted.name)
+                    })
+                };
                 BTreeSet::from_iter(
-                    targets.iter().filter(calls_it).flat_map(|it| self.subjects(it)),
+                    targets.iter().filter(calls_it).flat_map(|target| self.subjects(target)),
                 )
             };
             let own = subjects_at(&wanted.namespace);

@@ -48,7 +48,7 @@ pub async fn pod_of(
     let spec = &workload["spec"];
     let template = &spec["template"];
     let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
-    let claim = |it: Value| json!({"name": it["metadata"]["name"], "persistentVolumeClaim": {"claimName": it["metadata"]["name"]}});
+    let claim = |template: Value| json!({"name": template["metadata"]["name"], "persistentVolumeClaim": {"claimName": template["metadata"]["name"]}});
     let claims = items(&spec["volumeClaimTemplates"]).into_iter().map(claim);
     let mut pod = template["spec"].as_object().cloned().unwrap_or_default();
     pod.insert(

@@ -60,14 +60,17 @@ pub fn guard_ids(
     guard: Option<&str>,
     namespace: Option<&str>,
 ) -> Vec<GuardId> {
-    let all =
-        Canary::all(cluster).map(|(it, _)| GuardId { guard: it.guard, namespace: it.namespace });
+    let all = Canary::all(cluster)
+        .map(|(canary, _)| GuardId { guard: canary.guard, namespace: canary.namespace });
     // Where the canary was deleted, a condition may still name the guard.
     let asked = cluster.values().flat_map(|live| &live.entries).flat_map(Installation::all_in);
-    let all = all.chain(asked.map(|it| GuardId { guard: it.guard, namespace: it.namespace }));
-    let mut guard_ids = Vec::from_iter(all.unique_by(|it| it.guard.clone()).filter(|it| {
-        guard.is_none_or(|guard| guard == it.guard)
-            && namespace.is_none_or(|namespace| namespace == it.namespace)
+    let all = all.chain(asked.map(|installation| GuardId {
+        guard: installation.guard,
+        namespace: installation.namespace,
+    }));
+    let mut guard_ids = Vec::from_iter(all.unique_by(|id| id.guard.clone()).filter(|id| {
+        guard.is_none_or(|guard| guard == id.guard)
+            && namespace.is_none_or(|namespace| namespace == id.namespace)
     }));
     if guard_ids.is_empty() {
         let default = Cluster::default();
@@ -89,7 +92,7 @@ pub async fn read(client: &Client, guard_id: &GuardId) -> Result<StoredState, Ap
     let replicas = BTreeMap::from_iter(stored.map(|(id, replica)| (id, replica.unpacked())));
     if let Ok(Some(record)) = &mut record {
         record.note_seen(
-            &replicas.iter().map(|(id, it)| (id.clone(), it.heartbeat.clone())).collect(),
+            &replicas.iter().map(|(id, replica)| (id.clone(), replica.heartbeat.clone())).collect(),
         );
     }
     Ok(StoredState { record, replicas, now })

@@ -65,8 +65,9 @@ impl<'a> Release<'a> {
     /// Returns whether guards now leave any of them alone.
     pub async fn named(&mut self, names: &[String]) -> Result<bool, session::Error> {
         // Undoing a rescue must not keep a guard away, now or later.
-        let is_rescued =
-            |key: &Key| self.session.twin_state(key).is_some_and(|it| it.made_by == Maker::Rescue);
+        let is_rescued = |key: &Key| {
+            self.session.twin_state(key).is_some_and(|twin| twin.made_by == Maker::Rescue)
+        };
         let (rescued, keys): (Vec<_>, Vec<_>) =
             self.session.find(names)?.into_iter().partition(is_rescued);
         let mut desired = self.session.release(keys.clone(), Skip::Set);
@@ -164,7 +165,7 @@ impl<'a> Release<'a> {
             let deleted = match deleting.await {
                 // A guard that held nothing has made none, and may never have had the right.
                 Err(ApiError::Forbidden(_))
-                    if Shared::all(&self.session.cluster).all(|it| it.held.is_empty()) =>
+                    if Shared::all(&self.session.cluster).all(|shared| shared.held.is_empty()) =>
                 {
                     Ok(false)
                 }
@@ -204,7 +205,7 @@ impl<'a> Release<'a> {
         if !guard_id
             .read(&self.session.client, guard_id.record_name())
             .await
-            .is_ok_and(|it| it.exists())
+            .is_ok_and(|stored| stored.exists())
         {
             return;
         }
@@ -230,7 +231,9 @@ impl<'a> Release<'a> {
             ));
             Vec::new()
         });
-        for workload in listed.iter().filter(|it| it.metadata.annotations.contains_key(WOKEN)) {
+        for workload in
+            listed.iter().filter(|workload| workload.metadata.annotations.contains_key(WOKEN))
+        {
             let what = format!("the annotation {WOKEN} of {}", workload.shown());
             let cleared = if self.session.is_dry_run {
                 Ok(())

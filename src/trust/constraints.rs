@@ -24,22 +24,29 @@ struct Subtrees {
 impl NameConstraints {
     /// Also says whether Go knows every kind of name in it; it does not know directory names.
     pub fn of(extension: &extensions::NameConstraints<'_>) -> (Self, bool) {
-        let (permitted, first) =
+        let (permitted, knows_permitted) =
             Subtrees::of(extension.permitted_subtrees.as_deref().unwrap_or_default());
-        let (excluded, second) =
+        let (excluded, knows_excluded) =
             Subtrees::of(extension.excluded_subtrees.as_deref().unwrap_or_default());
-        (Self { permitted, excluded }, first && second)
+        (Self { permitted, excluded }, knows_permitted && knows_excluded)
     }
 
     /// The first name that is not allowed. Go checks them all, not just the one being dialled.
     pub fn violation(&self, names: &AltNames) -> Option<String> {
         let (permitted, excluded) = (&self.permitted, &self.excluded);
-        let dns = first_outside(&names.dns, &permitted.dns, &excluded.dns, |n, t| in_domain(n, t));
-        let ips =
-            first_outside(&names.ips, &permitted.ips, &excluded.ips, |n, t| in_network(*n, t));
+        let dns = first_outside(&names.dns, &permitted.dns, &excluded.dns, |name, tree| {
+            in_domain(name, tree)
+        });
+        let ips = first_outside(&names.ips, &permitted.ips, &excluded.ips, |name, tree| {
+            in_network(*name, tree)
+        });
         let emails =
-            first_outside(&names.emails, &permitted.emails, &excluded.emails, |n, t| in_mail(n, t));
-        let uris = first_outside(&names.uris, &permitted.uris, &excluded.uris, |n, t| in_uri(n, t));
+            first_outside(&names.emails, &permitted.emails, &excluded.emails, |name, tree| {
+                in_mail(name, tree)
+            });
+        let uris = first_outside(&names.uris, &permitted.uris, &excluded.uris, |name, tree| {
+            in_uri(name, tree)
+        });
         dns.or(ips).or(emails).or(uris)
     }
 }

@@ -63,7 +63,7 @@ impl Identity {
             .map_err(|_| Unusable::KeyKind)?;
         // rustls would check this with webpki, which cannot parse every certificate that Go can.
         let certified_key = x509_parser::parse_x509_certificate(first)
-            .map(|(_, c)| c.tbs_certificate.subject_pki.raw);
+            .map(|(_, leaf)| leaf.tbs_certificate.subject_pki.raw);
         if key.public_key().as_deref() != certified_key.ok() {
             return Err(Unusable::Mismatch);
         }

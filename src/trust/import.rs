@@ -41,7 +41,7 @@ pub fn bundle(bytes: &[u8]) -> Result<(Bundle, Vec<String>), Problem> {
         read(bytes).map_err(|why| Problem::DamagedBundle { why })?;
     let parsed: Vec<_> = certificates.iter().map(|der| Certificate::parse(der)).collect();
     if let Some((at, why)) =
-        parsed.iter().enumerate().find_map(|(at, c)| Some((at + 1, c.as_ref().err()?)))
+        parsed.iter().enumerate().find_map(|(at, result)| Some((at + 1, result.as_ref().err()?)))
     {
         if parsed.iter().all(Result::is_err) {
             return Err(Problem::DamagedBundle { why: format!("its certificate {why}") });

@@ -79,7 +79,8 @@ fn params(
     validity: Range<Timestamp>,
 ) -> Result<CertificateParams, MintError> {
     let time = |at: Timestamp| {
-        OffsetDateTime::from_unix_timestamp(at.as_second()).map_err(|e| MintError(e.to_string()))
+        OffsetDateTime::from_unix_timestamp(at.as_second())
+            .map_err(|error| MintError(error.to_string()))
     };
     let mut params =
         CertificateParams::new(names.iter().map(|name| (*name).to_owned()).collect::<Vec<_>>())?;

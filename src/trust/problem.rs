@@ -127,9 +127,14 @@ impl Problem {
                 after.issuer,
                 list(trusted)
             ),
-            Self::Expired(role, c) => format!("the {role} {c} expired at {}", c.not_after),
-            Self::NotYetValid(role, c) => {
-                format!("the {role} {c} is not yet valid: it starts at {}", c.not_before)
+            Self::Expired(role, certificate) => {
+                format!("the {role} {certificate} expired at {}", certificate.not_after)
+            }
+            Self::NotYetValid(role, certificate) => {
+                format!(
+                    "the {role} {certificate} is not yet valid: it starts at {}",
+                    certificate.not_before
+                )
             }
             Self::WrongName { wanted, offered } => {
                 format!(
@@ -140,20 +145,26 @@ impl Problem {
             Self::CommonNameOnly { wanted, common_name } => format!(
                 "the certificate has only a Common Name ({common_name}), which Kubernetes ignores; it needs {wanted} as a subject alternative name (SAN)"
             ),
-            Self::WrongKeyUsage(role, c) => {
-                format!("the extended key usage of the {role} {c} does not allow this use")
+            Self::WrongKeyUsage(role, certificate) => {
+                format!(
+                    "the extended key usage of the {role} {certificate} does not allow this use"
+                )
             }
-            Self::NotACa(role, c) => format!(
-                "the {role} {c} may not sign certificates: it lacks CA:TRUE or the key usage keyCertSign"
+            Self::NotACa(role, certificate) => format!(
+                "the {role} {certificate} may not sign certificates: it lacks CA:TRUE or the key usage keyCertSign"
             ),
-            Self::PathTooLong(role, c) => {
-                format!("the {role} {c} allows fewer intermediates below it than the chain has")
+            Self::PathTooLong(role, certificate) => {
+                format!(
+                    "the {role} {certificate} allows fewer intermediates below it than the chain has"
+                )
             }
             Self::NameNotPermitted { name, ca } => {
                 format!("the name constraints of the CA {ca} do not permit {name}")
             }
-            Self::PolicyRequired(role, c) => {
-                format!("the {role} {c} requires a certificate policy, and the chain has none")
+            Self::PolicyRequired(role, certificate) => {
+                format!(
+                    "the {role} {certificate} requires a certificate policy, and the chain has none"
+                )
             }
             Self::UnknownCriticalExtension { role, certificate, oid } => {
                 format!(
@@ -208,8 +219,11 @@ impl Problem {
 
 impl Namesakes {
     fn cause(&self) -> String {
-        let shown = |c: &Summary| {
-            format!("SHA-256 {}, valid {} to {}", c.fingerprint, c.not_before, c.not_after)
+        let shown = |certificate: &Summary| {
+            format!(
+                "SHA-256 {}, valid {} to {}",
+                certificate.fingerprint, certificate.not_before, certificate.not_after
+            )
         };
         let key_id = |id: &Option<String>| {
             id.as_ref().map(|id| format!(", key id {id}")).unwrap_or_default()

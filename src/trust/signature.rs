@@ -50,8 +50,10 @@ pub(super) enum Unverified {
 
 impl PublicKey {
     pub fn of(info: &SubjectPublicKeyInfo<'_>) -> Self {
-        let curve =
-            info.algorithm.parameters().and_then(|it| Some(it.as_oid().ok()?.to_id_string()));
+        let curve = info
+            .algorithm
+            .parameters()
+            .and_then(|parameters| Some(parameters.as_oid().ok()?.to_id_string()));
         let algorithm = info.algorithm.algorithm.to_id_string();
         let kind = match (algorithm.as_str(), curve.as_deref(), info.parsed()) {
             ("1.2.840.113549.1.1.1", _, Ok(ParsedKey::RSA(key))) => {

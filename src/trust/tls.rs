@@ -67,7 +67,8 @@ impl ServerVerifier {
         let builder = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?;
         let builder = builder.dangerous().with_custom_certificate_verifier(self.clone());
-        let resolver = ClientCertificate(self.clone(), identity.map(|it| it.certified.clone()));
+        let resolver =
+            ClientCertificate(self.clone(), identity.map(|identity| identity.certified.clone()));
         let mut config = builder.with_client_cert_resolver(Arc::new(resolver));
         // A resumed session shows no certificate, and so would hide a bad one.
         config.resumption = rustls::client::Resumption::disabled();

@@ -24,7 +24,7 @@ impl Bypasses {
             tokio::time::sleep(recheck::PAUSE).await;
             self.abandon_rechecks(Instant::now(), |route| backend_of(route).is_some());
             let is_ready = |route: &RouteName| {
-                backend_of(route).is_some_and(|it| it.has_been_up_for(recheck::CALM))
+                backend_of(route).is_some_and(|backend| backend.has_been_up_for(recheck::CALM))
             };
             let Some((bypass_id, kept)) = self.next_recheck(Instant::now(), is_ready) else {
                 continue;

@@ -63,7 +63,8 @@ fn save(record: &mut Record, run: &Run) -> bool {
 }
 
 fn total(record: &Record) -> u64 {
-    let of = |run: &Run| run.dropped.count + run.bypasses.iter().map(|it| it.count).sum::<u64>();
+    let of =
+        |run: &Run| run.dropped.count + run.bypasses.iter().map(|entry| entry.count).sum::<u64>();
     record.dropped.count + record.runs.iter().map(of).sum::<u64>()
 }
 
@@ -83,7 +84,7 @@ fn flooded(id: &str, second: i64) -> Run {
 #[test]
 fn a_day_at_a_thousand_a_second_fits_with_every_pod_and_counts_the_rest() {
     let mut record = Record::new(at(0));
-    for second in (1..=6).map(|it| it * 14_400) {
+    for second in (1..=6).map(|step| step * 14_400) {
         for id in ["a", "b"] {
             assert!(save(&mut record, &flooded(id, second)));
             assert!(size(&record) <= MAX_BYTES, "{}", size(&record));
@@ -91,7 +92,7 @@ fn a_day_at_a_thousand_a_second_fits_with_every_pod_and_counts_the_rest() {
         assert_eq!(total(&record), 1000 * second as u64);
     }
     assert!(size(&record) > MAX_BYTES * 9 / 10);
-    assert_eq!(record.entries_mut().filter(|it| it.class == Class::Pod).count(), 48);
+    assert_eq!(record.entries_mut().filter(|entry| entry.class == Class::Pod).count(), 48);
     assert_eq!(Record::parse(&serde_json::to_string(&record).unwrap()).unwrap(), record);
 }
 
@@ -118,7 +119,7 @@ fn a_flagged_entry_outlives_the_ledger_and_a_flood_of_pods() {
         later.dropped.count = u64::from(id == "a");
         save(&mut record, &later);
     }
-    assert!(record.entries_mut().any(|it| it.subject.name == "privileged"));
+    assert!(record.entries_mut().any(|entry| entry.subject.name == "privileged"));
     assert_eq!(total(&record), 3001);
 }
 
@@ -179,7 +180,7 @@ fn a_dropped_runs_outages_and_dropped_rescues_are_counted_and_an_open_rescue_sta
         record.note_rescues(rescued.into(), at(300), at(301));
     }
     assert_eq!((record.rescues.len(), dropped(&record)), (MAX_RESCUES, 12));
-    assert!(record.rescues.iter().any(|it| it.webhook == "open"));
+    assert!(record.rescues.iter().any(|rescue| rescue.webhook == "open"));
 }
 
 #[test]

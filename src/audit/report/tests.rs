@@ -19,7 +19,7 @@ fn report(runs: Vec<Run>, now: i64) -> Report {
 }
 
 fn spans(report: &Report) -> Vec<(GapKind, Timestamp, Option<Timestamp>)> {
-    report.gaps.iter().map(|it| (it.kind, it.from, it.to)).collect()
+    report.gaps.iter().map(|gap| (gap.kind, gap.from, gap.to)).collect()
 }
 
 #[test]
@@ -39,13 +39,15 @@ fn two_replicas_views_become_one_outage_with_each_object_once_and_the_denial_fir
     other.outages.list =
         vec![Outage { engaged_at: Some(at(104)), ..outage(102, Some(203)) }, outage(900, None)];
     let report = report(vec![one, other], 1001);
-    let outages = Vec::from_iter(report.outages.iter().map(|it| it.outage.clone()));
+    let outages = Vec::from_iter(report.outages.iter().map(|report| report.outage.clone()));
     assert_eq!(
         outages,
         [Outage { engaged_at: Some(at(104)), ..outage(100, Some(203)) }, outage(900, None)]
     );
     let names = |entries: &[Entry]| {
-        Vec::from_iter(entries.iter().map(|it| format!("{} {}", it.subject.name, it.count)))
+        Vec::from_iter(
+            entries.iter().map(|entry| format!("{} {}", entry.subject.name, entry.count)),
+        )
     };
     assert_eq!(names(&report.outages[0].bypasses), ["both 2", "pod 1"]);
     assert_eq!(names(&report.outages[1].bypasses), ["later 1"]);

@@ -37,7 +37,7 @@ struct Issued {
 impl Credentials {
     /// Leaves in `user` what kube handles as kubectl does.
     pub async fn take_from(user: &mut AuthInfo) -> Result<Self, ApiError> {
-        let key_data = user.client_key_data.take().map(|it| it.expose_secret().to_owned());
+        let key_data = user.client_key_data.take().map(|secret| secret.expose_secret().to_owned());
         let certificate = load(
             "client-certificate",
             user.client_certificate_data.take(),
@@ -47,7 +47,7 @@ impl Credentials {
         // kube would send a file's last line break too.
         let from_file =
             user.token_file.as_ref().and_then(|path| std::fs::read_to_string(path).ok());
-        if let Some(text) = from_file.filter(|it| !it.trim().is_empty()) {
+        if let Some(text) = from_file.filter(|text| !text.trim().is_empty()) {
             user.token = (text.trim() != text).then(|| text.trim().into());
         }
         user.token.iter().try_for_each(|token| bearer(token.expose_secret()).map(drop))?;
@@ -60,7 +60,7 @@ impl Credentials {
             let issued = run(config.clone()).await?;
             let both = issued.client_certificate_data.clone().zip(issued.client_key_data.clone());
             pair = both
-                .filter(|it| !it.0.is_empty())
+                .filter(|(certificate, _)| !certificate.is_empty())
                 .map(|(certificate, key)| (certificate.into(), key.into()));
             plugin = Some((config, Mutex::new(issued)));
         }
@@ -78,18 +78,22 @@ impl Credentials {
         let Some((config, issued)) = &self.plugin else { return Ok(None) };
         let mut issued = issued.lock().await;
         if issued.token.is_some()
-            && issued.expiration_timestamp.is_some_and(|it| it <= Timestamp::now())
+            && issued.expiration_timestamp.is_some_and(|expiry| expiry <= Timestamp::now())
         {
             *issued = run(config.clone()).await?;
         }
-        issued.token.as_deref().filter(|it| !it.is_empty()).map(bearer).transpose()
+        issued.token.as_deref().filter(|token| !token.is_empty()).map(bearer).transpose()
     }
 
     /// After a 401, as in kubectl: the next call logs in again, unless another has already.
     pub async fn expire(&self, refused: &HeaderValue) {
         let Some((_, issued)) = &self.plugin else { return };
         let mut issued = issued.lock().await;
-        if issued.token.as_deref().is_some_and(|it| bearer(it).is_ok_and(|it| it == refused)) {
+        if issued
+            .token
+            .as_deref()
+            .is_some_and(|token| bearer(token).is_ok_and(|header| header == refused))
+        {
             issued.expiration_timestamp = Some(Timestamp::MIN);
         }
     }
@@ -100,8 +104,9 @@ fn load(
     data: Option<String>,
     path: Option<String>,
 ) -> Result<Option<Vec<u8>>, ApiError> {
-    let decoded = data
-        .map(|it| GO_BASE64.decode(it).map_err(|_| missing(format!("{key}-data is not base64"))));
+    let decoded = data.map(|data| {
+        GO_BASE64.decode(data).map_err(|_| missing(format!("{key}-data is not base64")))
+    });
     let read = |path| {
         std::fs::read(&path).map_err(|error| missing(format!("{key}: cannot read {path}: {error}")))
     };
@@ -130,11 +135,9 @@ async fn run(config: ExecConfig) -> Result<Issued, ApiError> {
     if let Some(cluster) = &config.cluster {
         info["spec"]["cluster"] = json!(cluster);
     }
-    let variables = config
-        .env
-        .iter()
-        .flatten()
-        .filter_map(|it| Some((it.get("name")?, it.get("value").map_or("", String::as_str))));
+    let variables = config.env.iter().flatten().filter_map(|variable| {
+        Some((variable.get("name")?, variable.get("value").map_or("", String::as_str)))
+    });
     // On Windows, Go also finds `aws.cmd` for `aws`, and Rust only `aws.exe`.
     let mut command = Command::new(which::which(&program).unwrap_or(program.clone().into()));
     command

@@ -67,8 +67,10 @@ fn parse(text: &str, path: &Path) -> Result<Vec<Kubeconfig>, ApiError> {
         unusable(format!("{} is not a valid kubeconfig, at {place}", path.display()))
     };
     let options = serde_saphyr::options! { duplicate_keys: LastWins };
-    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| invalid(format!("line {}", error.location().map_or(1, |it| it.line()))))?;
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+            invalid(format!("line {}", error.location().map_or(1, |place| place.line())))
+        })?;
     let typed = |mut document| {
         tidy(&mut document, path.parent().unwrap_or(Path::new("")));
         serde_path_to_error::deserialize(document)
@@ -110,20 +112,23 @@ fn config(file: Kubeconfig, context: Option<&str>) -> Result<Config, ApiError> {
     let name = name.ok_or_else(|| {
         unusable("the kubeconfig has no current-context, and no --context was given".into())
     })?;
-    let context =
-        file.contexts.iter().find(|it| it.name == name).and_then(|it| it.context.as_ref());
+    let context = file
+        .contexts
+        .iter()
+        .find(|named| named.name == name)
+        .and_then(|named| named.context.as_ref());
     let context =
         context.ok_or_else(|| unusable(format!("the kubeconfig has no context {name:?}")))?;
     let cluster = file
         .clusters
         .iter()
-        .find(|it| it.name == context.cluster)
-        .and_then(|it| it.cluster.as_ref());
+        .find(|named| named.name == context.cluster)
+        .and_then(|named| named.cluster.as_ref());
     let cluster = cluster
         .ok_or_else(|| unusable(format!("the kubeconfig has no cluster {:?}", context.cluster)))?
         .clone();
-    let user = file.auth_infos.iter().find(|it| Some(&it.name) == context.user.as_ref());
-    let mut user = user.and_then(|it| it.auth_info.clone()).unwrap_or_default();
+    let user = file.auth_infos.iter().find(|named| Some(&named.name) == context.user.as_ref());
+    let mut user = user.and_then(|named| named.auth_info.clone()).unwrap_or_default();
 
     let given = cluster.server.as_deref().unwrap_or_default();
     let has_scheme = given.contains("://");
@@ -131,13 +136,14 @@ fn config(file: Kubeconfig, context: Option<&str>) -> Result<Config, ApiError> {
     let url = server
         .parse::<http::Uri>()
         .ok()
-        .filter(|it| matches!(it.scheme_str(), Some("http" | "https")));
+        .filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
     let url = url.ok_or_else(|| {
         unusable(format!("the server of the context {name:?} is not a URL like https://host:6443"))
     })?;
     // Credentials never leave this machine in the clear.
     if url.scheme_str() == Some("http")
-        && !(has_scheme && url.host().is_some_and(|it| is_loopback(it.trim_matches(['[', ']']))))
+        && !(has_scheme
+            && url.host().is_some_and(|host| is_loopback(host.trim_matches(['[', ']']))))
     {
         let AuthInfo { impersonate, impersonate_groups, .. } = user;
         user = AuthInfo { impersonate, impersonate_groups, ..AuthInfo::default() };
@@ -149,16 +155,18 @@ fn config(file: Kubeconfig, context: Option<&str>) -> Result<Config, ApiError> {
             "the certificate-authority of the context {name:?} holds no PEM certificate"
         ))
     })?;
-    for it in user.exec.iter_mut().filter(|it| it.provide_cluster_info) {
-        it.cluster = Some(for_exec.clone());
+    for exec in user.exec.iter_mut().filter(|exec| exec.provide_cluster_info) {
+        exec.cluster = Some(for_exec.clone());
     }
     let proxy_url = cluster
         .proxy_url
         .or_else(|| proxy::from_environment(&url, |name| std::env::var(name).ok()));
     let mut config = Config::new(url);
-    config.root_cert = ca.map(|it| it.certificates().iter().map(|it| it.der.to_vec()).collect());
+    config.root_cert = ca.map(|bundle| {
+        bundle.certificates().iter().map(|certificate| certificate.der.to_vec()).collect()
+    });
     config.accept_invalid_certs = cluster.insecure_skip_tls_verify == Some(true);
-    config.proxy_url = proxy_url.map(|it| proxy::parse(&it)).transpose()?;
+    config.proxy_url = proxy_url.map(|url| proxy::parse(&url)).transpose()?;
     (config.tls_server_name, config.auth_info) = (cluster.tls_server_name, user);
     Ok(config)
 }

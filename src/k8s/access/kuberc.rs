@@ -42,7 +42,10 @@ pub fn check(plugin: &Path) -> Result<(), String> {
 fn check_allowed(file: &[u8], plugin: &Path) -> Result<(), String> {
     let text = decode_strictly(file).map_err(|why| format!("cannot be read: {why}"))?;
     let documents: Vec<Preference> = serde_saphyr::from_multiple(&text).map_err(|error| {
-        format!("is not valid at line {}; mend it", error.location().map_or(1, |it| it.line()))
+        format!(
+            "is not valid at line {}; mend it",
+            error.location().map_or(1, |place| place.line())
+        )
     })?;
     // kubectl takes the first document in a version that it knows, which may come after newer ones.
     let is_known = |document: &&Preference| document.api_version.ends_with("/v1beta1");
@@ -50,13 +53,13 @@ fn check_allowed(file: &[u8], plugin: &Path) -> Result<(), String> {
         return Ok(());
     };
     let policy = preference.credential_plugin_policy.as_deref().unwrap_or_default();
-    let is_it = |allowed: &Allowed| {
+    let names_plugin = |allowed: &Allowed| {
         let resolved = which::which(&allowed.command);
         allowed.command == plugin || resolved.is_ok_and(|path| which::which(plugin) == Ok(path))
     };
     match (policy, &preference.credential_plugin_allowlist) {
         ("" | "AllowAll", None) => Ok(()),
-        ("Allowlist", Some(list)) if list.iter().any(is_it) => Ok(()),
+        ("Allowlist", Some(list)) if list.iter().any(names_plugin) => Ok(()),
         ("Allowlist", _) => {
             Err("does not have it in credentialPluginAllowlist; add it there".into())
         }

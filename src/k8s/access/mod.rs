@@ -66,7 +66,7 @@ impl Access {
         Ok(kubeconfig::read(self.kubeconfig.as_deref())?
             .contexts
             .into_iter()
-            .map(|it| it.name)
+            .map(|context| context.name)
             .collect())
     }
 
@@ -89,7 +89,7 @@ impl Access {
     /// The same flags, for a suggested command to reach the same cluster.
     pub fn flags(&self) -> String {
         let timeout =
-            self.request_timeout.map(|it| format!(" --request-timeout {}ms", it.as_millis()));
+            self.request_timeout.map(|limit| format!(" --request-timeout {}ms", limit.as_millis()));
         self.flags_named(["--context", "--as", "--as-group"]) + &timeout.unwrap_or_default()
     }
 
@@ -100,9 +100,9 @@ impl Access {
     fn flags_named(&self, [context, user, group]: [&str; 3]) -> String {
         let flags = self.kubeconfig.iter().map(|path| ("--kubeconfig", path.to_string_lossy()));
         flags
-            .chain(self.contexts.iter().map(|it| (context, it.into())))
-            .chain(self.as_user.iter().map(|it| (user, it.into())))
-            .chain(self.as_groups.iter().map(|it| (group, it.into())))
+            .chain(self.contexts.iter().map(|name| (context, name.into())))
+            .chain(self.as_user.iter().map(|name| (user, name.into())))
+            .chain(self.as_groups.iter().map(|name| (group, name.into())))
             .map(|(flag, value)| format!(" {flag} {}", shell_word(&value)))
             .collect()
     }
@@ -118,14 +118,14 @@ impl Access {
             let _ = REQUEST_TIMEOUT.set(limit);
         }
         let context = match &self.contexts[..] {
-            [] | [_] => self.contexts.first().filter(|it| !it.is_empty()),
+            [] | [_] => self.contexts.first().filter(|name| !name.is_empty()),
             _ => return Err(ApiError::SeveralContexts),
         };
         let mut config =
             kubeconfig::select(self.kubeconfig.as_deref(), context.map(String::as_str))?;
         let user = &mut config.auth_info;
         user.impersonate =
-            self.as_user.clone().filter(|it| !it.is_empty()).or(user.impersonate.take());
+            self.as_user.clone().filter(|name| !name.is_empty()).or(user.impersonate.take());
         if !self.as_groups.is_empty() {
             user.impersonate_groups = Some(self.as_groups.clone());
         }

@@ -13,7 +13,10 @@ use crate::model::is_loopback;
 
 pub fn from_environment(server: &Uri, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
     let either = |name: &str| {
-        [name, &name.to_lowercase()].into_iter().filter_map(&variable).find(|it| !it.is_empty())
+        [name, &name.to_lowercase()]
+            .into_iter()
+            .filter_map(&variable)
+            .find(|value| !value.is_empty())
     };
     let is_https = server.scheme_str() == Some("https");
     let proxy = either(if is_https { "HTTPS_PROXY" } else { "HTTP_PROXY" })?;
@@ -28,7 +31,7 @@ pub fn from_environment(server: &Uri, variable: impl Fn(&str) -> Option<String>)
 /// The error does not quote it, since it may hold a password.
 pub fn parse(proxy: &str) -> Result<Uri, ApiError> {
     let url = if proxy.contains("://") { proxy.parse() } else { format!("http://{proxy}").parse() };
-    url.ok().filter(|it: &Uri| matches!(it.scheme_str(), Some("http" | "https" | "socks5" | "socks5h"))).ok_or_else(|| {
+    url.ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https" | "socks5" | "socks5h"))).ok_or_else(|| {
         ApiError::Away("its proxy is no http, https or socks5 URL; check proxy-url in the kubeconfig, or HTTPS_PROXY".into())
     })
 }

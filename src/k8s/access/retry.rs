@@ -24,8 +24,8 @@ pub fn retrying(client: Client) -> Client {
             loop {
                 let result =
                     client.send(Request::from_parts(head.clone(), body.clone().into())).await;
-                let is_allowed = |it: &Duration| {
-                    pauses.len() < RETRIES && *it <= PATIENCE - pauses.iter().sum::<Duration>()
+                let is_allowed = |pause: &Duration| {
+                    pauses.len() < RETRIES && *pause <= PATIENCE - pauses.iter().sum::<Duration>()
                 };
                 let Some(pause) = pause(&head.method, &result).filter(is_allowed) else {
                     return result;
@@ -57,12 +57,13 @@ fn pause(method: &Method, result: &kube::Result<Response<Body>>) -> Option<Durat
 fn was_cut_off(error: &kube::Error) -> bool {
     use std::error::Error;
     use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
-    let is_it = |cause: &(dyn Error + 'static)| {
+    let is_cut = |cause: &(dyn Error + 'static)| {
         cause.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_incomplete_message)
-            || cause.downcast_ref::<std::io::Error>().is_some_and(|it| {
-                let inner = it.get_ref().and_then(|it| it.downcast_ref::<std::io::Error>());
-                matches!(inner.unwrap_or(it).kind(), ConnectionReset | UnexpectedEof)
+            || cause.downcast_ref::<std::io::Error>().is_some_and(|error| {
+                let inner =
+                    error.get_ref().and_then(|inner| inner.downcast_ref::<std::io::Error>());
+                matches!(inner.unwrap_or(error).kind(), ConnectionReset | UnexpectedEof)
             })
     };
-    std::iter::successors(error.source(), |&it| it.source()).any(is_it)
+    std::iter::successors(error.source(), |&cause| cause.source()).any(is_cut)
 }

@@ -55,7 +55,7 @@ impl Server {
         let mut server = self.clone();
         server.config.tls_server_name = Some(self.name().into());
         server.config.cluster_url =
-            format!("https://{address}").parse().map_err(|it| no_cluster(&it))?;
+            format!("https://{address}").parse().map_err(|error| no_cluster(&error))?;
         Ok(server)
     }
 
@@ -67,10 +67,11 @@ impl Server {
             .proxy_url
             .as_ref()
             .map(|url| Matcher::builder().all(url.to_string()).build());
-        let Some(proxy) = matcher.and_then(|it| it.intercept(&self.config.cluster_url)) else {
+        let Some(proxy) = matcher.and_then(|matcher| matcher.intercept(&self.config.cluster_url))
+        else {
             return self.over(tcp);
         };
-        if proxy.uri().scheme_str().is_some_and(|it| it.starts_with("socks")) {
+        if proxy.uri().scheme_str().is_some_and(|scheme| scheme.starts_with("socks")) {
             let mut socks = SocksV5::new(proxy.uri().clone(), tcp);
             if let Some((user, password)) = proxy.raw_auth() {
                 socks = socks.with_auth(user.into(), password.into());
@@ -96,7 +97,8 @@ impl Server {
             + Sync
             + 'static,
     {
-        let limit = REQUEST_TIMEOUT.get().map_or(CONNECT_TIMEOUT, |it| CONNECT_TIMEOUT.max(*it));
+        let limit =
+            REQUEST_TIMEOUT.get().map_or(CONNECT_TIMEOUT, |given| CONNECT_TIMEOUT.max(*given));
         let connector = tower::timeout::Timeout::new(self.with_tls(connector, self.name())?, limit)
             .map_future(Box::pin);
         let http = hyper_util::client::legacy::Builder::new(TokioExecutor::new())
@@ -112,7 +114,7 @@ impl Server {
             let (http, credentials) = (http.clone(), credentials.clone());
             async move {
                 let token = credentials.authorization().await?;
-                request.headers_mut().extend(token.clone().map(|it| (AUTHORIZATION, it)));
+                request.headers_mut().extend(token.clone().map(|header| (AUTHORIZATION, header)));
                 // The apiserver also takes the field manager of a write from this.
                 request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(AGENT));
                 let sent = Instant::now();
@@ -154,8 +156,8 @@ impl Server {
                     config.root_cert = Some(Vec::new());
                 }
                 let mut tls = config.rustls_client_config().map_err(|error| no_cluster(&error))?;
-                if let Some(it) = &identity {
-                    tls.client_auth_cert_resolver = it.resolver();
+                if let Some(identity) = &identity {
+                    tls.client_auth_cert_resolver = identity.resolver();
                 }
                 tls
             }
@@ -180,14 +182,14 @@ fn host(url: &Uri) -> &str {
 fn impersonation(user: &AuthInfo) -> Result<HeaderMap, http::Error> {
     let extras = user.impersonate_user_extra.iter().flatten();
     let extras = extras.flat_map(|(key, values)| {
-        values.iter().map(|it| (format!("extra-{}", api::escaped(key)), it))
+        values.iter().map(|value| (format!("extra-{}", api::escaped(key)), value))
     });
     let all = user
         .impersonate
         .iter()
-        .map(|it| ("user".into(), it))
-        .chain(user.impersonate_uid.iter().map(|it| ("uid".into(), it)))
-        .chain(user.impersonate_groups.iter().flatten().map(|it| ("group".into(), it)))
+        .map(|name| ("user".into(), name))
+        .chain(user.impersonate_uid.iter().map(|uid| ("uid".into(), uid)))
+        .chain(user.impersonate_groups.iter().flatten().map(|group| ("group".into(), group)))
         .chain(extras);
     all.map(|(name, value)| {
         Ok((HeaderName::try_from(format!("impersonate-{name}"))?, HeaderValue::try_from(value)?))

@@ -33,7 +33,9 @@ impl Loader<'_> {
             let bindings = self.served(&format!("{kind}Binding"), version).await;
             let bindings =
                 self.further(&format!("whether any {kind} blocks critical requests"), bindings);
-            snapshot.policy_bindings.extend(bindings.into_iter().flatten().map(|it| (kind, it)));
+            snapshot
+                .policy_bindings
+                .extend(bindings.into_iter().flatten().map(|binding| (kind, binding)));
         }
         if snapshot.policy_bindings.is_empty() {
             return;
@@ -80,7 +82,8 @@ impl Loader<'_> {
             Err(ApiError::NotFound(_)) => Vec::new(),
             discovery => discovery?.resources,
         };
-        let Some(served) = served.iter().find(|it| it.kind == *kind && !it.name.contains('/'))
+        let Some(served) =
+            served.iter().find(|resource| resource.kind == *kind && !resource.name.contains('/'))
         else {
             return Ok(Parameters::NoSuchKind);
         };
@@ -127,11 +130,13 @@ impl Loader<'_> {
 
     /// The same lists were just read, so a failure here is noted already.
     async fn pod_specs(&self, snapshot: &mut Snapshot, namespaces: &BTreeSet<String>) {
-        let workloads =
-            snapshot.workloads.iter().filter(|it| namespaces.contains(&it.metadata.namespace));
-        let wanted = BTreeSet::from_iter(workloads.clone().map(|it| it.shown()));
+        let workloads = snapshot
+            .workloads
+            .iter()
+            .filter(|workload| namespaces.contains(&workload.metadata.namespace));
+        let wanted = BTreeSet::from_iter(workloads.clone().map(|workload| workload.shown()));
         let lists = BTreeSet::from_iter(
-            workloads.map(|it| (it.kind.clone(), it.metadata.namespace.clone())),
+            workloads.map(|workload| (workload.kind.clone(), workload.metadata.namespace.clone())),
         );
         for (kind, namespace) in lists {
             let spec = |WorkloadBody { metadata, spec }| {

@@ -18,9 +18,9 @@ impl Loader<'_> {
         let mut namespaces = snapshot.critical_namespaces(&snapshot.rules(policy));
         let existing = snapshot.backends.iter().filter(|(_, backend)| backend.service.is_some());
         namespaces.extend(existing.map(|((namespace, _), _)| namespace.clone()));
-        let agents = self.of_kind("DaemonSet", "", &|it| it.spec.template.is_node_agent()).await;
+        let agents = self.of_kind("DaemonSet", "", &|set| set.spec.template.is_node_agent()).await;
         let agents = self.further("node agents outside the critical namespaces", agents);
-        namespaces.extend(agents.into_iter().flatten().map(|it| it.metadata.namespace));
+        namespaces.extend(agents.into_iter().flatten().map(|agent| agent.metadata.namespace));
 
         let is_drill = self.purpose == Purpose::Drill;
         let mut kinds = vec!["DaemonSet", "ReplicaSet"];
@@ -28,7 +28,9 @@ impl Loader<'_> {
             kinds.extend(["Deployment", "StatefulSet"]);
         }
         // A Deployment leaves its old ReplicaSets behind, scaled to nothing.
-        let is_current = |it: &Workload| it.spec.replicas != Some(0) || it.kind != "ReplicaSet";
+        let is_current = |workload: &Workload| {
+            workload.spec.replicas != Some(0) || workload.kind != "ReplicaSet"
+        };
         let read = async |namespace: String| {
             let mut workloads = Vec::new();
             for kind in &kinds {
@@ -46,7 +48,10 @@ impl Loader<'_> {
                 let listed = self.pages(POD, &namespace, page(), count).await;
                 if self.noted(&format!("pods in {namespace}"), listed).is_some() {
                     let counts = counting.into_inner().counts;
-                    workloads.iter_mut().zip(counts).for_each(|(it, pods)| it.correct_status(pods));
+                    workloads
+                        .iter_mut()
+                        .zip(counts)
+                        .for_each(|(workload, pods)| workload.correct_status(pods));
                 }
             }
             let (mut events, mut pods) = (None, None);
@@ -58,7 +63,11 @@ impl Loader<'_> {
                 let listed = self.pages(("", "v1", "Event"), &namespace, refusals, brief).await;
                 events = self.noted(&what, listed);
             }
-            if !is_drill && workloads.iter().any(|w| w.kind == "DaemonSet" && w.lacks_pods()) {
+            if !is_drill
+                && workloads
+                    .iter()
+                    .any(|workload| workload.kind == "DaemonSet" && workload.lacks_pods())
+            {
                 pods = self.list(&format!("pods in {namespace}"), POD, &namespace, page()).await;
             }
             (namespace, workloads, events, pods)
@@ -77,7 +86,7 @@ impl Loader<'_> {
         namespace: &str,
         keep: &dyn Fn(&Workload) -> bool,
     ) -> Result<Vec<Workload>, ApiError> {
-        let kept = |it| Some(Workload { kind: kind.into(), ..it }).filter(keep);
+        let kept = |workload| Some(Workload { kind: kind.into(), ..workload }).filter(keep);
         self.pages(("apps", "v1", kind), namespace, page(), kept).await
     }
 
@@ -95,7 +104,7 @@ impl Loader<'_> {
                 unknown.extend(needs);
             }
         }
-        unknown.retain(|it| it.0 != "secrets" && !snapshot.existing.contains(it));
+        unknown.retain(|need| need.0 != "secrets" && !snapshot.existing.contains(need));
         // One that cannot be read is taken to be missing, which promises nothing.
         let exists = async |(resource, namespace, name): &(&str, String, String)| {
             let kind = if *resource == "configmaps" { "ConfigMap" } else { "ServiceAccount" };

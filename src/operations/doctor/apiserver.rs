@@ -36,20 +36,22 @@ impl Watch {
         options: &Options<'_>,
         shares_path: bool,
     ) {
-        let is_down = |it: &CallTarget| {
-            let dials = snapshot.dials_for(it);
+        let is_down = |target: &CallTarget| {
+            let dials = snapshot.dials_for(target);
             dials.iter().all(|dial| {
                 matches!(snapshot.dials.get(dial), Some(DialResult::Down(_) | DialResult::Hung(_)))
             })
         };
         let mut targets = snapshot.call_targets();
-        targets.retain(|it| matches!(it.role, Role::Admission | Role::Conversion) && !is_down(it));
+        targets.retain(|target| {
+            matches!(target.role, Role::Admission | Role::Conversion) && !is_down(target)
+        });
         let services = targets
             .iter()
-            .filter_map(|it| it.config.service.as_ref())
+            .filter_map(|target| target.config.service.as_ref())
             .filter(|_| options.via != Via::None);
         let services = BTreeSet::from_iter(
-            services.map(|it| (it.namespace.clone(), it.name.clone(), it.port)),
+            services.map(|service| (service.namespace.clone(), service.name.clone(), service.port)),
         );
         let ask = async |(namespace, name, port): &(String, String, u16)| {
             let path = format!(
@@ -62,14 +64,14 @@ impl Watch {
         let proxied =
             each("asking the apiserver's proxy", services, DIALS_AT_ONCE, options.progress, ask)
                 .await;
-        let proxied = proxied
-            .into_iter()
-            .map(|((namespace, name, port), it)| (format!("{name}.{namespace}.svc:{port}"), it));
+        let proxied = proxied.into_iter().map(|((namespace, name, port), result)| {
+            (format!("{name}.{namespace}.svc:{port}"), result)
+        });
 
         let counting = async {
             let first = self.first?;
             let is_open = |name: &str| {
-                targets.iter().any(|it| it.entry == name) || snapshot.is_unregistered(name)
+                targets.iter().any(|target| target.entry == name) || snapshot.is_unregistered(name)
             };
             if first.failed.keys().any(|(_, name)| is_open(name)) {
                 (options.progress)("watching the apiserver's calls");
@@ -107,10 +109,12 @@ async fn proxy(client: &Client, path: &str, limit: Duration) -> Option<DialResul
             http_body_util::BodyExt::collect(http_body_util::Limited::new(body, 16 << 10)).await;
         let status = body
             .ok()
-            .and_then(|it| serde_json::from_slice::<serde_json::Value>(&it.to_bytes()).ok());
+            .and_then(|body| serde_json::from_slice::<serde_json::Value>(&body.to_bytes()).ok());
         // Only the apiserver's own errors have this form.
-        let own = status.filter(|it| it["kind"] == "Status" && !head.status.is_success());
-        Ok::<_, kube::Error>(own.map(|it| excerpt(it["message"].as_str().unwrap_or_default(), 300)))
+        let own = status.filter(|status| status["kind"] == "Status" && !head.status.is_success());
+        Ok::<_, kube::Error>(
+            own.map(|status| excerpt(status["message"].as_str().unwrap_or_default(), 300)),
+        )
     };
     // A connection and a handshake.
     match timeout(2 * limit, asking).await {
@@ -125,7 +129,7 @@ async fn proxy(client: &Client, path: &str, limit: Duration) -> Option<DialResul
 
 /// Reads the message of a Status. The apiserver reports why its dial failed only as this text.
 fn interpret(message: &str) -> Option<DialResult> {
-    let has = |parts: &[&str]| parts.iter().any(|it| message.contains(it));
+    let has = |parts: &[&str]| parts.iter().any(|part| message.contains(part));
     match message.split_once("error trying to reach service: ") {
         // The proxy shows no client certificate, and a webhook may want one.
         Some(_) if has(&["tls: ", "EOF", "reset by peer"]) => None,

@@ -241,7 +241,7 @@ async fn locate(client: &Client, is_unattended: bool) -> DialOrigin {
     // The kubeconfig's address cannot tell: through a tunnel, or to a container, it is loopback.
     let versions = within(10, client.list_core_api_versions()).await.unwrap_or_default();
     let advertised = versions.server_address_by_client_cidrs.first();
-    let advertised = advertised.and_then(|it| it.server_address.parse::<SocketAddr>().ok());
+    let advertised = advertised.and_then(|listed| listed.server_address.parse::<SocketAddr>().ok());
     if advertised.is_some_and(|address| UdpSocket::bind((address.ip(), 0)).is_ok()) {
         return DialOrigin::ApiserverHost;
     }

@@ -44,8 +44,9 @@ fn resource_of(kind: &str) -> String {
 /// `managedFields`, with no `caBundle` under our name.
 fn disowned(managers: &Value) -> Value {
     let mut managers = managers.as_array().cloned().unwrap_or_default();
-    managers
-        .retain_mut(|it| it["manager"] != FIELD_MANAGER || !remove_bundles(&mut it["fieldsV1"]));
+    managers.retain_mut(|manager| {
+        manager["manager"] != FIELD_MANAGER || !remove_bundles(&mut manager["fieldsV1"])
+    });
     // The apiserver takes an empty list to mean "no change".
     if managers.is_empty() { json!([{}]) } else { managers.into() }
 }

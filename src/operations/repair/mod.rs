@@ -110,10 +110,13 @@ impl Repair {
     /// Through the apiserver, on a new connection.
     pub async fn check(&self) -> Result<Checked, Error> {
         let snapshot = self.look().await?;
-        let originals = Vec::from_iter(snapshot.originals().filter(|it| it.key.name == self.name));
+        let originals =
+            Vec::from_iter(snapshot.originals().filter(|original| original.key.name == self.name));
         let callers = repair::callers(&snapshot, &self.name);
-        let served = Vec::from_iter(callers.iter().flat_map(|it| repair::served(&snapshot, it)));
-        let untrusted = served.iter().filter_map(|(place, it)| Some((place, it.problem.as_ref()?)));
+        let served =
+            Vec::from_iter(callers.iter().flat_map(|targets| repair::served(&snapshot, targets)));
+        let untrusted =
+            served.iter().filter_map(|(place, served)| Some((place, served.problem.as_ref()?)));
         let mut failures = Vec::from_iter(untrusted.map(|(at, (why, _))| format!("{at}: {why}")));
 
         let mut witnesses = Temporary::new(&self.client).map_err(session::Error::from)?;
@@ -137,12 +140,12 @@ impl Repair {
             failures.push("no endpoint showed a certificate".into());
         }
         let is_rescued =
-            |key: &Key| snapshot.twin_state(key).is_some_and(|it| it.made_by == Maker::Rescue);
+            |key: &Key| snapshot.twin_state(key).is_some_and(|twin| twin.made_by == Maker::Rescue);
         let was_called = !originals.is_empty();
         Ok(Checked {
             failures,
             was_called,
-            rescued: originals.into_iter().map(|it| it.key).find(is_rescued),
+            rescued: originals.into_iter().map(|original| original.key).find(is_rescued),
         })
     }
 

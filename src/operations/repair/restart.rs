@@ -65,7 +65,9 @@ impl Repair {
         loop {
             let snapshot = self.look().await?;
             let mut callers = repair::callers(&snapshot, &self.name).into_iter();
-            let why = match callers.find_map(|it| repair::served(&snapshot, &it).remove(&new)) {
+            let why = match callers
+                .find_map(|targets| repair::served(&snapshot, &targets).remove(&new))
+            {
                 Some(Served { leaf, problem: Some((why, _)) }) if leaf != restart.expected => {
                     format!("is not trusted either: {why}")
                 }
@@ -135,8 +137,10 @@ mod tests {
             };
             uids.iter().map(|uid| ((*uid).into(), endpoint(uid))).collect()
         };
-        let found =
-            |now| replacement("a", &ready(&["a", "b"]), ready(now)).map(|it| it.pod.unwrap().1);
+        let found = |now| {
+            replacement("a", &ready(&["a", "b"]), ready(now))
+                .map(|endpoint| endpoint.pod.unwrap().1)
+        };
         let seen = [&["a", "b", "c"][..], &["b"], &["c", "b"]].map(found);
         assert_eq!(seen, [None, None, Some("c".into())]);
     }

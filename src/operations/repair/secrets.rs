@@ -25,7 +25,8 @@ pub async fn read(
         if served.is_empty() {
             continue;
         }
-        wanted.extend(served.keys().flat_map(|it| repair::mounted_at(snapshot, &targets, it)));
+        wanted
+            .extend(served.keys().flat_map(|place| repair::mounted_at(snapshot, &targets, place)));
         for target in &targets {
             secrets.injected.extend(injected_from(client, target).await);
         }

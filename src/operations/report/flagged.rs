@@ -78,9 +78,9 @@ pub async fn flagged_objects(
         });
     }
     flagged.sort_by_key(|object| (object.result != RecheckResult::Denied, object.time));
-    let distinct = flagged
-        .into_iter()
-        .unique_by(|it| (it.resource.clone(), it.namespace.clone(), it.name.clone()));
+    let distinct = flagged.into_iter().unique_by(|object| {
+        (object.resource.clone(), object.namespace.clone(), object.name.clone())
+    });
     distinct.map(|object| FlaggedObject { command: command(&object, commands), ..object }).collect()
 }
 

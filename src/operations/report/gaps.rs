@@ -58,7 +58,7 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
         };
         (collection.clone(), listing.await)
     };
-    let distinct = wanted.iter().flat_map(|it| it.routes.keys()).unique();
+    let distinct = wanted.iter().flat_map(|wanted| wanted.routes.keys()).unique();
     let listed: BTreeMap<_, _> = stream::iter(distinct).map(list).buffered(AT_ONCE).collect().await;
     for (gap, wanted) in gaps.into_iter().zip(wanted) {
         for (collection @ (resource, namespace), routes) in &wanted.routes {
@@ -84,7 +84,7 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
             }
         }
         gap.unlisted.extend(wanted.passed_over.iter().map(|line| (*line).to_owned()));
-        gap.objects.sort_by_key(|it| it.created);
+        gap.objects.sort_by_key(|object| object.created);
     }
 }
 
@@ -113,11 +113,11 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
         let twin = TwinState::of(cluster, &live.key);
         let is_covered = coverage
             .as_ref()
-            .is_none_or(|it| it.mode(name).is_some_and(|mode| mode != Mode::Observe));
-        if gap.webhook.as_ref().map_or(twin.is_some() || is_covered, |it| it == name) {
+            .is_none_or(|coverage| coverage.mode(name).is_some_and(|mode| mode != Mode::Observe));
+        if gap.webhook.as_ref().map_or(twin.is_some() || is_covered, |webhook| webhook == name) {
             let mut scope = twin.map_or_else(
                 || coverage.clone().unwrap_or_default().scope(name, &installed, &BTreeSet::new()),
-                |it| it.settings.scope,
+                |twin| twin.settings.scope,
             );
             scope.rescued.extend(gap.namespaces.clone());
             scope.allowed.extend(gap.allowed.clone());
@@ -126,7 +126,10 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
                 rule.users = Patterns::exactly([CREATOR]);
                 rule.groups = None;
             }
-            scope.rules.list.extend(scope.awaited.take().into_iter().flat_map(|it| it.rules.list));
+            scope
+                .rules
+                .list
+                .extend(scope.awaited.take().into_iter().flat_map(|awaited| awaited.rules.list));
             entries.extend(live.entries.iter().map(|entry| {
                 let rules = scope.rules_for(&entry.client_config);
                 (live.key.route_name(&entry.name), Some(entry.matcher()), rules)
@@ -141,7 +144,7 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
     let mut wanted = Wanted::default();
     for (route, matcher, rules) in entries {
         let meets = |resource: &str| {
-            matcher.as_ref().is_none_or(|it| it.meets(Some(resource), Operation::Create))
+            matcher.as_ref().is_none_or(|matcher| matcher.meets(Some(resource), Operation::Create))
         };
         let mut resources = BTreeSet::from(NAMESPACED.map(str::to_owned));
         for (group, resource) in matcher.iter().flat_map(Matcher::resources) {

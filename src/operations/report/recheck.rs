@@ -53,11 +53,16 @@ impl<'a> Rechecker<'a> {
     ) -> Self {
         let now = clock::now();
         let has_ended = |id: &String| record.runs.iter().any(|run| run.id == *id && run.ended);
-        let running =
-            replicas.iter().filter(|(id, it)| !is_silent(it.heartbeat.seen, now) && !has_ended(id));
-        let guards = running.filter_map(|(_, it)| Status::deserialize(&it.status).ok()).collect();
+        let running = replicas
+            .iter()
+            .filter(|(id, replica)| !is_silent(replica.heartbeat.seen, now) && !has_ended(id));
+        let guards =
+            running.filter_map(|(_, replica)| Status::deserialize(&replica.status).ok()).collect();
         let is_copied = model::standby::Shared::all(cluster).any(|shared| {
-            shared.fallbacks.iter().any(|it| it.reason == FallbackReason::ConditionCopied)
+            shared
+                .fallbacks
+                .iter()
+                .any(|fallback| fallback.reason == FallbackReason::ConditionCopied)
         });
         let copy_caveat = match policies::list(client).await {
             Ok(all) if all.iter().any(|(_, policy)| policy.has_copy_for_people()) => Some(
@@ -80,9 +85,11 @@ impl<'a> Rechecker<'a> {
         since: Timestamp,
     ) -> Result<(), store::Error> {
         let is_due = |entry: &Entry| entry.last >= since && live_recheck::applies_to(entry);
-        let entries = record.runs.iter().flat_map(|run| &run.bypasses).filter(|it| is_due(it));
         let entries =
-            Vec::from_iter(entries.sorted_by_key(|it| it.class).unique_by(|it| &it.subject));
+            record.runs.iter().flat_map(|run| &run.bypasses).filter(|entry| is_due(entry));
+        let entries = Vec::from_iter(
+            entries.sorted_by_key(|entry| entry.class).unique_by(|entry| &entry.subject),
+        );
         let queries = entries.iter().map(|Entry { subject, first, last, .. }| {
             self.query(subject.clone(), (*first, *last), std::slice::from_ref(&subject.route))
         });
@@ -101,7 +108,7 @@ impl<'a> Rechecker<'a> {
         };
         take(record);
         for entry in record.entries_mut() {
-            let answer = answers.get(&entry.subject).filter(|it| it.denial_text.is_some());
+            let answer = answers.get(&entry.subject).filter(|answer| answer.denial_text.is_some());
             if let (Some(answer), true) = (answer, is_due(entry)) {
                 entry.recheck = Some(answer.shown());
             }
@@ -142,7 +149,7 @@ impl<'a> Rechecker<'a> {
             format!("what bypassed {route} was not rechecked, since {STILL_FAILING}; run this again once it is back")
         });
         failing
-            .chain(self.unraised.iter().map(|it| format!("an Event was not raised: {it}")))
+            .chain(self.unraised.iter().map(|error| format!("an Event was not raised: {error}")))
             .collect()
     }
 
@@ -173,7 +180,7 @@ impl<'a> Rechecker<'a> {
             };
             for (query, mut answer) in batch.iter().zip(join_all(batch.iter().map(ask)).await) {
                 if answer
-                    .take_if(|it| it.recheck.detail.as_deref() == Some(STILL_FAILING))
+                    .take_if(|answer| answer.recheck.detail.as_deref() == Some(STILL_FAILING))
                     .is_some()
                 {
                     self.failing.insert(query.subject.route.clone());
@@ -206,17 +213,19 @@ fn webhook<'a>(
 ) -> Result<&'a model::Entry, &'static str> {
     let key = route.phase().map(|phase| Key { phase, name: route.configuration().into() });
     let found = key.and_then(|key| {
-        Some((cluster.get(&key)?.entries.iter().find(|it| it.name == route.entry())?, key))
+        Some((cluster.get(&key)?.entries.iter().find(|entry| entry.name == route.entry())?, key))
     });
     let Some((entry, key)) = found else {
         return Err("its webhook is not among the cluster's configurations");
     };
-    let sees_it_up = |guard: &Status| guard.routes.iter().any(|it| it.name == *route && it.healthy);
-    let is_reached = |guard: &Status| guard.cluster.iter().all(|it| it.reachable == Some(true));
+    let sees_it_up =
+        |guard: &Status| guard.routes.iter().any(|status| status.name == *route && status.healthy);
+    let is_reached =
+        |guard: &Status| guard.cluster.iter().all(|cluster| cluster.reachable == Some(true));
     let twin = model::twin_state::TwinState::of(cluster, &key);
     // A person's dry run is never in the lifeline, so it goes to the original.
-    let is_twinned =
-        has_condition(entry) && twin.as_ref().is_none_or(|it| it.in_force().rules.within.is_none());
+    let is_twinned = has_condition(entry)
+        && twin.as_ref().is_none_or(|twin| twin.in_force().rules.within.is_none());
     let path = twin.map_or(Path::Nowhere, |twin| twin.path(&entry.name));
     let fails_open = if is_twinned {
         path == Path::Direct

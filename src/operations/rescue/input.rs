@@ -36,8 +36,9 @@ impl Rescue<'_> {
                 }
             }
         }
-        let is_rendered =
-            |key: &&_| self.session.twin_state(key).is_some_and(|it| it.made_by == Maker::Render);
+        let is_rendered = |key: &&_| {
+            self.session.twin_state(key).is_some_and(|twin| twin.made_by == Maker::Render)
+        };
         match self.keys()?.iter().find(is_rendered) {
             Some(key) if !self.flags.allowances.is_empty() => Err(Error::Input(format!(
                 "the fail-open copy of {key} comes from `render`, so its rules belong to Git; add the rule to a config, and render it again"
@@ -48,14 +49,14 @@ impl Rescue<'_> {
 
     pub(super) async fn check_namespaces(&self) -> Result<(), Error> {
         let also = &self.flags.also;
-        let is_name = |it: &&str| {
-            !it.is_empty() && it.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+        let is_name = |name: &&str| {
+            !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
         };
         let names = also.iter().map(String::as_str).filter(is_name).collect();
         let existing = detect::namespaces(&self.session.client, names).await?;
-        match also.iter().find(|it| *it == "default" || !existing.contains(*it)) {
-            Some(it) if it == "default" => Err(Error::Input("--also default would let everybody past the webhook; move what must start to a namespace of its own".into())),
-            Some(it) => Err(Error::Input(format!("--also: there is no namespace \"{}\", and whoever made it would get past the webhook; give one existing name for each --also", printable(it)))),
+        match also.iter().find(|name| *name == "default" || !existing.contains(*name)) {
+            Some(name) if name == "default" => Err(Error::Input("--also default would let everybody past the webhook; move what must start to a namespace of its own".into())),
+            Some(name) => Err(Error::Input(format!("--also: there is no namespace \"{}\", and whoever made it would get past the webhook; give one existing name for each --also", printable(name)))),
             None => Ok(()),
         }
     }
@@ -68,25 +69,30 @@ impl Rescue<'_> {
         });
         let given = rules.flat_map(Patterns::iter).filter(|pattern| pattern.prefix().is_none());
         let ungrouped = Vec::from_iter(
-            given.map(|it| split_subresource(it.as_str()).0).filter(|it| !it.contains('.')),
+            given
+                .map(|pattern| split_subresource(pattern.as_str()).0)
+                .filter(|resource| !resource.contains('.')),
         );
         if ungrouped.is_empty() {
             return Ok(());
         }
         let core = within(10, self.session.client.list_core_api_resources("v1")).await?.resources;
         let Some(unknown) =
-            ungrouped.into_iter().find(|name| core.iter().all(|it| it.name != *name))
+            ungrouped.into_iter().find(|name| core.iter().all(|resource| resource.name != *name))
         else {
             return Ok(());
         };
         let entries = annotations::originals(&self.session.cluster).flat_map(|live| &live.entries);
         let of_webhooks = Vec::from_iter(
-            entries.flat_map(|it| it.matcher().rules).flat_map(|rule| rule.spelled_out().1),
+            entries.flat_map(|entry| entry.matcher().rules).flat_map(|rule| rule.spelled_out().1),
         );
-        let known = core.iter().map(|it| &*it.name).chain(of_webhooks.iter().map(String::as_str));
+        let known = core
+            .iter()
+            .map(|resource| &*resource.name)
+            .chain(of_webhooks.iter().map(String::as_str));
         let known = known
-            .chain(known_resources().map(|it| -> &str { it }))
-            .filter(|it| !it.contains(['/', '*']));
+            .chain(known_resources().map(|resource| -> &str { resource }))
+            .filter(|resource| !resource.contains(['/', '*']));
         let hint = nearest(unknown, known)
             .first()
             .map(|near| format!(" Did you mean {near}?"))
@@ -128,7 +134,8 @@ mod tests {
     #[test]
     fn a_shared_entry_selects_those_that_fail_and_never_guesses() {
         let set = |names: &[&str]| BTreeSet::from_iter(names.iter().map(|name| name.to_string()));
-        let chosen = |holders, failing| choose("e", &set(holders), &set(failing)).map(|it| it.0);
+        let chosen =
+            |holders, failing| choose("e", &set(holders), &set(failing)).map(|(chosen, _)| chosen);
         assert_eq!(chosen(&["a"], &[]), Ok(set(&["a"])));
         assert_eq!(chosen(&["a", "b", "c"], &["b", "c", "other"]), Ok(set(&["b", "c"])));
         assert!(chosen(&["a", "b"], &["other"]).unwrap_err().contains("a, b each have"));

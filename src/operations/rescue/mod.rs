@@ -195,8 +195,9 @@ impl<'a> Rescue<'a> {
         let rings = Survey::of(&snapshot, &coverage).rings;
         let bound = rings.bound_in(&snapshot);
         let starting = |original: Configuration| {
-            let starting =
-                rings.starting(&original, &coverage, &bound, |it| snapshot.has_no_endpoint(it));
+            let starting = rings.starting(&original, &coverage, &bound, |service| {
+                snapshot.has_no_endpoint(service)
+            });
             (original.key, starting)
         };
         Ok(snapshot

@@ -78,9 +78,9 @@ impl Rescue<'_> {
         let is_ours =
             |key: &&Key| self.session.is_rescued(key) && !waiting.untestable.contains(key);
         let lives = keys.iter().filter(is_ours).filter_map(|key| self.session.cluster.get(key));
-        let originals = Vec::from_iter(lives.map(|it| Configuration {
-            entries: it.entries.clone(),
-            ..Configuration::new(it.key.clone())
+        let originals = Vec::from_iter(lives.map(|live| Configuration {
+            entries: live.entries.clone(),
+            ..Configuration::new(live.key.clone())
         }));
         if originals.is_empty() {
             notify(Notice::Found(
@@ -111,7 +111,7 @@ impl Rescue<'_> {
         let failures = self.failures(witnesses, waiting).await;
         let mut recovered = Vec::new();
         for Configuration { key, .. } in
-            waiting.originals.iter().filter(|it| !waiting.untestable.contains(&it.key))
+            waiting.originals.iter().filter(|original| !waiting.untestable.contains(&original.key))
         {
             match (
                 waiting.progress.after_round(key, !failures.contains_key(key)),
@@ -149,7 +149,7 @@ impl Rescue<'_> {
         for original in waiting
             .originals
             .iter()
-            .filter(|it| !failures.contains_key(&it.key))
+            .filter(|original| !failures.contains_key(&original.key))
             .collect::<Vec<_>>()
         {
             let dry_runs = Vec::from_iter(
