@@ -72,7 +72,8 @@ impl FaultWatch {
             own.any(|protection| protection.state != State::Observed)
         };
         found.sort_by_key(|(route, fault)| (!is_protected(fault), *route));
-        let (mut faults, mut named) = (Vec::new(), BTreeSet::new());
+        let mut faults = Vec::new();
+        let mut named = BTreeSet::new();
         for (route, fault) in found {
             let server = servers.get(route).map_or(route.as_str(), String::as_str);
             if named.insert(server) || is_protected(&fault) {

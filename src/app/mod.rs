@@ -127,7 +127,8 @@ impl App {
     }
 
     async fn serve(self, stop: impl Future<Output = ()>) -> io::Result<()> {
-        let (guard, mut stop) = (&self.guard, pin!(stop));
+        let guard = &self.guard;
+        let mut stop = pin!(stop);
         // Listen only once every route is known. Until then, calls go to a replica that has synced;
         // a 404 from this one would make the twin fail open.
         tokio::select! {
@@ -178,7 +179,8 @@ async fn serve_admin(
 
 /// Periodic work: reports expired overrides, rechecks the certificate, logs summaries, frees buffers.
 async fn keep_house(proxy: Arc<Proxy>) -> Infallible {
-    let (mut reported, mut seconds) = (Vec::new(), 0_u64);
+    let mut reported = Vec::new();
+    let mut seconds = 0_u64;
     loop {
         let mut expired = Vec::clone(&proxy.overrides.load());
         expired.retain(|override_| override_.is_expired(clock::now()));

@@ -53,7 +53,6 @@ impl Recorder {
             .bypasses
             .own_writes
             .store(Some(Arc::new(OwnWrites { guard_id: guard_id.clone(), user: None })));
-        let (silent, has_news) = Default::default();
         let run = Run { id, pod: events::instance(), ..Run::default() }.into();
         let next_turn = Instant::now().into();
         Self {
@@ -62,9 +61,9 @@ impl Recorder {
             client,
             guard_id,
             run,
-            silent,
+            silent: Mutex::default(),
             next_turn,
-            has_news,
+            has_news: Notify::new(),
         }
     }
 
@@ -146,7 +145,8 @@ impl Recorder {
         let routes = backends.iter().map(|backend| backend.route());
         let servers =
             routes.map(|route| (route.name.clone(), route.webhook.authority.clone())).collect();
-        let (down, cluster) = (down.collect(), self.guard.cluster.lock());
+        let down = down.collect();
+        let cluster = self.guard.cluster.lock();
         let Some(cluster) = &*cluster else { return false };
         let unreached = watch.unreached(cluster, now).map(|since| Fault::span("", since));
         let gap = |name: &String, since| Fault::span(name, since);
@@ -168,7 +168,8 @@ impl Recorder {
         loop {
             sleep(TICK).await;
             if !self.is_on() {
-                (*self.guard.record.lock(), saved) = (None, None);
+                *self.guard.record.lock() = None;
+                saved = None;
                 continue;
             }
             let is_same = saved.is_some_and(|(held, _)| held == self.revision());
@@ -182,7 +183,8 @@ impl Recorder {
                 continue;
             }
             self.take_turn().await;
-            let (held, result) = (self.revision(), self.save().await);
+            let held = self.revision();
+            let result = self.save().await;
             saved = result.is_ok().then(|| (held, Instant::now()));
             self.publish(result);
         }
@@ -192,7 +194,8 @@ impl Recorder {
         // Read first, so that it never claims more than the ledger's copy holds.
         let revision = self.revision();
         let Listing { bypasses, dropped } = self.guard.proxy.bypasses.list();
-        let (now, silent) = (clock::now(), self.silent.lock().clone());
+        let now = clock::now();
+        let silent = self.silent.lock().clone();
         let own = Run { seen: now, revision, bypasses, dropped, ..self.run.lock().clone() };
         let cutoff = earlier(now, self.settings.lock().retention.0);
         let was_saved = self.guard.record.lock().iter().any(|status| status.saved_at.is_some());
@@ -217,7 +220,8 @@ impl Recorder {
     }
 
     fn publish(&self, result: Result<Record, store::Error>) {
-        let (mut status, now) = (self.guard.record.lock(), clock::now());
+        let mut status = self.guard.record.lock();
+        let now = clock::now();
         let status: &mut RecordStatus = status.get_or_insert_default();
         let shown = self.guard_id.shown(&self.guard_id.record_name());
         let problem = result
@@ -230,7 +234,8 @@ impl Recorder {
         }
         status.problem = problem;
         if let Ok(record) = result {
-            (status.saved_at, status.lost_rechecks) = (Some(now), record.lost_rechecks(now));
+            status.saved_at = Some(now);
+            status.lost_rechecks = record.lost_rechecks(now);
         }
     }
 

@@ -114,7 +114,8 @@ impl Reloader {
     }
 
     async fn apply(&mut self, config: Config) -> Result<(), ApiError> {
-        let (config, proxy) = (Arc::new(config), self.guard.proxy.clone());
+        let config = Arc::new(config);
+        let proxy = self.guard.proxy.clone();
         proxy.router.publish(Origin::File, config.routes.clone());
         proxy.overrides.store(Arc::new(config.file.overrides.clone()));
         if let Some((configs, _)) = &self.controller

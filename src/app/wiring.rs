@@ -28,7 +28,8 @@ const HAND_OVER_LIMIT: Duration = Duration::from_secs(5);
 
 impl Wiring {
     pub fn new(guard: Arc<Guard>, has_controller: bool) -> Self {
-        let [has_routes, may_exit] = [!has_controller; 2].map(watch::Sender::new);
+        let has_routes = watch::Sender::new(!has_controller);
+        let may_exit = watch::Sender::new(!has_controller);
         Self { guard, has_routes, is_stopping: false.into(), may_exit }
     }
 

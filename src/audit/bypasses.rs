@@ -70,13 +70,12 @@ impl Bypasses {
             ledger: Ledger::new(),
             log: BypassLog::new(),
         };
-        let (changes, flags, own_writes) = Default::default();
         Self {
             partitions: Mutex::new([Class::Pod, Class::Other, Class::Routine].map(partition)),
-            changes,
+            changes: AtomicU64::new(0),
             copied: Mutex::default(),
-            flags,
-            own_writes,
+            flags: Flags::default(),
+            own_writes: ArcSwapOption::empty(),
         }
     }
 
@@ -91,7 +90,8 @@ impl Bypasses {
     }
 
     pub fn emit(&self, event: &BypassEvent<'_>) -> BypassId {
-        let (mut entry, now) = (event.entry(), Instant::now());
+        let mut entry = event.entry();
+        let now = Instant::now();
         let key = (entry.subject.clone(), entry.outcome, entry.dry_run);
         let partition = entry.class as usize;
         let Partition { rechecks, ledger, log } = &mut self.partitions.lock()[partition];
@@ -188,7 +188,8 @@ impl BypassEvent<'_> {
             "" => self.request.subject(&ObjectName::read(envelope, &call.body).shown()),
             name => self.request.subject(name),
         };
-        let (dry_run, rule) = (envelope.dry_run, excerpt(rule, MAX_NAME));
+        let dry_run = envelope.dry_run;
+        let rule = excerpt(rule, MAX_NAME);
         Entry {
             subject,
             outcome,

@@ -114,8 +114,9 @@ impl Flag {
 impl Flags {
     pub(super) fn extend(&self, flag: Option<Flag>) {
         let mut waiting = self.0.lock();
-        let has_room = waiting.len() < MAX_WAITING;
-        waiting.extend(flag.filter(|_| has_room));
+        if waiting.len() < MAX_WAITING {
+            waiting.extend(flag);
+        }
     }
 
     pub fn take(&self) -> Vec<Flag> {

@@ -85,7 +85,8 @@ impl Ledger {
     /// Folds `entry` into an earlier one of the same request.
     pub fn fold(&mut self, key: &Key, entry: &mut Entry) {
         let Some(earlier) = self.entries.pop(key) else { return };
-        (entry.first, entry.count) = (earlier.first, earlier.count + 1);
+        entry.first = earlier.first;
+        entry.count = earlier.count + 1;
         entry.recheck = earlier.recheck.filter(Recheck::is_denial).or(entry.recheck.take());
     }
 

@@ -115,7 +115,7 @@ pub async fn ask(client: &Client, query: &RecheckQuery<'_>) -> Answer {
             };
         }
         let recheck = interpret(query, &sent, &answer, caveat);
-        let said = answer.body()["message"].as_str().filter(|_| recheck.is_denial());
+        let said = if recheck.is_denial() { answer.body()["message"].as_str() } else { None };
         let text = said.map(|said| message::denial(said).map_or(said, |(_, text)| text));
         Ok::<_, String>((recheck, text.map(|text| excerpt(text, MAX_TEXT)), live))
     };
@@ -256,8 +256,10 @@ fn interpret(
     caveat: Option<&str>,
 ) -> Recheck {
     let subject = &query.subject;
-    let (body, status) = (answer.body(), answer.status());
-    let message = body["message"].as_str().filter(|_| !status.is_success()).unwrap_or_default();
+    let body = answer.body();
+    let status = answer.status();
+    let message =
+        if status.is_success() { "" } else { body["message"].as_str().unwrap_or_default() };
     let warns = |text: &str| {
         answer
             .headers()

@@ -89,7 +89,8 @@ const MAX_LOOPS: usize = 100;
 impl Loops {
     pub fn new(settings: DenialLoops) -> Self {
         let table = |_| {
-            let (suspects, loops) = (LruCache::unbounded(), LruCache::unbounded());
+            let suspects = LruCache::unbounded();
+            let loops = LruCache::unbounded();
             let lines = Throttle::new(10, Duration::from_secs(30));
             Mutex::new(Table { suspects, loops, actors: Default::default(), lines })
         };
@@ -124,22 +125,26 @@ impl Loops {
         let earlier =
             table.remove(&key).filter(|(streak, _)| self.is_recent(streak.times.back(), now));
         let (mut streak, was_loop) = earlier.unwrap_or_else(|| {
-            let (subject, since) = (request.subject(&name), clock::now());
+            let subject = request.subject(&name);
+            let since = clock::now();
             let steady = steady_parts(text).into_iter().max_by_key(|part| part.len());
-            let steady = steady.filter(|_| !is_sensitive).unwrap_or_default().trim().to_owned();
+            let steady = if is_sensitive {
+                String::new()
+            } else {
+                steady.unwrap_or_default().trim().to_owned()
+            };
             let known = cures::known(&subject.resource, denial);
             let critical = request.lane != Lane::Ordinary;
-            let (count, denial, note, cure) = Default::default();
             let is_known = known.is_some();
             let found = DenialLoop {
                 subject,
                 critical,
                 since,
                 last: since,
-                count,
-                denial,
-                note,
-                cure,
+                count: 0,
+                denial: String::new(),
+                note: String::new(),
+                cure: None,
                 is_known,
             };
             (Streak { found, times: VecDeque::new(), steady, known }, false)
@@ -206,7 +211,9 @@ impl Table {
         let (cache, room) =
             if is_loop { (&mut self.loops, MAX_LOOPS) } else { (&mut self.suspects, MAX_SUSPECTS) };
         cache.push(key, streak);
-        if let Some(oldest) = cache.peek_lru().map(|(key, _)| *key).filter(|_| cache.len() > room) {
+        if cache.len() > room
+            && let Some((&oldest, _)) = cache.peek_lru()
+        {
             self.remove(&oldest);
         }
     }
@@ -235,8 +242,10 @@ impl Streak {
     fn cure(&self) -> Option<String> {
         match self.known {
             Some(known) => Some(known.advice(&self.found.subject)),
-            None => cures::ready_override(&self.found.subject, &self.steady, clock::now())
-                .filter(|_| self.found.critical),
+            None if self.found.critical => {
+                cures::ready_override(&self.found.subject, &self.steady, clock::now())
+            }
+            None => None,
         }
     }
 }

@@ -81,7 +81,8 @@ impl Outages {
             // A webhook that fails in a new way has been down since its first fault.
             let earlier = self.list.iter().filter(|outage| outage.webhook == webhook);
             let from = earlier.filter_map(|outage| outage.to).fold(since, Timestamp::max);
-            let (why, engaged_at) = (excerpt(&why, 300), is_engaged.then_some(now));
+            let why = excerpt(&why, 300);
+            let engaged_at = is_engaged.then_some(now);
             self.list.push(Outage { webhook, from, to: None, why, reason, engaged_at });
         }
         while self.list.len() > MAX_OUTAGES && self.drop_oldest() {}
@@ -135,7 +136,8 @@ mod tests {
             if now == 22 {
                 outages.observe(Vec::new(), at(20));
             }
-            let (why, reason) = (reason.unwrap_or("x509").into(), reason.map(Into::into));
+            let why = reason.unwrap_or("x509").into();
+            let reason = reason.map(Into::into);
             outages.observe(vec![Fault { why, reason, ..Fault::span("hook", at(since)) }], at(now));
         }
         let spans = Vec::from_iter(

@@ -68,7 +68,10 @@ impl RecheckQueue {
         let AuditedRequest { envelope, call, .. } = request;
         self.remove(key);
         let is_write = matches!(envelope.operation, Operation::Create | Operation::Update);
-        let budget = self.bytes.as_ref().filter(|_| is_write && !envelope.dry_run)?;
+        if !is_write || envelope.dry_run {
+            return None;
+        }
+        let budget = self.bytes.as_ref()?;
         if envelope.is_sensitive() {
             return Some(Recheck::unknown(
                 "the bodies of Secrets, tokens and reviews are never kept",
@@ -82,7 +85,8 @@ impl RecheckQueue {
         };
         let call = call.detached(Bytes::copy_from_slice(&call.body));
         let kept = Arc::new(SavedRequest { envelope: envelope.clone(), call, _permit });
-        let (due, backoff) = (now + FIRST_DELAY, BACKOFF.build());
+        let due = now + FIRST_DELAY;
+        let backoff = BACKOFF.build();
         self.waiting.push(key.clone(), Waiting { kept, due, backoff, route_missing_since: None });
         Some(Recheck::default())
     }

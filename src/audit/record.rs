@@ -111,8 +111,14 @@ pub struct Liveness {
 
 impl Rescue {
     fn new(webhook: String, from: Timestamp) -> Self {
-        let (namespaces, allowed, asked) = Default::default();
-        Self { webhook, from, to: None, namespaces, allowed, asked }
+        Self {
+            webhook,
+            from,
+            to: None,
+            namespaces: BTreeSet::new(),
+            allowed: Vec::new(),
+            asked: Vec::new(),
+        }
     }
 }
 
@@ -192,7 +198,8 @@ impl Record {
         for (id, Liveness { pod, seen, unsaved }) in liveness.clone() {
             match (self.runs.iter_mut().find(|run| run.id == id), unsaved) {
                 (Some(run), _) if !run.ended && run.seen < seen => {
-                    (run.seen, run.unsaved) = (seen, unsaved)
+                    run.seen = seen;
+                    run.unsaved = unsaved;
                 }
                 (None, Some(started)) => {
                     self.put(Run { id, pod, started, seen, unsaved, ..Run::default() })

@@ -226,14 +226,16 @@ fn folded(entries: Vec<Entry>) -> Vec<Entry> {
         None => 1,
         Some(RecheckResult::Allowed) => 0,
     };
-    let (mut places, mut all) = (HashMap::new(), Vec::<Entry>::new());
+    let mut places = HashMap::new();
+    let mut all = Vec::<Entry>::new();
     for entry in &entries {
         let at = *places.entry(entry.key()).or_insert(all.len());
         let Some(one) = all.get_mut(at) else {
             all.push(entry.clone());
             continue;
         };
-        (one.first, one.last) = (one.first.min(entry.first), one.last.max(entry.last));
+        one.first = one.first.min(entry.first);
+        one.last = one.last.max(entry.last);
         one.count = one.count.saturating_add(entry.count);
         if weight(entry) > weight(one) {
             one.recheck = entry.recheck.clone();
@@ -341,7 +343,7 @@ fn without_guard(record: &Record, now: Timestamp) -> Vec<(Timestamp, Option<Time
     let mut spans = Vec::new();
     let mut covered = record.runs.first().map(|run| run.started);
     for (at, run) in record.runs.iter().enumerate() {
-        covered = covered.filter(|_| !run.is_alive(now)).map(|until| until.max(run.seen));
+        covered = if run.is_alive(now) { None } else { covered.map(|until| until.max(run.seen)) };
         let next = record.runs.get(at + 1).map(|next| next.started);
         let to = next
             .into_iter()
@@ -370,8 +372,18 @@ fn incomplete(run: &Run, now: Timestamp) -> Option<Gap> {
 
 impl Gap {
     pub fn new(kind: GapKind, (from, to): (Timestamp, Option<Timestamp>), why: String) -> Self {
-        let (webhook, objects, unlisted, namespaces, allowed, asked) = Default::default();
-        Self { kind, from, to, why, webhook, objects, unlisted, namespaces, allowed, asked }
+        Self {
+            kind,
+            from,
+            to,
+            why,
+            webhook: None,
+            objects: Vec::new(),
+            unlisted: Vec::new(),
+            namespaces: BTreeSet::new(),
+            allowed: Vec::new(),
+            asked: Vec::new(),
+        }
     }
 
     /// A creation time has whole seconds.

@@ -168,7 +168,8 @@ impl GuardId {
         request: Option<(&RescueInvocation, &[Key])>,
     ) -> Result<(), Error> {
         let change = |record: &mut Record| {
-            let (before, now) = (record.rescues.clone(), clock::now());
+            let before = record.rescues.clone();
+            let now = clock::now();
             record.note_rescues(rescued(cluster), from, now);
             let (asked, keys) = request.unzip();
             for (key, asked) in keys.into_iter().flatten().cartesian_product(asked) {

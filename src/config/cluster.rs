@@ -88,7 +88,10 @@ impl Cluster {
 
     /// The mode that discovery has for it, where `protect` does not name it.
     pub fn discovers(&self, name: &str) -> Option<Mode> {
-        self.discover.as_ref()?.mode_for(name).filter(|_| self.listed(name).is_none())
+        if self.listed(name).is_some() {
+            return None;
+        }
+        self.discover.as_ref()?.mode_for(name)
     }
 
     pub fn coverage(&self, policy: Policy) -> Coverage {
@@ -114,7 +117,8 @@ impl Cluster {
 
     pub fn address(&self) -> Option<Address> {
         let Advertise { url, service, port } = self.advertise.clone()?;
-        let (namespace, port) = (self.namespace.clone(), port.unwrap_or(443));
+        let namespace = self.namespace.clone();
+        let port = port.unwrap_or(443);
         let by_url = url.map(|url| Address::Url(format!("https://{}", url.authority)));
         by_url.or(service.map(|name| Address::Service { namespace, name, port }))
     }

@@ -139,7 +139,8 @@ impl File {
         if let (Some(cluster), Some(canary), Some(_)) =
             (&mut file.cluster, canary, &self.from_values)
         {
-            (cluster.namespace, cluster.advertise) = (canary.namespace.clone(), None);
+            cluster.namespace = canary.namespace.clone();
+            cluster.advertise = None;
         }
         file
     }
@@ -205,7 +206,8 @@ impl File {
     }
 
     fn check(&self) -> Result<(), Flaw> {
-        let (mut names, mut prefixes) = (HashSet::new(), HashSet::new());
+        let mut names = HashSet::new();
+        let mut prefixes = HashSet::new();
         for (at, route) in self.routes.iter().enumerate() {
             let under = |flaw: Flaw| flaw.under(&format!("routes[{at}]"));
             route.check().map_err(under)?;

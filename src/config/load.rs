@@ -111,7 +111,10 @@ impl Source {
     fn blame(&self, flaw: &Flaw) -> ConfigError {
         let from_flag = self.flags.keys().any(|key| flaw.key.starts_with(key));
         let flag = self.flag_names.iter().find(|(key, _)| from_flag && *key == flaw.key);
-        let file = self.path.iter().filter(|_| flag.is_none()).map(|path| path.display()).join("");
+        let file = match &self.path {
+            Some(path) if flag.is_none() => path.display().to_string(),
+            _ => String::new(),
+        };
         let parts = [file.as_str(), flag.map_or(&*flaw.key, |(_, flag)| flag), &flaw.why];
         let text = parts.into_iter().filter(|part| !matches!(*part, "" | ".")).join(": ");
         ConfigError(printable(&text).into_owned())
@@ -197,7 +200,8 @@ impl Loader {
         rules: &Arc<Rules>,
     ) -> Result<Route, Flaw> {
         let key = |key| format!("routes[{at}].backend.{key}");
-        let (backend, url) = (&route.backend, &route.backend.url);
+        let backend = &route.backend;
+        let url = &route.backend.url;
         Ok(Route {
             name: route.name.as_str().into(),
             mounts: vec![Mount {
@@ -229,8 +233,10 @@ impl Loader {
         paths: [&Option<PathBuf>; 2],
     ) -> Result<Option<Identity>, Flaw> {
         let [Some(cert), Some(key)] = paths else { return Ok(None) };
-        let (cert, key) = (self.beside_config(cert), self.beside_config(key));
-        let (chain, secret) = (self.read(&cert), self.read(&key));
+        let cert = self.beside_config(cert);
+        let key = self.beside_config(key);
+        let chain = self.read(&cert);
+        let secret = self.read(&key);
         let fresh = chain.map_err(|why| Flaw::new(&cert_key, why)).and_then(|chain| {
             let secret = secret.map_err(|why| Flaw::new(&key_key, why))?;
             Identity::from_pem(&chain, &secret).map_err(|why| {

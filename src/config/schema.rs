@@ -49,7 +49,8 @@ fn the_published_schema_is_the_generated_one() {
 
 #[test]
 fn the_chart_offers_the_configs_keys_with_their_types_and_choices() {
-    let [mut config, mut chart] = [BTreeMap::new(), BTreeMap::new()];
+    let mut config = BTreeMap::new();
+    let mut chart = BTreeMap::new();
     flatten(&generated(), &generated(), "", &mut config);
     flatten(&values::SCHEMA, &values::SCHEMA, "", &mut chart);
     let moved =

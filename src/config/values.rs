@@ -141,11 +141,13 @@ fn check(values: &Value) -> Result<(), Flaw> {
         "a .svc route would make this depend on cluster DNS; give either one as an IP address";
     require(!(needs_cluster_dns && is_name && watches(values)), "apiServer.host", why)?;
     let rule = &values["prometheusRule"];
+    if rule["enabled"] != true {
+        return Ok(());
+    }
     let labelled =
         rule["labelsByAlert"].as_object().into_iter().flat_map(Map::keys).map(String::as_str);
     let alerts = include_str!("../../charts/webhook-guard/files/alerts.yaml");
-    let mut named =
-        items(&rule["disabled"]).map(text).chain(labelled).filter(|_| rule["enabled"] == true);
+    let mut named = items(&rule["disabled"]).map(text).chain(labelled);
     named.try_for_each(|name| {
         let why =
             format!("there is no such alert: {name}; the chart's files/alerts.yaml lists them");
@@ -197,7 +199,8 @@ fn config(values: &Value, inline: &mut BTreeMap<PathBuf, String>) -> Value {
     let mut tls = picked(given, &["names", "webhookConfigs", "clientNames"]);
     if is_set(&given["secretName"]) {
         let in_secret = |key| mounted(&given["secretName"], key);
-        (tls["cert"], tls["key"]) = (in_secret("tls.crt"), in_secret("tls.key"));
+        tls["cert"] = in_secret("tls.crt");
+        tls["key"] = in_secret("tls.key");
         tls["caBundle"] = writes(values).then(|| in_secret("ca.crt")).into();
     }
     for key in ["caBundle", "clientCa"].into_iter().filter(|key| is_set(&given[key])) {
@@ -206,7 +209,8 @@ fn config(values: &Value, inline: &mut BTreeMap<PathBuf, String>) -> Value {
     config["tls"] = tls;
 
     let route = |(at, route): (usize, &Value)| {
-        let (mut route, given) = (route.clone(), &route["backend"]);
+        let given = &route["backend"];
+        let mut route = route.clone();
         route["backend"] = with_client(picked(given, &["url", "serverName", "clientSecretName"]));
         route["backend"]["ca"] = match &given["caSecret"] {
             Value::Null => as_file(format!("routes[{at}].backend.ca"), &given["ca"]),

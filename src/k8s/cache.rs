@@ -117,10 +117,11 @@ impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
 
 impl<K: Kind, T: PartialEq> Reflector<K, T> {
     async fn run(self) -> Infallible {
-        let (mut backoff, mut denials) = (BACKOFF.build(), Denials::default());
+        let mut backoff = BACKOFF.build();
+        let mut denials = Denials::default();
         loop {
             match self.list().await {
-                Err(error) if self.is_passing(&mut denials, &error) => {}
+                Err(error) if self.may_stay_quiet(&mut denials, &error) => {}
                 Err(error) => self.publish(|contents| contents.list_error = Some(error)),
                 Ok(version) => {
                     let mut has_worked = false;
@@ -135,18 +136,18 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
                     if has_worked && error != ApiError::SilentWatch {
                         // Watches that work end too, with 410 Gone. The next list shows a real fault.
                         backoff = BACKOFF.build()
-                    } else if !self.is_passing(&mut denials, &error) {
+                    } else if !self.may_stay_quiet(&mut denials, &error) {
                         self.publish(|contents| contents.watch_error = Some(error))
                     }
                 }
             }
-            let pause = denials.pause(Instant::now()).filter(|_| self.query.is_optional);
+            let pause = if self.query.is_optional { denials.pause(Instant::now()) } else { None };
             sleep(pause.or(backoff.next()).unwrap_or_default()).await;
         }
     }
 
     /// A cache that the guard needs must always show that it is out of date, if only by its earlier error.
-    fn is_passing(&self, denials: &mut Denials, error: &ApiError) -> bool {
+    fn may_stay_quiet(&self, denials: &mut Denials, error: &ApiError) -> bool {
         denials.is_passing(error, Instant::now())
             && (self.query.is_optional || self.contents.borrow().error().is_some())
     }
@@ -156,7 +157,10 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
         if self.query.skips_list {
             let first = ListParams::default().limit(1);
             let (_, metadata) = within(CALL_SECONDS, api::list_page(&self.api, &first)).await?;
-            self.publish(|contents| (contents.is_synced, contents.list_error) = (true, None));
+            self.publish(|contents| {
+                contents.is_synced = true;
+                contents.list_error = None;
+            });
             return Ok(metadata.resource_version.unwrap_or_default());
         }
         let mut params = ListParams::default().limit(self.query.page.unwrap_or(500));
@@ -171,8 +175,9 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
             params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
                 self.publish(|contents| {
-                    (contents.objects, contents.is_synced, contents.list_error) =
-                        (objects, true, None)
+                    contents.objects = objects;
+                    contents.is_synced = true;
+                    contents.list_error = None;
                 });
                 return Ok(metadata.resource_version.unwrap_or_default());
             }
@@ -227,8 +232,11 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
             WatchEvent::Bookmark(bookmark) => return Ok(bookmark.metadata.resource_version),
             WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
         };
-        let (name, version) = (object.name_any(), object.resource_version());
-        let kept = self.read(object).filter(|_| exists);
+        let name = object.name_any();
+        let version = object.resource_version();
+        // A deleted object is read too, since `read` may act on what it sees.
+        let read = self.read(object);
+        let kept = if exists { read } else { None };
         let is_news = {
             let objects = &self.contents.borrow().objects;
             match objects.get(&name) {

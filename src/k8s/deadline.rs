@@ -21,7 +21,8 @@ pub async fn within<T>(
     seconds: u64,
     call: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, ApiError> {
-    let (started, given) = (Instant::now(), REQUEST_TIMEOUT.get());
+    let started = Instant::now();
+    let given = REQUEST_TIMEOUT.get();
     let limit =
         || given.copied().unwrap_or_else(|| Duration::from_secs(seconds) + EXCUSED.with(Cell::get));
     let bounded = async {

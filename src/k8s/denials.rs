@@ -44,7 +44,8 @@ mod tests {
 
     #[test]
     fn a_right_that_worked_is_missed_only_once_its_denials_last() {
-        let (mut denials, start) = (Denials::default(), Instant::now());
+        let mut denials = Denials::default();
+        let start = Instant::now();
         let denied = ApiError::Forbidden(String::new());
         assert!(!denials.is_passing(&denied, start));
         denials.end();

@@ -42,7 +42,8 @@ pub async fn scrape(client: &Client) -> Result<Counters, ApiError> {
         let request =
             http::Request::get("/metrics").body(Vec::new()).map_err(kube::Error::HttpError)?;
         let mut text = pin!(client.request_stream(request).await?);
-        let (mut counters, mut line) = (Counters::default(), String::new());
+        let mut counters = Counters::default();
+        let mut line = String::new();
         while text.read_line(&mut line).await.map_err(kube::Error::ReadEvents)? > 0 {
             counters.add(line.trim_end());
             line.clear();

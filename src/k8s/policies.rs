@@ -14,7 +14,8 @@ const SECONDS: u64 = 15;
 
 /// With their kinds.
 pub async fn list(client: &Client) -> Result<Vec<(&'static str, AdmissionPolicy)>, ApiError> {
-    let (version, mut all) = (mutating_version(client).await?, Vec::new());
+    let version = mutating_version(client).await?;
+    let mut all = Vec::new();
     for kind in AdmissionPolicy::KINDS {
         let Some(served) = policy_kind(kind, version) else { continue };
         let policies = api::<Partial<AdmissionPolicy>>(client, served, "");

@@ -57,7 +57,8 @@ impl ServiceCache {
     pub fn get(&self) -> Services {
         let mut all = Services::default();
         for (name, (service, slices)) in &self.all {
-            let (service, slices) = (service.contents(), slices.contents());
+            let service = service.contents();
+            let slices = slices.contents();
             let listed = if service.is_synced && slices.is_synced {
                 let slices = slices.objects.values().cloned().collect();
                 Some(Ok((service.objects.get(&name.1).cloned(), slices)))

@@ -194,11 +194,14 @@ impl<'a> Loader<'a> {
     async fn backends(&self, snapshot: &mut Snapshot) {
         let services =
             snapshot.call_targets().into_iter().filter_map(|target| target.config.service);
-        let guards =
-            Canary::all(&snapshot.configurations).filter(|_| self.purpose == Purpose::Drill);
-        let services = services
-            .chain(guards.filter_map(|(canary, _)| canary.address.client_config("", None).service));
-        let names = services.map(|service| (service.namespace, service.name)).collect();
+        let mut services = Vec::from_iter(services);
+        if self.purpose == Purpose::Drill {
+            let guards = Canary::all(&snapshot.configurations);
+            services.extend(
+                guards.filter_map(|(canary, _)| canary.address.client_config("", None).service),
+            );
+        }
+        let names = services.into_iter().map(|service| (service.namespace, service.name)).collect();
         let read = async |(namespace, name): &(String, String)| self.backend(namespace, name).await;
         snapshot.backends =
             each("reading Services", names, READS_AT_ONCE, self.progress, read).await;
@@ -255,9 +258,11 @@ impl<'a> Loader<'a> {
         snapshot.resource_sets =
             self.list("ClusterResourceSets", kind, "", page()).await.unwrap_or_default();
         let mut names = BTreeSet::new();
-        for set in snapshot.resource_sets.iter().filter(|_| self.purpose == Purpose::Doctor) {
-            let maps = set.spec.resources.iter().filter(|source| source.kind == "ConfigMap");
-            names.extend(maps.map(|map| (set.metadata.namespace.clone(), map.name.clone())));
+        if self.purpose == Purpose::Doctor {
+            for set in &snapshot.resource_sets {
+                let maps = set.spec.resources.iter().filter(|source| source.kind == "ConfigMap");
+                names.extend(maps.map(|map| (set.metadata.namespace.clone(), map.name.clone())));
+            }
         }
         let search = async |(namespace, name): &(String, String)| {
             // One that cannot be read stays a suspect, and the finding says so.

@@ -80,8 +80,15 @@ impl Namespaces {
 
 impl Watches {
     pub fn new(client: Client, changed: Arc<Notify>) -> Self {
-        let (bindings, policies, discovery, namespaces, accounts) = Default::default();
-        Self { client, changed, bindings, policies, discovery, namespaces, accounts }
+        Self {
+            client,
+            changed,
+            bindings: None,
+            policies: BTreeMap::new(),
+            discovery: None,
+            namespaces: None,
+            accounts: BTreeMap::new(),
+        }
     }
 
     /// `mutating_version` is that in which mutating admission policies are served.
@@ -91,9 +98,11 @@ impl Watches {
         }
         let mut before = std::mem::take(&mut self.policies);
         let served = AdmissionPolicy::KINDS.map(|kind| api::policy_kind(kind, mutating_version));
-        for served @ (_, version, kind) in served.into_iter().flatten().filter(|_| protects) {
-            let cache = before.remove(&(kind, version)).unwrap_or_else(|| self.start(served));
-            self.policies.insert((kind, version), cache);
+        if protects {
+            for served @ (_, version, kind) in served.into_iter().flatten() {
+                let cache = before.remove(&(kind, version)).unwrap_or_else(|| self.start(served));
+                self.policies.insert((kind, version), cache);
+            }
         }
         if discovers != self.discovery.is_some() {
             self.discovery = discovers.then(|| (self.start(API_SERVICE), self.crds()));

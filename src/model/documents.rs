@@ -29,7 +29,8 @@ impl Reader {
     pub fn documents(&mut self, text: &str) -> Vec<Document> {
         // YAML lets each document start with a byte order mark, as files joined by `cat` do.
         let text = text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n");
-        let (mut documents, mut is_in_notes) = (Vec::new(), false);
+        let mut documents = Vec::new();
+        let mut is_in_notes = false;
         for (line, chunk) in chunks(&text).into_iter().filter(|(_, chunk)| !is_helm_header(chunk)) {
             // `helm install --dry-run` ends with the chart's notes, which may be any text.
             is_in_notes &= !chunk.lines().any(|line| line.starts_with("kind:"));
@@ -70,7 +71,8 @@ fn chunks(text: &str) -> Vec<(usize, &str)> {
         if let Some(rest) = rest.filter(|rest| rest.chars().next().is_none_or(char::is_whitespace))
         {
             chunks.push((first_line, &text[start..at]));
-            (start, first_line) = (at + line.len() - rest.len(), index + 1);
+            start = at + line.len() - rest.len();
+            first_line = index + 1;
         }
         at += line.len();
     }

@@ -42,7 +42,8 @@ impl Snapshot {
         files: impl IntoIterator<Item = (String, Result<Vec<u8>, String>)>,
         now: Timestamp,
     ) -> Self {
-        let (mut reading, mut names) = (Reading::default(), Vec::new());
+        let mut reading = Reading::default();
+        let mut names = Vec::new();
         for (name, bytes) in files {
             match bytes.as_deref().map_err(String::as_str).and_then(|bytes| decode_strictly(bytes))
             {

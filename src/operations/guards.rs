@@ -115,7 +115,10 @@ pub async fn note_rescues(
     request: Option<(&RescueInvocation, &[Key])>,
     notify: Notifier<'_>,
 ) {
-    for guard_id in guard_ids(&session.cluster, None, None).iter().filter(|_| !session.is_dry_run) {
+    if session.is_dry_run {
+        return;
+    }
+    for guard_id in &guard_ids(&session.cluster, None, None) {
         let noting = tokio::time::timeout(
             NOTE_LIMIT,
             guard_id.note_rescues(&session.client, &session.cluster, from, request),

@@ -59,8 +59,11 @@ pub(super) fn blocks(pem: &[u8]) -> Vec<Vec<u8>> {
     let mut open: Option<Vec<u8>> = None;
     for line in pem.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii_end) {
         if line.starts_with(b"-----") {
-            let body = open.take().filter(|_| line == b"-----END CERTIFICATE-----");
-            blocks.extend(body.and_then(|body| GO_BASE64.decode(body).ok()));
+            if line == b"-----END CERTIFICATE-----"
+                && let Some(body) = &open
+            {
+                blocks.extend(GO_BASE64.decode(body).ok());
+            }
             open = (line == b"-----BEGIN CERTIFICATE-----").then(Vec::new);
         } else if let Some(body) = &mut open {
             body.extend(line.iter().filter(|byte| !b" \t\r".contains(byte)));

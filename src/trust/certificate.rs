@@ -106,7 +106,9 @@ impl Certificate {
         let is_v3 = parsed.version().0 == 2;
         let mut extensions = Extensions::default();
         let mut seen = HashSet::new();
-        for extension in parsed.extensions().iter().filter(|_| is_v3) {
+        // Go ignores the extensions of an earlier version.
+        let listed = if is_v3 { parsed.extensions() } else { &[] };
+        for extension in listed {
             if !seen.insert(&extension.oid) {
                 return Err("repeats an extension");
             }

@@ -33,7 +33,8 @@ impl NameConstraints {
 
     /// The first name that is not allowed. Go checks them all, not just the one being dialled.
     pub fn violation(&self, names: &AltNames) -> Option<String> {
-        let (permitted, excluded) = (&self.permitted, &self.excluded);
+        let permitted = &self.permitted;
+        let excluded = &self.excluded;
         let dns = first_outside(&names.dns, &permitted.dns, &excluded.dns, |name, tree| {
             in_domain(name, tree)
         });
@@ -53,7 +54,8 @@ impl NameConstraints {
 
 impl Subtrees {
     fn of(subtrees: &[GeneralSubtree<'_>]) -> (Self, bool) {
-        let (mut all, mut handled) = (Self::default(), true);
+        let mut all = Self::default();
+        let mut handled = true;
         for subtree in subtrees {
             match subtree.base {
                 GeneralName::DNSName(dns) => all.dns.push(dns.to_owned()),

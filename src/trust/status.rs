@@ -38,8 +38,10 @@ impl TrustStatus {
     /// As `doctor` has it, by default.
     pub fn renewal_due(&self) -> Option<Timestamp> {
         let end = self.expires?;
-        let first = self.chain.iter().find(|it| it.not_after == end);
-        first.map(|it| it.renewal_due(EXPIRY_WINDOW)).or(end.checked_sub(EXPIRY_WINDOW).ok())
+        let first = self.chain.iter().find(|certificate| certificate.not_after == end);
+        first
+            .map(|certificate| certificate.renewal_due(EXPIRY_WINDOW))
+            .or(end.checked_sub(EXPIRY_WINDOW).ok())
     }
 
     pub fn unknown(why: &str) -> Self {

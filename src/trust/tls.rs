@@ -156,7 +156,9 @@ impl ServerCertVerifier for ServerVerifier {
         let served: Vec<_> = [leaf].into_iter().chain(rest).collect();
         let assessment =
             assess(&served, &self.bundle, Purpose::Server { name: &self.name }, Timestamp::now());
-        if let Some(problem) = assessment.problem.as_ref().filter(|_| self.explains) {
+        if self.explains
+            && let Some(problem) = &assessment.problem
+        {
             return Err(Error::General(format!("its certificate is not trusted: {problem}")));
         }
         let goes_on = assessment.problem.is_none() || self.only_looks;

@@ -57,9 +57,15 @@ pub fn assess(
     let Some((leaf, intermediates)) = parsed.split_first() else {
         return untrusted(&[], Problem::NothingServed);
     };
-    let (signature_checks, best, closest) = Default::default();
-    let mut search =
-        Search { intermediates, bundle, purpose, now, signature_checks, best, closest };
+    let mut search = Search {
+        intermediates,
+        bundle,
+        purpose,
+        now,
+        signature_checks: 0,
+        best: None,
+        closest: None,
+    };
     match search.run(leaf) {
         Ok(chain) => Assessment {
             chain: chain.into_iter().map(Certificate::summary).collect(),

@@ -136,7 +136,8 @@ fn a_live_verdict_stays_until_the_object_is_bypassed_again_and_a_denial_for_good
         own.revision += 1;
         save(&mut record, &own);
         assert_eq!(record.runs[0].bypasses[0].result(), Some(result));
-        (own.bypasses[0].last, own.revision) = (at(9), 9);
+        own.bypasses[0].last = at(9);
+        own.revision = 9;
         save(&mut record, &own);
         assert_eq!(record.runs[0].bypasses[0].result(), after);
     }
@@ -167,7 +168,8 @@ fn a_crash_loop_keeps_the_replica_that_lives_through_it() {
 fn a_dropped_runs_outages_and_dropped_rescues_are_counted_and_an_open_rescue_stays() {
     let mut record = Record::new(at(0));
     let mut first = run("first", (0, 1), Vec::new());
-    (first.outages.dropped, first.unreached.dropped) = (2, 3);
+    first.outages.dropped = 2;
+    first.unreached.dropped = 3;
     save(&mut record, &first);
     let dropped = |record: &Record| Report::of(record, at(0), at(999)).dropped_outages;
     assert_eq!(dropped(&record), 5);

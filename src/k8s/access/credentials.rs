@@ -56,7 +56,9 @@ impl Credentials {
             || user.token_file.is_some()
             || user.username.is_some();
         let mut plugin = None;
-        if let Some(config) = user.exec.take().filter(|_| !has_other) {
+        // It is taken even where it is not needed, so that kube never runs it.
+        let exec = user.exec.take();
+        if !has_other && let Some(config) = exec {
             let issued = run(config.clone()).await?;
             let both = issued.client_certificate_data.clone().zip(issued.client_key_data.clone());
             pair = both

@@ -44,7 +44,8 @@ fn merge(path: Option<&Path>) -> Result<(Kubeconfig, Option<ApiError>), ApiError
         (None, listed) if listed.is_empty() => Vec::from_iter(home()),
         (None, listed) => listed,
     };
-    let (mut merged, mut missing) = (Kubeconfig::default(), Vec::new());
+    let mut merged = Kubeconfig::default();
+    let mut missing = Vec::new();
     for path in &paths {
         match std::fs::read(path) {
             Ok(bytes) => {
@@ -96,7 +97,9 @@ fn tidy(value: &mut Value, folder: &Path) {
             value => tidy(value, folder),
         }
         // `kubectl config set-context` may leave it out, and kube demands it.
-        if let Some(context) = value.as_object_mut().filter(|_| key == "context") {
+        if key == "context"
+            && let Some(context) = value.as_object_mut()
+        {
             context.entry("cluster").or_insert("".into());
         }
     }
@@ -167,7 +170,8 @@ fn config(file: Kubeconfig, context: Option<&str>) -> Result<Config, ApiError> {
     });
     config.accept_invalid_certs = cluster.insecure_skip_tls_verify == Some(true);
     config.proxy_url = proxy_url.map(|url| proxy::parse(&url)).transpose()?;
-    (config.tls_server_name, config.auth_info) = (cluster.tls_server_name, user);
+    config.tls_server_name = cluster.tls_server_name;
+    config.auth_info = user;
     Ok(config)
 }
 

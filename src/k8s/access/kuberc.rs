@@ -29,8 +29,11 @@ pub fn check(plugin: &Path) -> Result<(), String> {
     let given = std::env::var_os("KUBERC").filter(|path| !path.is_empty()).map(PathBuf::from);
     let is_off = given.as_deref() == Some(Path::new("off"))
         || std::env::var("KUBECTL_KUBERC").is_ok_and(|gate| gate.eq_ignore_ascii_case("false"));
+    if is_off {
+        return Ok(());
+    }
     let usual = || Some(std::env::home_dir()?.join(".kube").join("kuberc"));
-    let Some(path) = given.clone().or_else(usual).filter(|_| !is_off) else { return Ok(()) };
+    let Some(path) = given.clone().or_else(usual) else { return Ok(()) };
     let verdict = match std::fs::read(&path) {
         Err(error) if error.kind() == NotFound && given.is_none() => Ok(()),
         Err(error) => Err(format!("cannot be read: {error}; mend it, or set KUBERC=off")),

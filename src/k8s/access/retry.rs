@@ -20,7 +20,8 @@ pub fn retrying(client: Client) -> Client {
         let client = client.clone();
         async move {
             let (head, body) = request.into_parts();
-            let (body, mut pauses) = (body.collect_bytes().await?, Vec::new());
+            let body = body.collect_bytes().await?;
+            let mut pauses = Vec::new();
             loop {
                 let result =
                     client.send(Request::from_parts(head.clone(), body.clone().into())).await;
@@ -41,10 +42,12 @@ pub fn retrying(client: Client) -> Client {
 fn pause(method: &Method, result: &kube::Result<Response<Body>>) -> Option<Duration> {
     match result {
         Ok(response) => {
-            let is_passing = response.status() == StatusCode::TOO_MANY_REQUESTS
+            let is_temporary = response.status() == StatusCode::TOO_MANY_REQUESTS
                 || response.status().is_server_error();
-            let seconds =
-                response.headers().get(RETRY_AFTER).filter(|_| is_passing)?.to_str().ok()?;
+            if !is_temporary {
+                return None;
+            }
+            let seconds = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
             seconds.trim().parse().ok().map(Duration::from_secs)
         }
         // A write may have been made before its connection broke.

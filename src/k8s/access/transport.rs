@@ -111,7 +111,8 @@ impl Server {
             if !request.headers().contains_key(IMPERSONATE_USER) {
                 request.headers_mut().extend(impersonation.clone());
             }
-            let (http, credentials) = (http.clone(), credentials.clone());
+            let http = http.clone();
+            let credentials = credentials.clone();
             async move {
                 let token = credentials.authorization().await?;
                 request.headers_mut().extend(token.clone().map(|header| (AUTHORIZATION, header)));
@@ -138,18 +139,15 @@ impl Server {
     fn with_tls<C>(&self, connector: C, name: &str) -> Result<HttpsConnector<C>, ApiError> {
         let Config { root_cert, root_cert_file, accept_invalid_certs, .. } = &self.config;
         let identity = self.credentials.identity.as_ref();
-        let tls = match root_cert
-            .as_ref()
-            .filter(|_| root_cert_file.is_none() && !accept_invalid_certs)
-        {
-            Some(roots) => {
+        let tls = match root_cert {
+            Some(roots) if root_cert_file.is_none() && !accept_invalid_certs => {
                 let bundle = Bundle::new(roots.iter().flat_map(|der| Certificate::parse(der)));
                 ServerVerifier::explaining(bundle, name)
                     .client_config(identity, &[])
                     .map_err(|error| no_cluster(&error))?
             }
             // The system's CAs, no check at all, or a pod's CA file, which kube reads again when it rotates.
-            None => {
+            _ => {
                 let mut config = self.config.clone();
                 config.auth_info = AuthInfo::default();
                 if *accept_invalid_certs || config.cluster_url.scheme_str() == Some("http") {

@@ -19,7 +19,8 @@ impl Loader<'_> {
             .further("mutating admission policies", policies::mutating_version(self.client).await)
             .flatten();
         for kind in AdmissionPolicy::KINDS {
-            let (what, listed) = (format!("each {kind}"), self.served(kind, version).await);
+            let what = format!("each {kind}");
+            let listed = self.served(kind, version).await;
             // `drill` and `rescue` never needed this right, so without it they go on, and say so.
             let listed = match self.purpose {
                 Purpose::Drill => self.further(&what, listed),

@@ -54,7 +54,8 @@ impl Loader<'_> {
                         .for_each(|(workload, pods)| workload.correct_status(pods));
                 }
             }
-            let (mut events, mut pods) = (None, None);
+            let mut events = None;
+            let mut pods = None;
             if !is_drill && workloads.iter().any(Workload::lacks_pods) {
                 let what = format!("events in {namespace}");
                 let refusals = page().fields("reason=FailedCreate");

@@ -46,13 +46,14 @@ impl Watch {
         targets.retain(|target| {
             matches!(target.role, Role::Admission | Role::Conversion) && !is_down(target)
         });
-        let services = targets
-            .iter()
-            .filter_map(|target| target.config.service.as_ref())
-            .filter(|_| options.via != Via::None);
-        let services = BTreeSet::from_iter(
-            services.map(|service| (service.namespace.clone(), service.name.clone(), service.port)),
-        );
+        let mut services = BTreeSet::new();
+        if options.via != Via::None {
+            let called = targets.iter().filter_map(|target| target.config.service.as_ref());
+            services
+                .extend(called.map(|service| {
+                    (service.namespace.clone(), service.name.clone(), service.port)
+                }));
+        }
         let ask = async |(namespace, name, port): &(String, String, u16)| {
             let path = format!(
                 "{}/https:{}:{port}/proxy{UNUSED_PATH}",

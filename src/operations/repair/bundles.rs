@@ -68,7 +68,8 @@ mod tests {
     fn only_our_claim_on_bundles_goes() {
         let bundle = json!({"f:clientConfig": {"f:caBundle": {}}});
         let manager = |name, entry: &Value| json!({"manager": name, "fieldsV1": {"k:a": entry}});
-        let (mut both, condition) = (bundle.clone(), json!({"f:matchConditions": {}}));
+        let mut both = bundle.clone();
+        let condition = json!({"f:matchConditions": {}});
         both["f:matchConditions"] = json!({});
         let after = disowned(&json!([manager("helm", &bundle), manager(FIELD_MANAGER, &both)]));
         assert_eq!(after, json!([manager("helm", &bundle), manager(FIELD_MANAGER, &condition)]));

@@ -46,7 +46,8 @@ pub async fn flagged_objects(
     let mut flagged = Vec::new();
     for entry in report.listing.bypasses.iter().filter(|entry| entry.is_flagged() && !entry.dry_run)
     {
-        let (resource, namespace) = (whole_resource(entry), entry.subject.namespace.as_str());
+        let resource = whole_resource(entry);
+        let namespace = entry.subject.namespace.as_str();
         if !listed.contains_key(&(resource, namespace)) {
             let listing = async {
                 api::list_metadata(&api::in_preferred_version(client, resource, namespace).await?)

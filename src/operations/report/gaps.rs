@@ -65,7 +65,8 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
             let made = |metadata: &ObjectMeta| {
                 let name = metadata.name.clone()?;
                 let created = metadata.creation_timestamp.as_ref()?.0;
-                let (resource, namespace) = (resource.clone(), namespace.clone());
+                let resource = resource.clone();
+                let namespace = namespace.clone();
                 let routes = routes.clone();
                 gap.holds(created).then_some(GapObject {
                     resource,

@@ -73,8 +73,16 @@ impl<'a> Rechecker<'a> {
             }
             _ => None,
         };
-        let (failing, flagged, unraised) = Default::default();
-        Self { client, cluster, guards, copy_caveat, progress, failing, flagged, unraised }
+        Self {
+            client,
+            cluster,
+            guards,
+            copy_caveat,
+            progress,
+            failing: BTreeSet::new(),
+            flagged: BTreeSet::new(),
+            unraised: None,
+        }
     }
 
     /// Stores the verdicts on the record's bypasses. Only `record`, which is for showing, gets the denials' texts.

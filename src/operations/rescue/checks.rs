@@ -28,8 +28,10 @@ impl Rescue<'_> {
     }
 
     pub(super) async fn verify(&self, keys: &[Key], woken: &[Workload]) -> Verification {
-        let (client, criteria) = (&self.session.client, self.criteria_with_also());
-        let (mut verification, mut all) = (Verification::default(), Vec::new());
+        let client = &self.session.client;
+        let criteria = self.criteria_with_also();
+        let mut verification = Verification::default();
+        let mut all = Vec::new();
         match snapshot::load(client, &criteria.policy, Purpose::Drill, &|_| {}).await {
             Ok(snapshot) => {
                 all = dry_runs(&snapshot, &criteria, keys, !self.flags.broken);

@@ -110,7 +110,8 @@ fn choose(
     holders: &BTreeSet<String>,
     failing: &BTreeSet<String>,
 ) -> Result<(BTreeSet<String>, String), String> {
-    let (entry, all) = (printable(entry), holders.iter().join(", "));
+    let entry = printable(entry);
+    let all = holders.iter().join(", ");
     if holders.len() == 1 {
         return Ok((holders.clone(), format!("{entry} is an entry of {all}")));
     }

@@ -106,7 +106,8 @@ impl<'a> Rescue<'a> {
     ) -> Result<Self, Error> {
         let criteria = doctor::criteria(file.as_ref(), Duration::ZERO, access);
         let session = Session::open(access.connect().await?, flags.dry_run).await?;
-        let (names, started) = (BTreeSet::new(), clock::now());
+        let names = BTreeSet::new();
+        let started = clock::now();
         let rescue =
             Self { flags, criteria, names, file, access, session, started, notify, progress };
         rescue.check_namespaces().await?;
@@ -208,7 +209,8 @@ impl<'a> Rescue<'a> {
     }
 
     async fn apply(&mut self) -> Result<Verification, Error> {
-        let (keys, notify) = (self.keys()?, self.notify);
+        let keys = self.keys()?;
+        let notify = self.notify;
         let Flags { broken, also, allowances, despite_denials, dry_run } = &self.flags;
         let starting = if *broken { Some(self.starting(&keys).await?) } else { None };
         let kind = RequestKind::Rescue {

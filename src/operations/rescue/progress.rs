@@ -86,7 +86,8 @@ mod tests {
 
     #[test]
     fn recovery_takes_three_good_rounds_in_a_row_and_a_failure_is_told_once() {
-        let (key, mut progress) = (Key::both("a")[0].clone(), Progress::default());
+        let key = Key::both("a")[0].clone();
+        let mut progress = Progress::default();
         let rounds = [true, true, false, true, false, true, true, true];
         let updates = rounds.map(|is_good| progress.after_round(&key, is_good));
         use RecoveryUpdate::{Nothing, Recovered, StillFailing};

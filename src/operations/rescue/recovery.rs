@@ -106,7 +106,8 @@ impl Rescue<'_> {
                 )));
                 waiting.untestable.insert(key);
             }
-            (waiting.originals, waiting.dry_runs) = (originals, dry_runs);
+            waiting.originals = originals;
+            waiting.dry_runs = dry_runs;
         }
         let failures = self.failures(witnesses, waiting).await;
         let mut recovered = Vec::new();

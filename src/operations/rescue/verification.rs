@@ -71,8 +71,10 @@ impl Verification {
     }
 
     pub fn next(&self, rescued: &BTreeSet<String>, flags: &Flags) -> BTreeSet<NextStep> {
-        let (mut names, mut also) = (rescued.clone(), flags.also.clone());
-        let (mut steps, mut needs_names) = (BTreeSet::new(), false);
+        let mut names = rescued.clone();
+        let mut also = flags.also.clone();
+        let mut steps = BTreeSet::new();
+        let mut needs_names = false;
         for (dry_run, outcome) in &self.tried {
             let namespace = &dry_run.request.namespace;
             let step = match outcome {
