@@ -24,7 +24,7 @@ pub struct Timer(watch::Sender<File>);
 
 /// The longest wait after a run that could read nothing.
 const RETRY: Duration = Duration::from_secs(30);
-/// As much as the command has for the same checks. Unoptimised, they overflow a thread's default.
+/// The same stack as the main thread. In a debug build, the checks overflow a thread's default.
 const STACK_BYTES: usize = 8 << 20;
 
 impl Timer {

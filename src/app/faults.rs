@@ -26,7 +26,7 @@ pub struct Down {
     pub since: Timestamp,
 }
 
-/// How late a lost canary can show that the apiserver does not reach the guard.
+/// How long the guard's test call can take to show that the apiserver no longer reaches it.
 const CANARY_LAG: Duration = Duration::from_secs(15);
 
 impl FaultWatch {
@@ -34,8 +34,8 @@ impl FaultWatch {
         Self { started, was_reached: false }
     }
 
-    /// One for each webhook and cause. The apiserver's count of failed calls is no outage, since a
-    /// tenant can raise it. `servers` has each route's host and port.
+    /// Returns a fault for each webhook and cause. The apiserver's count of failed calls is
+    /// ignored, since a tenant can raise it. `servers` has each route's host and port.
     pub fn webhooks(
         down: Vec<Down>,
         servers: &BTreeMap<RouteName, String>,
@@ -92,7 +92,7 @@ impl FaultWatch {
         let since = if self.was_reached {
             earlier(now, CANARY_LAG)
         } else {
-            // Every replica starts unreached, until its first canary is back.
+            // A new replica counts as unreached until its first test call returns, so give it time.
             Some(self.started).filter(|started| now > later(*started, 2 * CANARY_LAG))?
         };
         let is_lost = cluster.reachable == Some(false) && !cluster.released;

@@ -54,10 +54,11 @@ pub fn start(
 
 const NOT_YET: &str = "the apiserver has not answered yet";
 
-/// Nothing in an entry says that it means the guard, and one configuration may serve several webhooks.
+/// Guesses which entries call the guard. No entry says so, and one configuration may serve several
+/// webhooks.
 ///
-/// Of the entries whose path has a route, those count that have the guard's port or one of its
-/// names. Where none does, all of them count, so that a wrong name is reported rather than hidden.
+/// An entry counts if its path has a route and it uses the guard's port or one of its names. If
+/// none does, every entry with a route counts, so that a wrong name is reported.
 fn expectations<'a>(live: &'a Configuration, config: &Config, guard: &Guard) -> Vec<Expectation> {
     let is_a_backend = |to: &HttpsUrl| {
         let target = Target::Host(to.host.clone(), to.port);

@@ -70,8 +70,8 @@ impl App {
         let own_socket = socket::listen()?;
         #[cfg(not(unix))]
         let own_socket = None::<Infallible>;
-        // Scrapes of a shared port would mix two guards' counters. A guard that can be probed
-        // through its socket therefore waits its turn for the port.
+        // Scrapes of a shared admin port would mix two guards' counters. So if probes can use the
+        // socket instead, this guard waits until the port is free.
         let takes_turns = file.reuse_port && own_socket.is_some();
         let admin = match listen(file.admin.0, file.reuse_port && !takes_turns) {
             Err(error) if takes_turns && error.kind() == io::ErrorKind::AddrInUse => None,

@@ -30,7 +30,7 @@ pub struct Recorder {
     guard: Arc<Guard>,
     client: Client,
     guard_id: GuardId,
-    /// Without the bypasses, which the ledger has.
+    /// This process's part of the record, except for its bypasses, which are in the ledger.
     run: Mutex<Run>,
     /// The last liveness update of each replica that has gone silent.
     silent: Mutex<BTreeMap<String, Liveness>>,
@@ -41,7 +41,7 @@ pub struct Recorder {
 
 const PACE: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(500);
-/// For the last write, within a pod's grace period.
+/// The time allowed for the last write. It must fit in the pod's grace period.
 const LAST_WRITE: Duration = Duration::from_secs(12);
 
 impl Recorder {
@@ -67,7 +67,7 @@ impl Recorder {
         }
     }
 
-    /// Separate tasks, so that a write which hangs in admission holds up no other.
+    /// Starts a task for each job, so that a write which hangs in admission delays no other.
     pub fn start(self: &Arc<Self>) -> [Task; 5] {
         [
             task::spawn("outages", self.clone().watch_outages()),
@@ -78,7 +78,8 @@ impl Recorder {
         ]
     }
 
-    /// Once the last request has been answered, and the tasks have been dropped.
+    /// Makes the last write. Call it after the last request has been answered and the tasks have
+    /// been dropped.
     pub async fn finish(&self) {
         if !self.is_on() {
             return;
@@ -191,7 +192,7 @@ impl Recorder {
     }
 
     async fn save(&self) -> Result<Record, store::Error> {
-        // Read first, so that it never claims more than the ledger's copy holds.
+        // Read the revision before the ledger, so that a change in between is saved again later.
         let revision = self.revision();
         let Listing { bypasses, dropped } = self.guard.proxy.bypasses.list();
         let now = clock::now();
@@ -243,11 +244,11 @@ impl Recorder {
         let mut room = None;
         loop {
             sleep(TICK).await;
-            // After `release --all`, it would be left behind.
+            // After `release --all`, a new status would be left behind in the cluster.
             if !self.is_on() || self.guard.cluster.lock().iter().any(|cluster| cluster.released) {
                 continue;
             }
-            // The record goes first.
+            // Wait one more tick, so that the record gets its turn first.
             sleep(TICK).await;
             self.take_turn().await;
             let began = Instant::now();
@@ -290,7 +291,7 @@ impl Recorder {
         self.prune(stored, &id).await
     }
 
-    /// Makes room for the living, and returns what is left for this replica.
+    /// Prunes the status of silent replicas, and returns how many bytes are left for this one.
     async fn prune(&self, mut stored: Stored, own_id: &str) -> Result<usize, ApiError> {
         stored.data.remove(own_id);
         let before = stored.data.clone();
@@ -325,7 +326,7 @@ impl Recorder {
         }
     }
 
-    /// So that anyone else's write to the record leaves a trace.
+    /// Learns the guard's own user name, so that anyone else's write to the record is traced.
     async fn learn_user(self: Arc<Self>) -> Infallible {
         loop {
             if let Some(user) = api::own_user(&self.client).await {

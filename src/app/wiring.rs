@@ -23,7 +23,7 @@ pub struct Wiring {
     may_exit: watch::Sender<bool>,
 }
 
-/// With the drain and the record's last write, it fits in a pod's grace period.
+/// This, the drain and the record's last write must together fit in the pod's grace period.
 const HAND_OVER_LIMIT: Duration = Duration::from_secs(5);
 
 impl Wiring {

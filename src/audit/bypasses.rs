@@ -79,7 +79,7 @@ impl Bypasses {
         }
     }
 
-    /// Tracing the record's own writes would make each cause the next.
+    /// The guard's own writes are not traced, since tracing one would cause another write.
     pub fn is_own_write(&self, request: &Envelope) -> bool {
         self.own_writes.load().as_ref().is_some_and(|own_writes| own_writes.include(request))
     }
@@ -108,7 +108,8 @@ impl Bypasses {
         BypassId { partition, key, count }
     }
 
-    /// Settles it, counts the result, and flags the object in `review` where the webhook objects.
+    /// Stores and counts the webhook's late verdict. If it objects, the object in `review` gets an
+    /// Event.
     pub fn conclude(
         &self,
         bypass_id: &BypassId,

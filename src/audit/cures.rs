@@ -40,7 +40,8 @@ impl KnownDenial {
     }
 }
 
-/// An override as narrow as the loop. `steady` is text that every one of its denials holds.
+/// Suggests an override that matches only this loop. `steady` is text that all of its denials
+/// contain.
 pub(super) fn ready_override(subject: &Subject, steady: &str, now: Timestamp) -> Option<String> {
     let mut rule = json!({
         "users": Patterns::exactly([&*subject.user])?,

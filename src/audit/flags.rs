@@ -19,7 +19,7 @@ pub struct Flag {
     object: Value,
 }
 
-/// Those still to be raised. Where there is no cluster, nobody takes them.
+/// The Events that wait to be raised. Without a cluster, nothing ever takes them.
 #[derive(Default)]
 pub struct Flags(Mutex<Vec<Flag>>);
 
@@ -60,7 +60,7 @@ impl Flag {
         })
     }
 
-    /// The same for two flags that say the same of one object.
+    /// A key that is equal for two flags with the same reason and object.
     pub fn identity(&self) -> String {
         format!("{} {}", self.reason, self.object)
     }

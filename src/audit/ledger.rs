@@ -35,7 +35,8 @@ pub struct Entry {
     pub class: Class,
 }
 
-/// Each has room of its own, so that leases cannot push out a ConfigMap, nor ConfigMaps the one pod that matters.
+/// Each class has its own share of the room, so that leases cannot push out a ConfigMap, nor
+/// ConfigMaps a pod.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Class {
@@ -128,7 +129,9 @@ impl Dropped {
 }
 
 impl Entry {
-    /// A denial is never lost, nor a verdict to "unknown", nor a mutation of the real body to one of a copy.
+    /// Takes a result from `report --recheck`, unless the stored one says more. A denial always
+    /// stays, and "unknown" never replaces a verdict. A mutation of the original request gives way
+    /// only to a denial.
     pub fn take_live_recheck(&mut self, recheck: Recheck) {
         let is_current =
             recheck.is_denial() && recheck.live.is_some() || recheck.live >= Some(self.last);
@@ -171,7 +174,8 @@ impl Entry {
         Dropped { count: self.count, until: Some(self.last) }
     }
 
-    /// Says whether it took `recheck`. Of folded requests, one that was denied is the one to remember.
+    /// Stores `recheck` and returns true, unless an earlier repeat of the request was denied. That
+    /// denial matters more.
     pub(super) fn set_recheck(&mut self, recheck: Recheck) -> bool {
         self.recheck.take_if(|earlier| !earlier.is_denial());
         let is_taken = self.recheck.is_none();

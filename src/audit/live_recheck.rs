@@ -24,7 +24,7 @@ use crate::route_name::RouteName;
 use crate::telemetry::{Outcome, RecheckResult};
 use crate::text::{PREFIX, excerpt};
 
-/// In seconds, between a guard and an apiserver.
+/// How many seconds a guard's clock may differ from an apiserver's.
 const CLOCK_SKEW: i64 = 2;
 pub const STILL_FAILING: &str = "a webhook is still failing";
 
@@ -39,7 +39,8 @@ const SERVER_SET: [&str; 7] = [
     "managedFields",
 ];
 
-/// Whether there is a live object to ask about. Routine ones have been written again since.
+/// Whether there is a live object to ask about. Routine objects, such as leases, have been
+/// overwritten since.
 pub fn applies_to(entry: &Entry) -> bool {
     let Subject { operation, resource, .. } = &entry.subject;
     entry.outcome == Outcome::Bypassed
@@ -59,7 +60,7 @@ pub struct RecheckQuery<'a> {
 }
 
 pub struct Answer {
-    /// It holds nothing that the webhook said.
+    /// The result, which quotes nothing that the webhook said and so may be stored.
     pub recheck: Recheck,
     /// It may quote the object, so it is only for the person who asked.
     pub denial_text: Option<String>,
@@ -125,7 +126,8 @@ pub async fn ask(client: &Client, query: &RecheckQuery<'_>) -> Answer {
     Answer { recheck: Recheck { live: Some(clock::now()), ..recheck }, denial_text, flag }
 }
 
-/// Whoever made the object may since have labelled it out of the webhook's sight.
+/// Says why the apiserver may have skipped the webhook in the dry run. For example, the object may
+/// have new labels.
 async fn unselected(
     client: &Client,
     subject: &Subject,

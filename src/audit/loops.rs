@@ -46,7 +46,7 @@ pub struct DenialLoop {
 }
 
 impl DenialLoop {
-    /// As it may be stored.
+    /// Removes the denial's text, which may quote the object, so that the loop can be stored.
     pub fn forget_text(&mut self) {
         self.denial = self.note.clone();
         if !self.is_known {
@@ -56,7 +56,8 @@ impl DenialLoop {
 }
 
 struct Table {
-    /// Apart from `loops`, so that a flood of one-off denials cannot push out what was found.
+    /// These are kept apart from `loops`, so that a flood of one-off denials cannot push out a
+    /// known loop.
     suspects: LruCache<Key, Streak>,
     loops: LruCache<Key, Streak>,
     /// How many streaks each actor has, so that most allowed requests cost one look-up.
@@ -255,7 +256,7 @@ fn is_automation(user: &str) -> bool {
     user.starts_with("system:") && !matches!(user, "system:admin" | "system:anonymous")
 }
 
-/// The same for each attempt, though the apiserver or the controller draws a new suffix.
+/// A name that stays the same across attempts, even if each gets a new random suffix.
 fn steady_name(request: AuditedRequest<'_>) -> String {
     let object = ObjectName::read(request.envelope, &request.call.body);
     let is_new = request.envelope.operation == Operation::Create;
@@ -266,7 +267,7 @@ fn steady_name(request: AuditedRequest<'_>) -> String {
     }
 }
 
-/// The text between its ids.
+/// Splits a denial's text at its ids, which change from one attempt to the next.
 fn steady_parts(text: &str) -> Vec<&str> {
     let mut parts = Vec::new();
     let mut start = 0;

@@ -34,7 +34,7 @@ pub struct Fault {
 pub struct Outages {
     /// The oldest first.
     pub list: Vec<Outage>,
-    /// For lack of room.
+    /// How many were dropped for lack of room.
     pub dropped: u64,
 }
 
@@ -43,7 +43,7 @@ const MAX_OUTAGES: usize = 200;
 pub const RELAPSE_SECONDS: i64 = 10;
 
 impl Fault {
-    /// For a list of gaps, which have no causes.
+    /// A fault with no cause, for the lists that record only spans of time.
     pub fn span(name: &str, since: Timestamp) -> Self {
         Self { webhook: name.into(), since, why: String::new(), reason: None, is_engaged: false }
     }
@@ -93,12 +93,12 @@ impl Outages {
         self.ever() == 0
     }
 
-    /// Listed or not.
+    /// Counts all outages, including the dropped ones.
     pub(super) fn ever(&self) -> u64 {
         self.dropped.saturating_add(self.list.len() as u64)
     }
 
-    /// Says whether there was one that has ended.
+    /// Drops the oldest outage that has ended, and returns whether there was one.
     pub(super) fn drop_oldest(&mut self) -> bool {
         let Some(at) = self.list.iter().position(|outage| outage.to.is_some()) else {
             return false;

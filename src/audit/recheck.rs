@@ -40,7 +40,7 @@ struct Waiting {
     route_missing_since: Option<Instant>,
 }
 
-/// Between rechecks, and after a recovery: a webhook that is just back has a backlog of real work.
+/// The pause between rechecks. A webhook that has just recovered has a backlog of real work.
 pub const PAUSE: Duration = Duration::from_millis(250);
 pub const CALM: Duration = Duration::from_secs(1);
 pub const MAX_ATTEMPTS: usize = 20;
@@ -116,7 +116,7 @@ impl RecheckQueue {
         waiting.backoff.next().map(|delay| waiting.due = now + delay).is_none()
     }
 
-    /// Those whose route has been gone for a while.
+    /// The requests whose route has been gone for a while.
     pub fn orphans(&mut self, now: Instant, exists: impl Fn(&RouteName) -> bool) -> Vec<Key> {
         let orphan = |(key, Waiting { route_missing_since: since, .. }): (&Key, &mut Waiting)| {
             *since = (!exists(&key.0.route)).then(|| since.unwrap_or(now));

@@ -39,7 +39,7 @@ pub struct Record {
     /// When `release --all` last removed every twin.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub released: Option<Timestamp>,
-    /// Of runs that are no longer listed.
+    /// The bypasses of runs that are no longer listed.
     #[serde(flatten)]
     pub dropped: Dropped,
     /// Those runs' outages, and rescues that are no longer listed.
@@ -58,10 +58,10 @@ pub struct Run {
     pub seen: Timestamp,
     /// It stopped in good order, and wrote all that it had.
     pub ended: bool,
-    /// From then on, its writes to the record failed.
+    /// When its writes to the record began to fail.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unsaved: Option<Timestamp>,
-    /// Grows with each change to what follows.
+    /// Grows with each change to the fields below.
     pub revision: u64,
     pub outages: Outages,
     /// While the apiserver could not reach the guard, and so twins failed open.
@@ -164,7 +164,8 @@ impl Record {
         let before = (self.runs.clone(), self.rescues.len());
         self.note_seen(silent);
         self.expire(cutoff);
-        // By revision and not by content: replicas of a full record would trade its last places for ever.
+        // Compare revisions, not contents. If the record is full, replicas would otherwise keep
+        // overwriting each other's last entries.
         let is_current = |run: &Run| {
             (&run.id, run.revision, run.ended) == (&own.id, own.revision, own.ended)
                 && run.seen
@@ -182,7 +183,7 @@ impl Record {
         is_due
     }
 
-    /// Replaces the run with the same id, but for what only the stored one knows.
+    /// Replaces the run with the same id, and keeps what only the stored copy knows.
     fn put(&mut self, mut run: Run) {
         run.bypasses.iter_mut().for_each(|entry| entry.cause = excerpt(&entry.cause, MAX_CAUSE));
         if let Some(at) = self.runs.iter().position(|stored| stored.id == run.id) {
@@ -227,7 +228,8 @@ impl Record {
         self.drop_old_rescues();
     }
 
-    /// Where a guard took the twin over at once, no span is open, so this adds one that has ended.
+    /// Notes who asked for a rescue. If a guard took over at once, no rescue is open, so this adds
+    /// one that has ended.
     pub fn note_request(
         &mut self,
         webhook: &str,
@@ -336,7 +338,8 @@ impl Record {
         self.runs.iter_mut().flat_map(|run| &mut run.bypasses)
     }
 
-    /// Of the last day, those that were pending when their replica stopped, and that `report --recheck` would settle.
+    /// Counts the last day's rechecks that were still pending when their replica stopped, and that
+    /// `report --recheck` could settle.
     pub fn lost_rechecks(&self, now: Timestamp) -> usize {
         let gone = self.runs.iter().filter(|run| !run.is_alive(now)).flat_map(|run| &run.bypasses);
         let recent = gone.filter(|entry| entry.last >= earlier(now, Duration::from_hours(24)));
@@ -349,8 +352,8 @@ impl Record {
             .count()
     }
 
-    /// A crash loop makes many runs with nothing in them, and those go first. A replica that lives
-    /// through it started before them all, so age counts from the last sign of life.
+    /// Drops empty runs first, since a crash loop makes many. Age counts from a run's last sign of
+    /// life, so a replica that outlives the loop is kept.
     fn drop_oldest_run(&mut self) {
         let older = &self.runs[..self.runs.len() - MAX_RUNS / 2];
         let at = older.iter().position_min_by_key(|run| (!run.bypasses.is_empty(), run.seen));

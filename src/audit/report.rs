@@ -187,7 +187,7 @@ impl Report {
     }
 }
 
-/// As one replica's `/bypasses` would have it, had it seen everything.
+/// Lists all replicas' bypasses in the form of one replica's `/bypasses`.
 pub fn listing(record: &Record, since: Timestamp, now: Timestamp) -> Listing {
     let mut dropped = Dropped::default();
     let all = record.runs.iter().map(|run| run.dropped).chain([record.dropped]);
@@ -218,7 +218,7 @@ fn entries(record: &Record, since: Timestamp, now: Timestamp) -> Vec<Entry> {
 
 /// One entry for each request, the most urgent first.
 fn folded(entries: Vec<Entry>) -> Vec<Entry> {
-    // Of several verdicts, the one that asks most of a person.
+    // If there are several verdicts, keep the one that most needs a person's attention.
     let weight = |entry: &Entry| match entry.result() {
         Some(RecheckResult::Denied) => 4,
         Some(RecheckResult::Mutated) => 3,
@@ -259,7 +259,8 @@ fn nearest(outages: &[OutageReport], entry: &Entry, time: Timestamp) -> Option<u
     (distance <= SLACK && entry.outcome == Outcome::Bypassed).then_some(at)
 }
 
-/// One for each span in which any replica saw it, the oldest first. A replica's view ends with the replica.
+/// Merges the replicas' outages where they overlap, oldest first. An open outage ends when its
+/// replica does.
 fn merged(record: &Record, now: Timestamp, list: fn(&Run) -> &Vec<Outage>) -> Vec<Outage> {
     let mut views = Vec::new();
     for run in &record.runs {
@@ -338,7 +339,8 @@ fn gaps(record: &Record, since: Timestamp, now: Timestamp) -> Vec<Gap> {
     gaps
 }
 
-/// After `release --all` there is no twin to skip a webhook.
+/// Finds the spans in which no replica ran. `release --all` ends one, since no twin can then skip a
+/// webhook.
 fn without_guard(record: &Record, now: Timestamp) -> Vec<(Timestamp, Option<Timestamp>)> {
     let mut spans = Vec::new();
     let mut covered = record.runs.first().map(|run| run.started);

@@ -28,7 +28,7 @@ pub struct GuardId {
     pub namespace: String,
 }
 
-/// One of the two, as it was read.
+/// One of the two ConfigMaps, as it was read.
 #[derive(Clone)]
 pub struct Stored {
     pub name: String,
@@ -91,7 +91,8 @@ impl GuardId {
         Ok(self.stored(name, object))
     }
 
-    /// Sets or removes these keys of the status. Unless it must still be `unchanged`, that cannot conflict with another replica's write.
+    /// Sets or removes these keys of the status. It can conflict with another replica's write only
+    /// if `unchanged` is given.
     pub async fn patch_status(
         &self,
         client: &Client,
@@ -124,7 +125,7 @@ impl GuardId {
         stored.data.get(RECORD).map(|text| Record::parse(text).map_err(Error::from)).transpose()
     }
 
-    /// Has `change` edit the latest record, and say whether a write is due.
+    /// Lets `change` edit the latest record, and writes the result if `change` returns true.
     pub async fn update_record(
         &self,
         client: &Client,
@@ -188,13 +189,13 @@ impl Stored {
         self.version.is_some()
     }
 
-    /// For one more key.
+    /// How many bytes are left for one more key.
     pub fn room(&self) -> usize {
         CONFIG_MAP_BYTES
             .saturating_sub(self.data.iter().map(|(key, text)| key.len() + text.len()).sum())
     }
 
-    /// A conflict where someone has written since it was read.
+    /// Fails with a conflict if someone has written it since it was read.
     pub async fn write(&self, client: &Client) -> Result<(), ApiError> {
         let version = self.version.as_deref().unwrap_or(IF_ABSENT);
         let metadata = json!({"name": self.name, "resourceVersion": version, "labels": {"app.kubernetes.io/part-of": FIELD_MANAGER}});
@@ -217,7 +218,8 @@ impl Stored {
         within(LONG_CALL, api.delete(&self.name, &DeleteParams::default())).await.map(drop)
     }
 
-    /// The text of a damaged one is set aside, as far as it fits beside a new one.
+    /// Takes the record out of the data. A damaged record's text is kept under another key, as much
+    /// as fits.
     fn take_record(&mut self) -> Result<Record, Error> {
         let new = Record::new(clock::now());
         let Some(mut text) = self.data.remove(RECORD) else { return Ok(new) };

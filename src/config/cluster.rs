@@ -81,12 +81,12 @@ pub struct Protect {
 }
 
 impl Cluster {
-    /// The exact name, or else the longest prefix.
+    /// Finds the item of `protect` with this exact name, or else with the longest matching prefix.
     pub fn listed(&self, name: &str) -> Option<&Protect> {
         best_match(&self.protect, |protect| &protect.name, name)
     }
 
-    /// The mode that discovery has for it, where `protect` does not name it.
+    /// The mode that discovery gives this configuration, unless `protect` names it.
     pub fn discovers(&self, name: &str) -> Option<Mode> {
         if self.listed(name).is_some() {
             return None;

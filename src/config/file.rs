@@ -38,7 +38,8 @@ pub struct File {
     pub rechecks: Rechecks,
     /// Absent, `serve` runs no checks.
     pub doctor: Option<Doctor>,
-    /// Where it was made from the chart's values: the certificates that those hold as text, by path.
+    /// Set if this was made from the chart's values. It holds their inline certificates, by the
+    /// path that stands for each.
     #[serde(skip)]
     pub(super) from_values: Option<BTreeMap<PathBuf, String>>,
 }
@@ -133,7 +134,7 @@ impl File {
         self.cluster.clone().unwrap_or_default().coverage(self.policy())
     }
 
-    /// Values name neither the release nor its namespace, so those come from the guard that is installed.
+    /// Takes the guard's namespace from the installed guard, since chart values do not name it.
     pub fn placed_like(&self, canary: Option<&Canary>) -> Self {
         let mut file = self.clone();
         if let (Some(cluster), Some(canary), Some(_)) =
@@ -145,7 +146,7 @@ impl File {
         file
     }
 
-    /// What `serve` needs, beyond the files that it reads.
+    /// Checks what `serve` needs, except for the files that it reads.
     pub(super) fn check_for_serving(&self) -> Result<(), Flaw> {
         let why = "there is nothing to guard; add a route, or a `cluster` section";
         require(!self.routes.is_empty() || self.cluster.is_some(), "routes", why)?;
@@ -179,7 +180,8 @@ impl File {
         let options =
             serde_saphyr::options! { strict_booleans: kind == Kind::Config, with_snippet: false };
         let parsed = serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok();
-        // JSON may be indented with tabs, which YAML forbids; as YAML, repeated keys are caught.
+        // JSON may be indented with tabs, which YAML forbids. It is still parsed as YAML, to catch
+        // repeated keys.
         let text = if parsed { text.replace('\t', " ").into() } else { text };
         match serde_saphyr::from_str_with_options(&text, options) {
             Ok(Value::Null) => {

@@ -56,7 +56,7 @@ pub struct Loader {
     tolerated: Vec<Flaw>,
 }
 
-/// For a config, and for each file that it names.
+/// The size limit for a config, and for each file that it names.
 pub const MAX_MIB: usize = 16;
 
 impl Source {
@@ -64,7 +64,7 @@ impl Source {
         Self { path: Some(path.to_owned()), ..Self::default() }
     }
 
-    /// The keys alone, for commands that need no certificate.
+    /// Reads the config but not the files that it names, for commands that need no certificate.
     pub fn read(&self) -> Result<File, ConfigError> {
         self.parse(self.path.as_deref().map(read_named)).map_err(|flaw| self.blame(&flaw))
     }
@@ -74,7 +74,7 @@ impl Source {
         self.parse(Some(Ok(bytes.to_vec()))).map_err(|flaw| self.blame(&flaw))
     }
 
-    /// As far as `serve` would get without the files that it names.
+    /// Makes every check of `serve` that needs no other file.
     pub fn validate(&self, bytes: &[u8]) -> Result<Kind, ConfigError> {
         let validated = File::parse(bytes, Kind::Config).and_then(|value| {
             let (kind, file) = if values::are_values(&value) || values::lacks_a_subject(&value) {
@@ -163,7 +163,8 @@ impl Loader {
         file.check_for_serving()?;
         self.inline_files = file.from_values.clone().unwrap_or_default();
         let tls = self.tls(&file.tls)?;
-        // A static route sees no cluster, so nothing there vouches for a namespace.
+        // A static route cannot see the cluster, so it has no evidence of which platforms are
+        // installed.
         let rules = Arc::new(file.policy().rules(&Installed::default()));
         let routes =
             file.routes.iter().enumerate().map(|(at, route)| self.route(at, route, &rules));

@@ -17,7 +17,7 @@ pub use units::Span;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Config,
-    /// The chart's.
+    /// The Helm chart's values.
     Values,
 }
 

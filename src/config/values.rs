@@ -41,7 +41,8 @@ pub fn are_values(file: &Value) -> bool {
             || items(&file["routes"]).any(has_secret))
 }
 
-/// Such as rules alone. `serve` would have nothing to guard, but the chart adds discovery.
+/// Whether the file names nothing to guard, such as one with rules alone. `serve` would refuse it,
+/// but it is valid as chart values, since the chart adds discovery.
 pub fn lacks_a_subject(file: &Value) -> bool {
     let is_shared =
         |key: &String| VERBATIM.iter().chain(&["tls", "doctor"]).any(|shared| shared == key);
@@ -101,7 +102,8 @@ fn check_schema(values: &Value) -> Result<(), Flaw> {
     Err(Flaw::new(key.collect::<String>().trim_start_matches('.'), why))
 }
 
-/// What `webhook-guard.check` refuses and the config's own checks would not.
+/// Repeats those checks of the chart's `webhook-guard.check` that the config's own checks do not
+/// cover.
 fn check(values: &Value) -> Result<(), Flaw> {
     let has = |key| is_set(&values[key]);
     let why = "there is nothing to guard; leave discovery on, or name a webhook under `protect`";
@@ -225,7 +227,7 @@ fn config(values: &Value, inline: &mut BTreeMap<PathBuf, String>) -> Value {
     config
 }
 
-/// For a release with the default name, in kube-system.
+/// Builds the `cluster` section. It assumes a release with the default name, in kube-system.
 fn cluster(values: &Value, on_loopback: Option<&String>) -> Value {
     let name = values["fullnameOverride"].as_str().filter(|name| !name.is_empty());
     let name = name.map_or(Cluster::default().name, Into::into);
@@ -263,7 +265,7 @@ fn picked(section: &Value, keys: &[&str]) -> Value {
     Value::Object(set.map(|key| ((*key).to_owned(), section[key].clone())).collect())
 }
 
-/// As a template's `if` has it.
+/// Whether a Helm template's `if` would take this value as true.
 fn is_set(value: &Value) -> bool {
     ![json!(null), json!(false), json!(""), json!([]), json!({})].contains(value)
 }

@@ -140,7 +140,8 @@ pub async fn own_user(client: &Client) -> Option<String> {
     answer["status"]["userInfo"]["username"].as_str().map(str::to_owned)
 }
 
-/// As `Api::list`, which demands `items`. Kubernetes 1.30 leaves that out of an empty list of admission policies.
+/// Lists one page. `Api::list` fails without `items`, which Kubernetes 1.30 leaves out of an empty
+/// list of admission policies.
 pub async fn list_page<K: Resource + View>(
     api: &Api<K>,
     params: &ListParams,

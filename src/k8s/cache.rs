@@ -33,7 +33,7 @@ pub struct Cache<T> {
 }
 
 pub struct Contents<T> {
-    /// By name. Always a state that the cluster really had, though perhaps an old one.
+    /// The objects, by name. The cluster really had this state, though perhaps some time ago.
     pub objects: BTreeMap<String, Arc<T>>,
     pub is_synced: bool,
     /// The last list failed, so the objects may be of any age.
@@ -45,22 +45,23 @@ pub struct Contents<T> {
 /// Both kinds of webhook configuration.
 pub struct ConfigurationCache(Vec<Cache<Configuration>>);
 
-/// From an object, and what was kept of it before, to what is kept now.
+/// Decides what to keep of an object. It also gets what was kept of it before.
 type Read<K, T> = Box<dyn Fn(K, Option<&T>) -> Option<T> + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub struct Query {
     pub fields: Option<String>,
     pub labels: Option<String>,
-    /// Where tenants can add objects: how many are kept at most.
+    /// The most objects to keep. Set it wherever tenants can add objects.
     pub room: Option<usize>,
-    /// 500, where `None`.
+    /// The size of a page, which is 500 by default.
     pub page: Option<u32>,
     /// The guard works without it, so a missing right or kind is tried again only now and then.
     pub is_optional: bool,
     /// How long each watch lasts. A watch that has died in silence is noticed only after that.
     pub watch_seconds: Option<u32>,
-    /// Only changes matter. To list all that match, the apiserver might have to read every object from etcd.
+    /// Set this where only changes matter. A filtered list might make the apiserver read every
+    /// object from etcd.
     pub skips_list: bool,
     /// Called when a watch has gone silent.
     pub on_silence: Option<Arc<dyn Fn() + Send + Sync>>,
@@ -78,9 +79,10 @@ struct Reflector<K, T> {
 }
 
 const CALL_SECONDS: u64 = 15;
-/// Under the four minutes after which some balancers drop an idle connection without a word.
+/// Some load balancers silently drop a connection after four idle minutes, so a watch ends sooner.
 const WATCH_SECONDS: u32 = 200;
-/// One short watch is enough to notice an apiserver that has frozen.
+/// The lengths of the two configuration watches. One short watch is enough to notice a frozen
+/// apiserver.
 const CONFIGURATION_WATCH_SECONDS: [u32; 2] = [10, 60];
 /// The apiserver ends a watch on time, so one that is silent for this much longer is dead.
 const LATENESS: Duration = Duration::from_secs(3);
@@ -129,7 +131,8 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
                     if has_worked {
                         denials.end();
                     }
-                    // Only after a watch that worked, so that a slow apiserver still gets time to answer.
+                    // Reconnect only if an earlier watch worked. Otherwise a slow apiserver would
+                    // never get time to answer.
                     if has_worked && error == ApiError::SilentWatch {
                         self.query.on_silence.iter().for_each(|reconnect| reconnect());
                     }
@@ -146,7 +149,8 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
         }
     }
 
-    /// A cache that the guard needs must always show that it is out of date, if only by its earlier error.
+    /// Whether a brief denial may go unreported. A cache that the guard needs must show that it is
+    /// stale, so it stays quiet only if it shows an error already.
     fn may_stay_quiet(&self, denials: &mut Denials, error: &ApiError) -> bool {
         denials.is_passing(error, Instant::now())
             && (self.query.is_optional || self.contents.borrow().error().is_some())
@@ -217,7 +221,8 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
                 ));
             }
             *has_worked = true;
-            // A silent watch stays open too, so only one that ends in time disproves that error.
+            // A silent watch also stays open, so that error is cleared only once a watch has ended
+            // on time.
             self.clear_watch_error(|error| *error != ApiError::SilentWatch);
             following.await?;
             self.clear_watch_error(|_| true);
@@ -291,7 +296,8 @@ impl ConfigurationCache {
         let cache = |phase: Phase, name: Option<&str>| {
             let read = move |object, before: Option<&Configuration>| {
                 let mut live = Configuration::from_object(phase, object);
-                // Without its last entries it would lose its routes, and its twin would fail open.
+                // Keep the last entries that could be read. Without them its routes would go, and
+                // its twin would fail open.
                 if let (Some(_), Some(before)) = (&live.undecodable, before) {
                     live.entries = before.entries.clone();
                 }

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::ApiError;
 
-/// From `--request-timeout`. It replaces each call's own.
+/// The value of `--request-timeout`, which replaces each call's own deadline.
 pub(super) static REQUEST_TIMEOUT: OnceLock<Duration> = OnceLock::new();
 
 tokio::task_local! {
@@ -38,7 +38,7 @@ pub async fn within<T>(
     EXCUSED.scope(Cell::default(), bounded).await
 }
 
-/// Waits, and moves the deadline by as much.
+/// Waits, and extends the current call's deadline by the same time.
 pub(super) async fn back_off(pause: Duration) {
     let _ = EXCUSED.try_with(|total| total.update(|excused| excused + pause));
     tokio::time::sleep(pause).await;

@@ -1,4 +1,4 @@
-//! Tells a right that is missing from one that an apiserver has yet to load. No I/O.
+//! Tells a missing right from one that a starting apiserver has not loaded yet. No I/O.
 //!
 //! An apiserver that has just started denies everything until it has read its roles.
 
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::ApiError;
 
-/// The run of denials of one call that the guard can do without.
+/// Tracks how long the apiserver has been denying one call.
 #[derive(Default)]
 pub struct Denials {
     has_worked: bool,
@@ -18,7 +18,8 @@ const MIN_PAUSE: Duration = Duration::from_secs(1);
 const MAX_PAUSE: Duration = Duration::from_secs(60);
 
 impl Denials {
-    /// Takes each error. True for a denial that is too young to report, of a call that used to work.
+    /// Notes an error. Returns true if the call used to work and its denials began only just now,
+    /// so that they are not worth reporting yet.
     pub fn is_passing(&mut self, error: &ApiError, now: Instant) -> bool {
         if !matches!(error, ApiError::Forbidden(_) | ApiError::NotFound(_)) {
             self.since = None;
@@ -32,7 +33,8 @@ impl Denials {
         *self = Self { has_worked: true, since: None };
     }
 
-    /// How long to wait before the next try, which grows with the run. `None` where there is no run.
+    /// How long to wait before the next try. It grows as the denials go on, and is `None` while
+    /// there are none.
     pub fn pause(&self, now: Instant) -> Option<Duration> {
         Some((now.saturating_duration_since(self.since?) / 2).clamp(MIN_PAUSE, MAX_PAUSE))
     }

@@ -32,7 +32,7 @@ impl Detection {
     }
 }
 
-/// For a command. A guard watches the bindings instead.
+/// Reads all the evidence once, for a command. A guard watches the bindings instead.
 pub async fn everything(client: &Client) -> Detection {
     let bindings = api::api::<Partial<ClusterRoleBinding>>(client, CLUSTER_ROLE_BINDING, "");
     let params = ListParams::default();

@@ -38,7 +38,8 @@ pub enum ApiError {
 }
 
 impl ApiError {
-    /// For the person who made the request. It may quote the object, so it never goes to a log.
+    /// The full text, for the person who made the request. It may quote the object, so it must
+    /// never be logged.
     pub fn quoted(&self) -> String {
         match self {
             Self::Webhook(message) => format!("the apiserver refused: {message}"),

@@ -7,12 +7,14 @@ use super::{ApiError, api};
 use crate::clock;
 use crate::model::FIELD_MANAGER;
 
-/// Replicas choose the same `id` for the same news, so it mostly appears once.
+/// Creates an Event. Replicas choose the same `id` for the same news, so it usually appears only
+/// once.
 pub async fn create(client: &Client, id: &str, mut event: Value) -> Result<(), ApiError> {
     event["eventTime"] = format!("{:.6}", clock::now()).into();
     event["reportingComponent"] = FIELD_MANAGER.into();
     event["reportingInstance"] = instance().into();
-    // For a cluster-scoped object, `default` would do too. Only kube-system gets past a dead webhook.
+    // An Event about a cluster-scoped object goes in kube-system, where a dead webhook cannot block
+    // it.
     let namespace =
         event["involvedObject"]["namespace"].as_str().filter(|namespace| !namespace.is_empty());
     let events = api::of_resource(client, "events", namespace.unwrap_or("kube-system"));

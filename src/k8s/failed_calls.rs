@@ -1,6 +1,7 @@
-//! The apiserver's failed calls to webhooks, as its counters and controllers' Events tell of them.
+//! Learns of the apiserver's failed calls to webhooks, from its metrics and from controllers'
+//! Events.
 //!
-//! A tenant can cause failed calls, so they are grounds for suspicion and no more.
+//! A tenant can cause failed calls, so they only make a webhook suspect. They prove nothing.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -30,13 +31,13 @@ pub struct Counters {
     pub policy_denials: BTreeMap<(String, String), u64>,
 }
 
-/// Calls back until it is dropped.
+/// Reports each failed call that an Event mentions, until it is dropped.
 pub struct EventWatch(Cache<()>);
 
-/// An Event that is older tells of an earlier outage.
+/// An Event older than this belongs to an earlier outage.
 const EVENT_SECONDS: i64 = 30;
 
-/// Line by line, since the text runs to megabytes.
+/// Reads the apiserver's metrics line by line, since they run to megabytes.
 pub async fn scrape(client: &Client) -> Result<Counters, ApiError> {
     within(20, async {
         let request =
@@ -72,8 +73,9 @@ impl Counters {
             let key = (label("policy")?.into(), label("policy_binding")?.into());
             return add(self.policy_denials.entry(key).or_default());
         }
-        // A scrape reads one metric after another. So a rejected call counts as made by the same
-        // series that says whether it failed, or a run of failures would seem to hold a success.
+        // A scrape reads one metric after another, while calls go on. So the total and the failures
+        // must come from the same series. Otherwise calls that fail during the scrape would look
+        // like successes.
         let (is_call, is_failure) = match metric.strip_prefix("admission_webhook_")? {
             "admission_duration_seconds_count" => (label("rejected")? == "false", false),
             "rejection_count" => (true, label("error_type")? == "calling_webhook_error"),
@@ -99,7 +101,8 @@ impl Counters {
         Some(())
     }
 
-    /// Each entry's calls in all, and since `before`. Another apiserver's counts show no rise.
+    /// Returns each entry's calls in total, and since `before`. If `before` came from another
+    /// apiserver, the second is zero.
     pub fn calls(&self, before: &Self) -> BTreeMap<(Phase, String), (Calls, Calls)> {
         let before = if before.process == self.process { before } else { self };
         let of = |key: &(Phase, String)| {
@@ -121,7 +124,7 @@ impl Counters {
         self.made.keys().chain(self.failed.keys()).map(of).collect()
     }
 
-    /// The entries from which it has had a verdict.
+    /// The entries that have answered this apiserver at least once.
     pub fn answered(&self) -> impl Iterator<Item = &(Phase, String)> {
         self.made
             .iter()

@@ -11,15 +11,16 @@ use super::{ApiError, api, custom_requests, within};
 use crate::admission::Phase;
 use crate::model::installation::{GROUP, Installation, RESOURCE};
 
-/// What a guard knows of its own.
+/// Whether the guard still has the right that marks it as installed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum OwnInstallation {
     Holds(Installation),
     /// The guard's other rights are gone too: it is being uninstalled.
     Revoked(Installation),
-    /// It is a service account, whose role lacks the right.
+    /// The guard runs as a service account whose role lacks the right.
     NotGranted,
-    /// It is no service account, or it may read everything, so the check would prove nothing.
+    /// The guard is not a service account, or may read everything, so the check would prove
+    /// nothing.
     Unsuited,
     /// The apiserver gives no clear answer.
     Unknown,
@@ -28,7 +29,7 @@ pub enum OwnInstallation {
 const SECONDS: u64 = 5;
 
 impl OwnInstallation {
-    /// What conditions should ask about.
+    /// The installation that match conditions should check for.
     pub fn in_force(&self) -> Option<&Installation> {
         match self {
             Self::Holds(own) | Self::Revoked(own) => Some(own),
@@ -37,7 +38,8 @@ impl OwnInstallation {
     }
 }
 
-/// The caller's own, where it is a service account that is denied a right which nobody grants.
+/// Finds the caller's service account. It asks for a right that nobody grants, and reads the name
+/// from the denial.
 pub async fn identify(client: &Client, guard: &str) -> Result<Option<Installation>, ApiError> {
     let denial = denial(client, "controls", guard, None).await?;
     Ok(denial.and_then(|denial| Installation::of_user(denied_user(&denial)?, guard)))
@@ -89,7 +91,8 @@ fn denied_user(denial: &str) -> Option<&str> {
     Some(denial.split_once("User \"")?.1.split_once('"')?.0)
 }
 
-/// As a review, which ends in no error. It passes admission, so only a clear no is of any use.
+/// Asks by an access review, which leaves no 403 in the audit log. A webhook can block a review, so
+/// only a clear "no" counts.
 pub async fn is_denied(client: &Client, guard: &str) -> bool {
     let attributes = json!({"verb": "get", "group": GROUP, "resource": RESOURCE, "name": guard});
     let reviews = api::of_resource(client, "selfsubjectaccessreviews.authorization.k8s.io", "");

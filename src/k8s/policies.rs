@@ -12,7 +12,7 @@ use crate::model::admission_policy::AdmissionPolicy;
 const MUTATING: &str = "MutatingAdmissionPolicy";
 const SECONDS: u64 = 15;
 
-/// With their kinds.
+/// Lists the admission policies, each with its kind.
 pub async fn list(client: &Client) -> Result<Vec<(&'static str, AdmissionPolicy)>, ApiError> {
     let version = mutating_version(client).await?;
     let mut all = Vec::new();

@@ -36,7 +36,7 @@ pub struct Services {
 
 type Listed = (Option<Arc<Service>>, Vec<Arc<EndpointSlice>>);
 
-/// Each holds a hundred endpoints.
+/// The most EndpointSlices that are kept for a Service. Each holds a hundred endpoints.
 const MAX_SLICES: usize = 100;
 
 impl ServiceCache {
@@ -73,7 +73,8 @@ impl ServiceCache {
     }
 
     fn start_both(&self, namespace: &str, name: &str) -> (Cache<Service>, Cache<EndpointSlice>) {
-        // No Service can have an upper-case name, so that stands for one that would break a selector.
+        // An invalid name would break the selector. No Service has an upper-case name, so this
+        // matches none.
         let name = if api::is_dns_label(name) { name } else { "NONE" };
         let named = Query { fields: Some(format!("metadata.name={name}")), ..Query::default() };
         let its_own = Query {

@@ -46,11 +46,12 @@ const READS_AT_ONCE: usize = 16;
 const RESOURCE_SETS: &str = "clusterresourcesets.addons.cluster.x-k8s.io";
 const POD: Kind<'_> = ("", "v1", "Pod");
 
-/// Each reads only what it needs, so that a missing right matters only where it must.
+/// Who the snapshot is for. Each command reads only what it needs, so it needs no more rights than
+/// that.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Doctor,
-    /// Doctor inside the guard, which keeps to docs/doctor-rbac.yaml.
+    /// Doctor's timer inside the guard, which has only the rights in docs/doctor-rbac.yaml.
     Timer,
     Drill,
     Repair,
@@ -151,7 +152,7 @@ impl<'a> Loader<'a> {
         snapshot.nodes = nodes.unwrap_or_default();
         snapshot.crds = crds.unwrap_or_default();
         let sets = snapshot.crds.iter().find(|crd| crd.metadata.name == RESOURCE_SETS);
-        // The stored version needs no conversion webhook.
+        // Reading the stored version does not call a conversion webhook.
         let stored = sets.and_then(|crd| crd.spec.versions.iter().find(|version| version.storage));
         let version = stored.map(|version| version.name.clone());
         snapshot.crds.retain(Crd::converts);
@@ -181,7 +182,7 @@ impl<'a> Loader<'a> {
         snapshot.namespaces = listed.into_iter().flatten().collect();
     }
 
-    /// Findings say where this could not be told, so it is no gap.
+    /// A failed check is not noted here, because each finding that depends on it says so.
     async fn installations(&self, snapshot: &mut Snapshot) {
         let entries = snapshot.configurations.values().flat_map(|live| &live.entries);
         let all: BTreeSet<_> = entries.flat_map(Installation::all_in).collect();
@@ -265,7 +266,8 @@ impl<'a> Loader<'a> {
             }
         }
         let search = async |(namespace, name): &(String, String)| {
-            // One that cannot be read stays a suspect, and the finding says so.
+            // A ConfigMap that cannot be read might still hold the APIService, and the finding says
+            // so.
             let map = self.get::<ConfigMap>(("", "v1", "ConfigMap"), namespace, name).await.ok()?;
             let texts = map.iter().flat_map(|map| map.data.values());
             let words: BTreeSet<_> =
@@ -287,7 +289,7 @@ impl<'a> Loader<'a> {
         self.noted(what, self.pages(kind, namespace, params, Some).await)
     }
 
-    /// Only what `keep` returns outlives its page.
+    /// Lists page by page. To save memory, it holds on only to what `keep` returns.
     async fn pages<T: View, U>(
         &self,
         kind: Kind<'_>,
@@ -346,7 +348,7 @@ impl<'a> Loader<'a> {
             .ok()
     }
 
-    /// As [`Self::noted`], for a look that doctor can do without.
+    /// Like [`Self::noted`], but for an optional read. Its failure is reported as "not seen".
     fn further<T>(&self, what: &str, result: Result<T, ApiError>) -> Option<T> {
         let gap = |error| {
             (self.purpose != Purpose::Timer).then(|| (Gap::NotSeen, what.to_owned(), error))
@@ -398,7 +400,8 @@ fn unchecked((reason, what, error): &(Gap, String, ApiError), purpose: Purpose) 
 
 pub const READER_RBAC: &str = "docs/doctor-rbac.yaml and docs/reader-rbac.yaml list";
 
-/// `files_list` is followed by "what to grant".
+/// Says why a read failed. `files_list` names the RBAC files, and is worded to precede "what to
+/// grant".
 pub fn why_unread(error: &ApiError, files_list: &str) -> String {
     match error {
         ApiError::Forbidden(message) => {

@@ -28,11 +28,12 @@ pub struct Watches {
     policies: BTreeMap<(&'static str, &'static str), Cache<AdmissionPolicy>>,
     discovery: Option<(Cache<ApiService>, Cache<Crd>)>,
     namespaces: Option<(Namespaces, Vec<Cache<Labels>>)>,
-    /// By a Service and its selector, the accounts of the workloads behind it.
+    /// The service accounts of the workloads behind each Service, keyed by the Service and its
+    /// selector.
     accounts: BTreeMap<(ServiceName, Labels), [Cache<String>; 3]>,
 }
 
-/// What to watch that depends on the cluster's webhooks.
+/// The watches that depend on which webhooks the cluster has.
 #[derive(Default)]
 pub struct Wanted {
     pub namespaces: Option<Namespaces>,
@@ -43,19 +44,20 @@ pub struct Wanted {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Namespaces {
     Named(BTreeSet<String>),
-    /// For a rule with a pattern.
+    /// A rule with a pattern could match any namespace.
     All,
 }
 
-/// What they held at one moment.
+/// What the watches held at one moment.
 #[derive(Default)]
 pub struct Watched {
-    /// With their kinds.
+    /// Each admission policy, with its kind.
     pub policies: Vec<(&'static str, Arc<AdmissionPolicy>)>,
-    /// Those that were asked for, and the labels of each that exists. `None` until they are listed.
+    /// The namespaces that were asked for, and the labels of those that exist. It is `None` until
+    /// they are listed.
     pub namespaces: Option<(Namespaces, BTreeMap<String, Arc<Labels>>)>,
     pub api_services: Vec<Arc<ApiService>>,
-    /// Those with a conversion webhook.
+    /// The CRDs that have a conversion webhook.
     pub crds: Vec<Arc<Crd>>,
     /// What ClusterRoleBindings show. `None` until their first list has come, or has failed.
     pub bindings: Option<Detection>,
@@ -91,7 +93,7 @@ impl Watches {
         }
     }
 
-    /// `mutating_version` is that in which mutating admission policies are served.
+    /// `mutating_version` is the API version that serves mutating admission policies, if any does.
     pub fn set(&mut self, protects: bool, discovers: bool, mutating_version: Option<&'static str>) {
         if protects != self.bindings.is_some() {
             self.bindings = protects.then(|| self.start(CLUSTER_ROLE_BINDING));
@@ -202,7 +204,7 @@ impl Watches {
         Cache::start(workloads, query, &self.changed, Box::new(read))
     }
 
-    /// Their schemas are skipped while they are parsed.
+    /// Skips each CRD's schema while parsing, since schemas are large.
     fn crds(&self) -> Cache<Crd> {
         let read = |object: Object<CrdSpec, NotUsed>, _: Option<&Crd>| {
             let metadata = Meta { name: object.metadata.name?, ..Meta::default() };

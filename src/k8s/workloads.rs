@@ -65,7 +65,8 @@ pub async fn all(client: &Client) -> Result<Vec<Workload>, ApiError> {
     Ok(workloads)
 }
 
-/// Those in one namespace or in all, each with a status that its pods bear out.
+/// Lists the workloads of one namespace, or of all. Each one's status is corrected by counting its
+/// pods.
 pub async fn by_pods(
     client: &Client,
     kinds: &[&str],
@@ -82,7 +83,7 @@ pub async fn by_pods(
     let limit = if namespace.is_empty() { 500 } else { SMALL_PAGE };
     let counts =
         match count_pods(client, namespace, ListParams::default().limit(limit), &workloads).await {
-            // The status is then all that there is to go by.
+            // Without the right to list pods, the workload's own status has to do.
             Err(ApiError::Forbidden(_)) => Vec::new(),
             counts => counts?,
         };
@@ -144,8 +145,8 @@ async fn count_pods(
     }
 }
 
-/// The annotation's value. It changes only with these configurations, so that a second `rescue`
-/// wakes nothing.
+/// The value of the annotation that wakes a workload. It changes only when these configurations do,
+/// so running `rescue` twice wakes nothing twice.
 pub fn wake_token(cluster: &Configurations, keys: &[Key]) -> String {
     let lives = keys.iter().filter_map(|key| cluster.get(key));
     let versions: Vec<_> = lives.map(|live| format!("{} {}", live.uid, live.generation)).collect();
@@ -169,7 +170,8 @@ pub async fn annotate(
     let patch = json!({"metadata": {"annotations": {WOKEN: token}}});
     let params = PatchParams::apply(FIELD_MANAGER);
     match within(35, api.patch(&metadata.name, &params, &Patch::Merge(&patch))).await {
-        // Where only controllers may start a webhook's pods past it, only they may write its ReplicaSet.
+        // The twin may let only controllers write a webhook's ReplicaSet, so try again as its
+        // controller.
         Err(refusal @ ApiError::Webhook(_)) if kind == "ReplicaSet" => {
             let api = of_resource(client, "replicasets.apps", &metadata.namespace);
             custom_requests::merge_patch_as(&api, DEPLOYMENT_CONTROLLER, &metadata.name, patch)

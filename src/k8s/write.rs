@@ -60,7 +60,7 @@ pub async fn apply(client: &Client, write: &Write, effect: Effect) -> Result<(),
         |entries: &[Entry]| entries.iter().any(|entry| !entry.match_conditions.is_empty());
     let stored = Configuration::from_object(object.key.phase, written).entries;
     if has_conditions(&object.entries) && !has_conditions(&stored) {
-        // Known to the apiserver, but behind a feature gate.
+        // The apiserver knows the field but dropped it, because its feature gate is off.
         return Err(no_match_conditions());
     }
     Ok(())
@@ -70,7 +70,7 @@ fn no_match_conditions() -> ApiError {
     ApiError::Refused("this cluster has no matchConditions; upgrade to Kubernetes 1.30 or later, or use a static route".into())
 }
 
-/// Whether `original` could be written, before a twin is made that would be of no use otherwise.
+/// Checks by a dry run that `original` may be written. If it may not, a twin would be of no use.
 pub async fn may_update(client: &Client, original: &Key) -> Result<(), ApiError> {
     let params = PatchParams { dry_run: true, ..PatchParams::default() };
     let api = configurations(client, original.phase);
@@ -78,7 +78,7 @@ pub async fn may_update(client: &Client, original: &Key) -> Result<(), ApiError>
     within(SECONDS, api.patch(&original.name, &params, &nothing)).await.map(drop)
 }
 
-/// One of the guard's own configurations, whole.
+/// The full manifest of one of the guard's own configurations.
 pub fn manifest(object: &Configuration) -> Value {
     let Configuration { key, labels, annotations, .. } = object;
     let mut metadata = json!({"name": key.name, "labels": labels, "annotations": annotations});

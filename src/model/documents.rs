@@ -52,7 +52,7 @@ impl Reader {
                 break;
             };
             let weight: usize = parsed.iter().flatten().map(|(_, value)| weight(value)).sum();
-            // No text without an alias weighs this much.
+            // Count only the weight beyond what text of this length could have without aliases.
             self.expanded += weight.saturating_sub(chunk.len() * NODE_WEIGHT / 2);
             documents.extend(parsed);
         }

@@ -28,7 +28,7 @@ struct Reading {
     /// Pods, and workloads' pod templates.
     pods: Vec<Pod>,
     objects: usize,
-    /// By kind. Any object can be a policy's parameter.
+    /// Every object's metadata, by kind, since any object can be a policy's parameter.
     metadata: BTreeMap<String, Vec<Meta>>,
     reader: Reader,
 }
@@ -52,7 +52,7 @@ impl Snapshot {
             }
             names.push(name);
         }
-        // Such as the output of a `helm template` that failed.
+        // This happens, for example, with the output of a `helm template` that failed.
         if reading.objects == 0 && reading.snapshot.unchecked.is_empty() {
             let why = "there is no Kubernetes object here; give manifests as YAML or JSON";
             reading.note(&excerpt(&names.join(", "), 200), why);
@@ -354,7 +354,8 @@ impl Reading {
             self.services.iter().filter(|service| service.metadata.name == wanted.name);
         let own_namespaces = namesakes.clone().map(|service| service.metadata.namespace.clone());
         let Some(service) = namesakes.rfind(|service| is_here(&service.metadata.namespace)) else {
-            // A namesake that only unrelated things call may be another vendor's server.
+            // A Service of the same name elsewhere may be another vendor's, if only unrelated
+            // webhooks call it.
             let subjects_at = |namespace: &str| {
                 let calls_it = |target: &&CallTarget| {
                     target.config.service.as_ref().is_some_and(|service| {

@@ -11,7 +11,7 @@ use crate::k8s::{ApiError, api, custom_requests, within};
 
 const AT_ONCE: usize = 32;
 
-/// Each one's refusal, in order. `label` is added to every object.
+/// Sends the dry runs, and returns each one's refusal in order. `label` is added to every object.
 pub async fn refusals(
     client: &Client,
     dry_runs: &[&DryRunRequest],
@@ -32,13 +32,13 @@ pub async fn refusals(
 
 pub async fn admit(client: &Client, request: &Envelope, object: &Value) -> Result<(), ApiError> {
     match custom_requests::dry_run_as(client, request, object).await {
-        // Admission comes before that.
+        // The apiserver notices a taken name only after admission, so the object was admitted.
         Err(ApiError::Conflict(why)) if why.contains("already exists") => Ok(()),
         result => result,
     }
 }
 
-/// As its controller would make one.
+/// Builds a pod as the workload's controller would.
 pub async fn pod_of(
     client: &Client,
     Subject { kind, namespace, name }: &Subject,

@@ -33,7 +33,8 @@ pub struct StoredState {
 /// A dead webhook that was not rescued may hang the write, and `rescue` must not wait for that.
 const NOTE_LIMIT: Duration = Duration::from_secs(5);
 
-/// A canary names its guard, and only an administrator can write one. Anyone could label a ConfigMap.
+/// Finds the guard that is meant. It goes by the guard's own webhook configuration, which only an
+/// administrator can write; anyone could label a ConfigMap.
 pub async fn resolve(
     client: &Client,
     guard: Option<&str>,
@@ -54,7 +55,8 @@ pub fn several_guards<'a>(names: impl IntoIterator<Item = &'a String>) -> String
     format!("this cluster has several guards; choose one with --guard: {names}")
 }
 
-/// Those of the guards in the cluster; where there is none, the one that a guard would have by default.
+/// The guards in the cluster that match. If there are none, it returns the default name and
+/// namespace.
 pub fn guard_ids(
     cluster: &Configurations,
     guard: Option<&str>,
@@ -98,7 +100,8 @@ pub async fn read(client: &Client, guard_id: &GuardId) -> Result<StoredState, Ap
     Ok(StoredState { record, replicas, now })
 }
 
-/// `clock::now` follows whichever apiserver answered last, and a fleet has many.
+/// Asks this cluster for its time. `clock::now` follows whichever apiserver answered last, which
+/// may be another cluster's.
 async fn apiserver_time(client: &Client) -> Timestamp {
     let answer = within(10, async {
         let request = http::Request::get("/version").body(Vec::new().into());

@@ -26,7 +26,7 @@ pub struct Release<'a> {
     pub kept_records: Vec<GuardId>,
 }
 
-/// For `--all`.
+/// The options of `release --all`.
 pub struct Uninstall<'a> {
     pub guard: Option<&'a str>,
     pub namespace: Option<&'a str>,
@@ -108,7 +108,7 @@ impl<'a> Release<'a> {
         desired
             .intents
             .extend(self.session.release(self.session.touched(guard), Skip::Clear).intents);
-        // All of these while the twins still let them past a dead webhook.
+        // Make these writes first, while the twins still let them past a dead webhook.
         let Session { client, cluster, .. } = &self.session;
         let keys = Vec::from_iter(desired.intents.keys().cloned());
         // After standby has stepped back, no twin says which workloads were critical.
@@ -210,7 +210,7 @@ impl<'a> Release<'a> {
             return;
         }
         if !self.session.is_dry_run {
-            // Without this, `report` only overstates a gap.
+            // If this fails, `report` only shows a longer gap than there was.
             let _ = guard_id.note_release(&self.session.client).await;
         }
         self.kept_records.push(guard_id.clone());

@@ -19,7 +19,7 @@ use crate::text::first_few;
 
 const AT_ONCE: usize = 8;
 
-/// Those whose pods a rescue of `keys` lets through. Returns all that needed it.
+/// Wakes the workloads whose pods a rescue of `keys` lets through. Returns all that needed waking.
 pub async fn critical(session: &Session, keys: &[Key], notify: Notifier<'_>) -> Vec<Workload> {
     let token = workloads::wake_token(&session.cluster, keys);
     let mut asleep = candidates(session, keys).await.unwrap_or_else(|error| {
@@ -59,7 +59,8 @@ pub async fn candidates(
     Ok(all.into_iter().unique_by(Workload::shown).collect())
 }
 
-/// Every workload that lacks pods, and whose pods these configurations are called for. They must work again.
+/// Wakes every workload that lacks pods and whose pods go through these configurations. Call it
+/// once those webhooks work again.
 pub async fn held_up(
     client: &Client,
     criteria: &Criteria,
@@ -80,7 +81,7 @@ pub async fn held_up(
             )));
         }
     };
-    // Nothing of ours stays on a tenant's workload.
+    // Remove the annotation at once, so that nothing of ours stays on a tenant's workload.
     let wake = async |workload: &Workload| {
         let woken = workloads::annotate(client, workload, Some("now")).await;
         (workload.shown(), woken.and(workloads::annotate(client, workload, None).await))

@@ -80,7 +80,8 @@ pub struct Summary {
 pub const EXPIRY_WINDOW: Duration = Duration::from_hours(14 * 24);
 
 impl Summary {
-    /// `window` before its end, or later for a short-lived one. Knative and Tekton renew with a seventh of the life left.
+    /// When it should have been renewed: `window` before it expires, or later if it is short-lived.
+    /// Knative and Tekton renew with a seventh of the life left.
     pub fn renewal_due(&self, window: Duration) -> Timestamp {
         let life = self.not_after.duration_since(self.not_before).unsigned_abs();
         let ahead = if life / 4 >= window { window } else { window.min(life / 10) };
@@ -89,7 +90,7 @@ impl Summary {
 }
 
 impl Certificate {
-    /// The error completes "the certificate …".
+    /// The error is worded to follow "the certificate".
     pub fn parse(der: &[u8]) -> Result<Self, &'static str> {
         let Ok(([], parsed)) = X509Certificate::from_der(der) else {
             return Err("is not well-formed DER");

@@ -5,12 +5,12 @@ use jiff::Timestamp;
 use super::{Assessment, Bundle, Identity, Problem, Purpose, assess};
 use crate::route_name::RouteName;
 
-/// One bundle and name that the apiserver will hold the guard's chain against.
+/// A bundle and a name that the apiserver will check the guard's chain against.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Expectation {
     /// Where it comes from, for people.
     pub source: String,
-    /// Every route, where `None`.
+    /// The route that it applies to. `None` means every route.
     pub route: Option<RouteName>,
     pub name: Option<String>,
     pub bundle: Result<Bundle, Problem>,

@@ -10,7 +10,7 @@ use crate::text::{self, GO_BASE64};
 pub struct Imported {
     /// DER, in order. Whether each is a sound certificate is for the verifier to say.
     pub certificates: Vec<Vec<u8>>,
-    /// What the apiserver would make of these same bytes in a `caBundle`, where that differs.
+    /// Where the apiserver would read these same bytes differently in a `caBundle`.
     pub notes: Vec<String>,
 }
 

@@ -35,7 +35,7 @@ impl Explanation {
 }
 
 impl TrustStatus {
-    /// As `doctor` has it, by default.
+    /// When the chain should have been renewed, by `doctor`'s default window.
     pub fn renewal_due(&self) -> Option<Timestamp> {
         let end = self.expires?;
         let first = self.chain.iter().find(|certificate| certificate.not_after == end);

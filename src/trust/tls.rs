@@ -27,7 +27,7 @@ pub struct ServerVerifier {
     pub name: String,
     seen: Mutex<Option<Assessment>>,
     wants_client_certificate: AtomicBool,
-    /// Its error gives the cause, for a caller that takes no assessment.
+    /// Puts the cause in the handshake's error, for a caller that does not read the assessment.
     explains: bool,
     /// The handshake goes on whatever the chain is. The caller must heed the assessment, and send nothing.
     only_looks: bool,
@@ -42,7 +42,8 @@ impl ServerVerifier {
         Arc::new(Self { bundle, name: name.into(), ..Self::default() })
     }
 
-    /// For a probe. A handshake that is broken off is an error in the server's log.
+    /// A verifier for probes. It finishes every handshake, since an aborted one is logged as an
+    /// error by the server.
     pub fn looking(bundle: Bundle, name: &str) -> Arc<Self> {
         Arc::new(Self { bundle, name: name.into(), only_looks: true, ..Self::default() })
     }
@@ -92,7 +93,7 @@ impl ResolvesClientCert for ClientCertificate {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClientAuth {
     pub bundle: Bundle,
-    /// Common Names; any, where empty.
+    /// The Common Names that may call. If it is empty, any may.
     pub names: Vec<String>,
 }
 

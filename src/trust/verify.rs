@@ -26,7 +26,7 @@ pub struct Assessment {
     /// From the leaf to the root where it is trusted; otherwise as served.
     pub chain: Vec<Summary>,
     pub problem: Option<Problem>,
-    /// Where it is not trusted: what was served, so that `repair` can try other CAs on it.
+    /// The served chain, if it is not trusted, so that `repair` can try other CAs on it.
     pub untrusted: Vec<Certificate>,
 }
 
@@ -92,7 +92,7 @@ struct Search<'a> {
     signature_checks: usize,
     /// Of the valid chains, the one that lasts longest.
     best: Option<Vec<&'a Certificate>>,
-    /// Of the dead ends, the one that says most.
+    /// The failed attempt that came closest, and so explains the problem best.
     closest: Option<(Closeness, Problem)>,
 }
 
@@ -270,7 +270,8 @@ impl<'a> Search<'a> {
 
 const MAX_SIGNATURE_CHECKS: usize = 100;
 
-/// Those whose key identifier fits come first, which matters once the limit above is in sight.
+/// The possible issuers of `child`. Those with a matching key identifier come first, so that they
+/// are tried before the limit on checks is reached.
 fn issuers<'a>(
     pool: &'a [Certificate],
     child: &Certificate,
@@ -287,7 +288,7 @@ fn issuers<'a>(
     named.into_iter()
 }
 
-/// Go's test for a loop, which also sees through cross-signing.
+/// Go's test for a loop in a chain. It treats cross-signed copies of a CA as the same CA.
 fn is_same_party(a: &Certificate, b: &Certificate) -> bool {
     a.subject.raw == b.subject.raw
         && a.key == b.key

@@ -20,7 +20,7 @@ use crate::k8s::ApiError;
 pub struct Connection {
     pub client: Client,
     server: Arc<Server>,
-    /// Its token ends every call that is under way on it.
+    /// The current client, and a token that cancels all of its calls.
     pool: Arc<ArcSwap<(Client, CancellationToken)>>,
 }
 

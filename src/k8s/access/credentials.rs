@@ -35,7 +35,7 @@ struct Issued {
 }
 
 impl Credentials {
-    /// Leaves in `user` what kube handles as kubectl does.
+    /// Takes out of `user` what kube would handle differently from kubectl, and leaves it the rest.
     pub async fn take_from(user: &mut AuthInfo) -> Result<Self, ApiError> {
         let key_data = user.client_key_data.take().map(|secret| secret.expose_secret().to_owned());
         let certificate = load(
@@ -87,7 +87,8 @@ impl Credentials {
         issued.token.as_deref().filter(|token| !token.is_empty()).map(bearer).transpose()
     }
 
-    /// After a 401, as in kubectl: the next call logs in again, unless another has already.
+    /// Marks the token as expired after a 401, as kubectl does, so that the next call logs in
+    /// again. A token that has been renewed since is left alone.
     pub async fn expire(&self, refused: &HeaderValue) {
         let Some((_, issued)) = &self.plugin else { return };
         let mut issued = issued.lock().await;

@@ -17,7 +17,7 @@ use crate::model::is_loopback;
 use crate::text::{decode, printable};
 use crate::trust::Bundle;
 
-/// Relative to the kubeconfig, as is a plugin's `command` that has a folder.
+/// These paths are relative to the kubeconfig. So is a plugin's `command`, if it names a folder.
 const PATHS: [&str; 4] = ["certificate-authority", "client-certificate", "client-key", "tokenFile"];
 
 pub fn select(path: Option<&Path>, context: Option<&str>) -> Result<Config, ApiError> {
@@ -36,7 +36,8 @@ pub fn read(path: Option<&Path>) -> Result<Kubeconfig, ApiError> {
     merge(path).and_then(|(file, missing)| missing.map_or(Ok(file), Err))
 }
 
-/// The first file to name something wins. With the result comes an error where every file is missing.
+/// Merges the files, and the first to define a name wins. If every file is missing, it also returns
+/// an error that says so.
 fn merge(path: Option<&Path>) -> Result<(Kubeconfig, Option<ApiError>), ApiError> {
     let home = || std::env::home_dir().map(|home| home.join(".kube").join("config"));
     let paths = match (path, listed()) {
@@ -80,7 +81,8 @@ fn parse(text: &str, path: &Path) -> Result<Vec<Kubeconfig>, ApiError> {
     documents.into_iter().map(typed).collect()
 }
 
-/// To Go, `null` and an empty string are no value, and base64 may be wrapped.
+/// Makes kube read the file as Go does: `null` and an empty string mean no value, and base64 may be
+/// wrapped.
 fn tidy(value: &mut Value, folder: &Path) {
     value.as_array_mut().into_iter().flatten().for_each(|item| tidy(item, folder));
     let Some(fields) = value.as_object_mut() else { return };

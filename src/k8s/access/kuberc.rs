@@ -24,7 +24,8 @@ struct Allowed {
     command: PathBuf,
 }
 
-/// The error completes "the exec plugin X". A file that cannot be read allows nothing.
+/// Checks that the user allows this plugin. The error is worded to follow "the exec plugin X". A
+/// file that cannot be read allows nothing.
 pub fn check(plugin: &Path) -> Result<(), String> {
     let given = std::env::var_os("KUBERC").filter(|path| !path.is_empty()).map(PathBuf::from);
     let is_off = given.as_deref() == Some(Path::new("off"))

@@ -47,7 +47,7 @@ pub struct Access {
 }
 
 impl Access {
-    /// It tries again where kubectl would.
+    /// Returns a client that retries where kubectl would.
     pub async fn connect(&self) -> Result<Client, ApiError> {
         Ok(retry::retrying(self.server().await?.client()?))
     }
@@ -57,7 +57,7 @@ impl Access {
         Connection::new(self.server().await?.clone())
     }
 
-    /// To that one apiserver, which must still prove the cluster's name.
+    /// Connects to one particular apiserver. Its certificate must still have the cluster's name.
     pub async fn connect_at(&self, address: SocketAddr) -> Result<Client, ApiError> {
         self.server().await?.at(address)?.client()
     }
@@ -133,7 +133,7 @@ impl Access {
     }
 }
 
-/// As kubectl reads it: a bare number is seconds, and 0 is no limit.
+/// Reads a timeout as kubectl does: a bare number is seconds, and 0 is no limit.
 fn request_timeout(text: &str) -> Result<Duration, String> {
     const DAY: Duration = Duration::from_hours(24);
     let text = if text.parse::<u32>().is_ok() { format!("{text}s") } else { text.into() };

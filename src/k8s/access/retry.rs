@@ -12,7 +12,7 @@ use kube::client::Body;
 use crate::k8s::deadline::back_off;
 
 const RETRIES: usize = 10;
-/// In all, for one call.
+/// The longest that one call may pause in total.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn retrying(client: Client) -> Client {

@@ -146,7 +146,8 @@ impl Server {
                     .client_config(identity, &[])
                     .map_err(|error| no_cluster(&error))?
             }
-            // The system's CAs, no check at all, or a pod's CA file, which kube reads again when it rotates.
+            // kube handles the other cases: the system's CAs, no check at all, and a pod's CA file,
+            // which it reads again when that rotates.
             _ => {
                 let mut config = self.config.clone();
                 config.auth_info = AuthInfo::default();

@@ -21,7 +21,8 @@ impl Loader<'_> {
         for kind in AdmissionPolicy::KINDS {
             let what = format!("each {kind}");
             let listed = self.served(kind, version).await;
-            // `drill` and `rescue` never needed this right, so without it they go on, and say so.
+            // `drill` and `rescue` work without the right to list policies, and say that they did
+            // not look.
             let listed = match self.purpose {
                 Purpose::Drill => self.further(&what, listed),
                 _ => self.noted(&what, listed),
@@ -129,7 +130,7 @@ impl Loader<'_> {
         }
     }
 
-    /// The same lists were just read, so a failure here is noted already.
+    /// Ignores errors, because the same lists were just read and any error was noted then.
     async fn pod_specs(&self, snapshot: &mut Snapshot, namespaces: &BTreeSet<String>) {
         let workloads = snapshot
             .workloads

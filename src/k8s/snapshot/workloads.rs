@@ -91,7 +91,8 @@ impl Loader<'_> {
         self.pages(("apps", "v1", kind), namespace, page(), kept).await
     }
 
-    /// A ready pod shows that what it needs exists. That is all that is known of a Secret.
+    /// Finds which of the objects that pods need exist. Secrets are never read, so one counts as
+    /// existing only if a ready pod uses it.
     pub(super) async fn needs(&self, snapshot: &mut Snapshot) {
         let mut unknown = BTreeSet::new();
         for Workload { metadata, spec, status, .. } in &snapshot.workloads {
@@ -106,7 +107,7 @@ impl Loader<'_> {
             }
         }
         unknown.retain(|need| need.0 != "secrets" && !snapshot.existing.contains(need));
-        // One that cannot be read is taken to be missing, which promises nothing.
+        // An object that cannot be read counts as missing, so the drill never promises too much.
         let exists = async |(resource, namespace, name): &(&str, String, String)| {
             let kind = if *resource == "configmaps" { "ConfigMap" } else { "ServiceAccount" };
             self.get::<serde::de::IgnoredAny>(("", "v1", kind), namespace, name).await.ok()?

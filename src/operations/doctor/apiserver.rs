@@ -20,7 +20,7 @@ pub struct Watch {
     since: Instant,
 }
 
-/// Where calls have failed before, this long is given for more to show.
+/// If calls have failed before, doctor watches this long to see whether more do.
 const WINDOW: Duration = Duration::from_secs(3);
 
 impl Watch {
@@ -28,7 +28,7 @@ impl Watch {
         Self { first: scrape(client).await, since: Instant::now() }
     }
 
-    /// The snapshot must have its dials.
+    /// Adds the apiserver's view to the snapshot. Call it after the webhooks have been dialled.
     pub async fn finish(
         self,
         client: &Client,
@@ -117,7 +117,7 @@ async fn proxy(client: &Client, path: &str, limit: Duration) -> Option<DialResul
             own.map(|status| excerpt(status["message"].as_str().unwrap_or_default(), 300)),
         )
     };
-    // A connection and a handshake.
+    // Allow one timeout for the connection, and one for the handshake.
     match timeout(2 * limit, asking).await {
         Err(_) => Some(DialResult::Hung(format!("a request got no answer within {:?}", 2 * limit))),
         Ok(Err(error)) => Some(DialResult::Unknown(format!(

@@ -1,7 +1,7 @@
 //! Handshakes with what the apiserver calls, directly or through a port-forward. No request is sent.
 //!
 //! A failed dial says something about a webhook only where this machine sees the network as the
-//! apiserver does. [`judge`] decides that.
+//! apiserver does. [`interpret`] decides that.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, UdpSocket};
@@ -71,7 +71,7 @@ enum Attempt {
     Unable(String),
 }
 
-/// Within the 256 descriptors that some systems give a process.
+/// Some systems give a process only 256 file descriptors.
 pub const DIALS_AT_ONCE: usize = 200;
 const KUBELET_ERROR_WAIT: Duration = Duration::from_millis(500);
 
@@ -93,7 +93,7 @@ impl Dialer {
             && self.via != Via::PortForward
     }
 
-    /// Each place once, for these targets.
+    /// Dials these targets, each address only once.
     pub async fn dial_all(
         &self,
         snapshot: &mut Snapshot,
@@ -238,7 +238,8 @@ impl Dialer {
 }
 
 async fn locate(client: &Client, is_unattended: bool) -> DialOrigin {
-    // The kubeconfig's address cannot tell: through a tunnel, or to a container, it is loopback.
+    // Use the address that the apiserver advertises. The kubeconfig's may be loopback even for a
+    // remote one, as with a tunnel or a container.
     let versions = within(10, client.list_core_api_versions()).await.unwrap_or_default();
     let advertised = versions.server_address_by_client_cidrs.first();
     let advertised = advertised.and_then(|listed| listed.server_address.parse::<SocketAddr>().ok());
@@ -272,7 +273,7 @@ fn interpret(dial: &Dial, origin: DialOrigin, attempt: Attempt) -> DialResult {
         DialOrigin::Pod => !is_loopback,
         DialOrigin::Outside => is_url && !is_loopback,
     };
-    // Whether nothing could be dropping our packets that lets the apiserver's through.
+    // Whether our packets take the apiserver's path, so that no firewall could drop ours alone.
     let is_same_path = origin == DialOrigin::LikeApiserver
         || origin == DialOrigin::ApiserverHost && (is_url || is_loopback);
     let is_inside = is_same_peer && origin != DialOrigin::Outside;

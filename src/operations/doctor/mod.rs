@@ -45,7 +45,7 @@ pub async fn check_cluster(
 ) -> Result<Report, ApiError> {
     let client = access.connect().await?;
     let loading = snapshot::load(&client, &criteria.policy, options.purpose, options.progress);
-    // The guard has its witnesses for that.
+    // The guard's timer skips this, since the guard tests webhooks through the apiserver itself.
     let watching = async {
         if options.purpose == Purpose::Timer {
             None

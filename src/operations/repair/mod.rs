@@ -107,7 +107,7 @@ impl Repair {
         Ok(())
     }
 
-    /// Through the apiserver, on a new connection.
+    /// Checks the result through the apiserver, on a new connection.
     pub async fn check(&self) -> Result<Checked, Error> {
         let snapshot = self.look().await?;
         let originals =
@@ -191,7 +191,8 @@ impl Repair {
             })?;
             notify(Step::Added(addition));
         }
-        // A direct twin has a copy of each bundle. Without a guard, nothing else would renew that.
+        // A twin that calls the webhook itself has a copy of each bundle. With no guard running,
+        // nothing else would update it.
         let mut session = Session::open(self.client.clone(), false).await?;
         let is_mended = |key: &Key| additions.iter().any(|addition| addition.object == key.into());
         let keys = annotations::twinned(&session.cluster).filter(is_mended);

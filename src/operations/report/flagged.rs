@@ -36,7 +36,7 @@ pub struct FlaggedObject {
     pub command: String,
 }
 
-/// The denied ones first.
+/// Returns the objects, with the denied ones first.
 pub async fn flagged_objects(
     client: &Client,
     report: &Report,

@@ -36,7 +36,7 @@ const CREATOR: &str = "system:serviceaccount:kube-system:daemon-set-controller";
 const AT_ONCE: usize = 8;
 
 pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut [Gap]) {
-    // Before the record, that would be the whole cluster.
+    // Skip the time before the record began, since that would list the whole cluster.
     let mut gaps = Vec::from_iter(gaps.iter_mut().filter(|gap| gap.kind != GapKind::BeforeRecord));
     if gaps.is_empty() {
         return;

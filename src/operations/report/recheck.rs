@@ -28,7 +28,7 @@ use crate::route_name::RouteName;
 pub struct Rechecker<'a> {
     client: &'a Client,
     cluster: &'a Configurations,
-    /// Of the replicas that run.
+    /// The status of each replica that is running.
     guards: Vec<Status>,
     /// Why a policy may not judge a dry run.
     copy_caveat: Option<&'static str>,
@@ -212,7 +212,8 @@ fn identity(object: &GapObject) -> Identity {
     (object.created, object.resource.clone(), object.namespace.clone(), object.name.clone())
 }
 
-/// Its entry, or why the apiserver might admit a dry run without that entry's verdict.
+/// Finds the route's webhook entry. The error says why a dry run might be admitted without that
+/// entry being asked.
 fn webhook<'a>(
     route: &RouteName,
     subject: &Subject,
@@ -231,7 +232,8 @@ fn webhook<'a>(
     let is_reached =
         |guard: &Status| guard.cluster.iter().all(|cluster| cluster.reachable == Some(true));
     let twin = model::twin_state::TwinState::of(cluster, &key);
-    // A person's dry run is never in the lifeline, so it goes to the original.
+    // The rules that stay in place for a cold start never match a person, so that dry run goes to
+    // the original.
     let is_twinned = has_condition(entry)
         && twin.as_ref().is_none_or(|twin| twin.in_force().rules.within.is_none());
     let path = twin.map_or(Path::Nowhere, |twin| twin.path(&entry.name));

@@ -15,7 +15,7 @@ use crate::model::objects::Workload;
 use crate::operations::dry_runs::refusals;
 use crate::policy::Rule;
 
-/// For every apiserver to see the condition, and for a controller to act.
+/// The time allowed for every apiserver to see the new condition, and for a controller to act.
 const PATIENCE: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(500);
 

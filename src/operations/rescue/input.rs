@@ -1,4 +1,5 @@
-//! From the names and flags that a person gave to configurations, or to an error that says what was meant.
+//! Turns the names and flags that a person gave into configurations, or into an error that suggests
+//! what was meant.
 
 use std::collections::BTreeSet;
 
@@ -104,7 +105,8 @@ impl Rescue<'_> {
     }
 }
 
-/// Of the configurations that have this entry, those to rescue, with a sentence that says so.
+/// Chooses which of the configurations with this entry to rescue, and returns a sentence that says
+/// why.
 fn choose(
     entry: &str,
     holders: &BTreeSet<String>,

@@ -37,7 +37,8 @@ use crate::shell::shell_word;
 /// What the person asked for.
 #[derive(Default)]
 pub struct Flags {
-    /// The names were found, so nobody vouches for the webhooks' namespaces.
+    /// `--broken` chose the webhooks. No person named them, so their own namespaces are not
+    /// trusted.
     pub broken: bool,
     pub also: BTreeSet<String>,
     pub allowances: Vec<Allowance>,
@@ -75,7 +76,7 @@ pub enum Error {
 pub struct Effect {
     /// Its twin is one that `render` made, which calls only the guard.
     pub is_rendered: bool,
-    /// Critical beyond the rules.
+    /// The namespaces that the rescue made critical, in addition to the rules.
     pub namespaces: BTreeSet<String>,
     pub platform_namespaces: BTreeSet<&'static str>,
     /// The names of the rules of `--allow`.
@@ -85,11 +86,11 @@ pub struct Effect {
     pub ordinary: Option<Ordinary>,
 }
 
-/// A dead webhook may hang the question.
+/// A dead webhook may make the request for the user's name hang.
 const WHOAMI_LIMIT: Duration = Duration::from_secs(2);
 
 impl Flags {
-    /// Those that let more through, as they are typed.
+    /// The flags that let more requests through, as a person would type them.
     pub fn widening(&self) -> String {
         let also = self.also.iter().map(|namespace| format!("--also {}", shell_word(namespace)));
         let skip = self.despite_denials.then(|| "--despite-denials".into());
@@ -186,7 +187,7 @@ impl<'a> Rescue<'a> {
         report
     }
 
-    /// By discovery's rules, the webhooks whose pods may start past each of these.
+    /// For each of these configurations, finds the other webhooks whose pods may start without it.
     async fn starting(&self, keys: &[Key]) -> Result<BTreeMap<Key, Starting>, ApiError> {
         let snapshot =
             snapshot::load(&self.session.client, &self.criteria.policy, Purpose::Drill, &|_| {})
@@ -265,7 +266,8 @@ impl<'a> Rescue<'a> {
         }
     }
 
-    /// The apiserver's answer passes through admission too, so a webhook on everything can refuse it.
+    /// Names the person for the record. A webhook can block the question, so the kubeconfig is the
+    /// fallback.
     async fn whoami(&self) -> String {
         let asking = tokio::time::timeout(WHOAMI_LIMIT, api::own_user(&self.session.client));
         let user = asking.await.ok().flatten();

@@ -7,7 +7,8 @@ use crate::controller::temporary::COPY;
 use crate::model::twin_entry::original_name;
 use crate::model::{Configuration, Key};
 
-/// So that one good replica among bad ones is not taken for a recovery.
+/// Several good rounds are needed, so that one good replica among bad ones is not taken for a
+/// recovery.
 const GOOD_ROUNDS: u32 = 3;
 
 #[derive(Default)]
@@ -42,7 +43,7 @@ impl Progress {
 pub enum DryRunAnswer {
     Verdict,
     Refusal(String),
-    /// It ended elsewhere.
+    /// The dry run failed for another reason, so it says nothing about this webhook.
     Nothing(String),
 }
 

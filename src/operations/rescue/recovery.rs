@@ -21,7 +21,7 @@ const PAUSE: Duration = Duration::from_secs(2);
 /// What is known of the webhooks that are still rescued.
 #[derive(Default)]
 struct RecoveryState {
-    /// As the witnesses were made for them.
+    /// The configurations as they were when their test copies were installed.
     originals: Vec<Configuration>,
     dry_runs: Vec<DryRunRequest>,
     progress: Progress,
@@ -30,7 +30,8 @@ struct RecoveryState {
 }
 
 impl Rescue<'_> {
-    /// Returns whether no rescue is left that nothing could test. `stop` leaves the rescue in place.
+    /// Returns false if a rescue stays because nothing could test its webhook. `stop` leaves the
+    /// rescue in place.
     pub async fn until_healthy(&mut self, stop: impl Future<Output = ()>) -> Result<bool, Error> {
         let keys = self.keys()?;
         let mut witnesses = Temporary::new(&self.session.client).map_err(session::Error::from)?;
@@ -66,7 +67,7 @@ impl Rescue<'_> {
         }
     }
 
-    /// Returns whether none is left.
+    /// Tests each webhook once, and returns true when no rescue is left to wait for.
     async fn round(
         &mut self,
         keys: &[Key],
@@ -88,7 +89,7 @@ impl Rescue<'_> {
             ));
             return Ok(true);
         }
-        // A new caBundle may be the very cure.
+        // Install the test copies again after any change, since a new caBundle may be the fix.
         if originals != waiting.originals {
             witnesses.remove().await?;
             witnesses.install(&originals).await?;
@@ -140,7 +141,8 @@ impl Rescue<'_> {
         Ok(is_last)
     }
 
-    /// A witness shows that the apiserver reaches a webhook, and a copy of its entry that it answers.
+    /// Finds why each webhook has not recovered. One test shows that the apiserver reaches it, and
+    /// then dry runs through a copy of its entry show that it answers.
     async fn failures(
         &self,
         witnesses: &Temporary,
@@ -159,7 +161,8 @@ impl Rescue<'_> {
             let label = witnesses.label(&original.key);
             let refusals = refusals(&self.session.client, &dry_runs, Some((WITNESS, &label))).await;
             let answer = |(dry_run, refusal): (&&DryRunRequest, Option<ApiError>)| {
-                // It was skipped for its denials, so one of a real pod is no recovery.
+                // Under `--despite-denials` the denials were the problem, so denying a real pod is
+                // not a recovery.
                 let denial_counts = !self.flags.despite_denials || dry_run.workload.is_none();
                 let refusal = refusal.map(|error| format!("{}: {}", dry_run.what, error.quoted()));
                 DryRunAnswer::of(refusal, original, denial_counts)

@@ -9,20 +9,20 @@ use crate::analysis::{Finding, Severity};
 #[derive(Default)]
 pub struct Verification {
     pub tried: Vec<(DryRunRequest, DryRunOutcome)>,
-    /// What was not even looked for.
+    /// What could not be read, and so was not checked.
     pub unread: Vec<String>,
     /// Each woken workload, and whether it has its pods by now.
     pub woken: Vec<(String, bool)>,
-    /// As `doctor` has them.
+    /// `doctor`'s findings on admission policies.
     pub policies: Vec<Finding>,
 }
 
 /// A step towards freeing what is still blocked.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum NextStep {
-    /// With more names, or more namespaces.
+    /// Run `rescue` again, with more names or more namespaces.
     RescueAgain { names: BTreeSet<String>, also: BTreeSet<String> },
-    /// This namespace is among those, and may be a tenant's.
+    /// A suggested namespace may be a tenant's, so the person should check it first.
     CheckNamespace(String),
     /// A webhook that was not given hangs.
     FindHung,
@@ -30,7 +30,7 @@ pub enum NextStep {
     PauseOwner(String),
     /// This configuration answers, and denies.
     SkipDespiteDenials(String),
-    /// No namespace can be opened for it. This is the rule for `--allow`.
+    /// `--also` cannot free this request. The text is the rule to give to `--allow`.
     Allow(String),
 }
 
@@ -104,7 +104,7 @@ impl Verification {
                 _ if namespace == "default" || flags.also.contains(namespace) => {
                     NextStep::Allow(format!("namespace={namespace}"))
                 }
-                // Only a name opens a webhook's own namespace.
+                // A webhook's own namespace is let through only if a person names that webhook.
                 _ if !dry_run.serves.is_subset(rescued)
                     || flags.broken && !dry_run.serves.is_empty() =>
                 {
