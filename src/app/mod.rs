@@ -190,10 +190,10 @@ async fn keep_house(proxy: Arc<Proxy>) -> Infallible {
         reported = expired;
         tokio::time::sleep(Duration::from_secs(1)).await;
         seconds += 1;
-        if seconds % 2 == 0 {
+        if seconds.is_multiple_of(2) {
             proxy.serving.reassess();
         }
-        if seconds % 10 == 0 {
+        if seconds.is_multiple_of(10) {
             proxy.bypasses.summarise();
             proxy.capacity.buffers.release();
         }

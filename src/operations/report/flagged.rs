@@ -1,6 +1,7 @@
 //! The objects that a webhook would deny or change, and that still exist. Only their metadata is read.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry::Vacant;
 
 use itertools::Itertools;
 use jiff::Timestamp;
@@ -48,12 +49,12 @@ pub async fn flagged_objects(
     {
         let resource = whole_resource(entry);
         let namespace = entry.subject.namespace.as_str();
-        if !listed.contains_key(&(resource, namespace)) {
+        if let Vacant(slot) = listed.entry((resource, namespace)) {
             let listing = async {
                 api::list_metadata(&api::in_preferred_version(client, resource, namespace).await?)
                     .await
             };
-            listed.insert((resource, namespace), listing.await);
+            slot.insert(listing.await);
         }
         flagged.extend(
             listed.get(&(resource, namespace)).into_iter().flat_map(|live| of_bypass(entry, live)),
