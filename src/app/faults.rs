@@ -26,7 +26,7 @@ pub struct Down {
     pub since: Timestamp,
 }
 
-/// How late a lost canary can show that the apiserver does not reach the guard.
+/// How long the guard's test call can take to show that the apiserver no longer reaches it.
 const CANARY_LAG: Duration = Duration::from_secs(15);
 
 impl FaultWatch {
@@ -34,8 +34,8 @@ impl FaultWatch {
         Self { started, was_reached: false }
     }
 
-    /// One for each webhook and cause. The apiserver's count of failed calls is no outage, since a
-    /// tenant can raise it. `servers` has each route's host and port.
+    /// Returns a fault for each webhook and cause. The apiserver's count of failed calls is
+    /// ignored, since a tenant can raise it. `servers` has each route's host and port.
     pub fn webhooks(
         down: Vec<Down>,
         servers: &BTreeMap<RouteName, String>,
@@ -45,12 +45,15 @@ impl FaultWatch {
         let seen_as = |state| cluster.apiserver.iter().filter(move |view| view.state == state);
         let fault = |route: &RouteName, since, why, reason| {
             let webhook = route.configuration().to_owned();
-            let is_engaged =
-                cluster.protection.iter().any(|it| it.engaged && it.configuration == webhook);
+            let is_engaged = cluster
+                .protection
+                .iter()
+                .any(|protection| protection.engaged && protection.configuration == webhook);
             Fault { webhook, since, why, reason, is_engaged }
         };
         // A webhook that only the apiserver can call is working.
-        let down = down.iter().filter(|it| seen_as(View::Alone).all(|view| view.route != it.route));
+        let down =
+            down.iter().filter(|down| seen_as(View::Alone).all(|view| view.route != down.route));
         let mut found = Vec::from_iter(down.map(|Down { route, failure, since }| {
             (route, fault(route, *since, failure.to_string(), Some(kind(failure))))
         }));
@@ -62,18 +65,25 @@ impl FaultWatch {
         }
         // One server often has many configurations. Only those that can be bypassed need an outage each.
         let is_protected = |fault: &Fault| {
-            let mut own = cluster.protection.iter().filter(|it| it.configuration == fault.webhook);
-            own.any(|it| it.state != State::Observed)
+            let mut own = cluster
+                .protection
+                .iter()
+                .filter(|protection| protection.configuration == fault.webhook);
+            own.any(|protection| protection.state != State::Observed)
         };
         found.sort_by_key(|(route, fault)| (!is_protected(fault), *route));
-        let (mut faults, mut named) = (Vec::new(), BTreeSet::new());
+        let mut faults = Vec::new();
+        let mut named = BTreeSet::new();
         for (route, fault) in found {
             let server = servers.get(route).map_or(route.as_str(), String::as_str);
             if named.insert(server) || is_protected(&fault) {
                 faults.push(fault);
             }
         }
-        faults.into_iter().unique_by(|it| (it.webhook.clone(), it.reason.clone())).collect()
+        faults
+            .into_iter()
+            .unique_by(|fault| (fault.webhook.clone(), fault.reason.clone()))
+            .collect()
     }
 
     /// Since when the apiserver has not reached the guard.
@@ -82,8 +92,8 @@ impl FaultWatch {
         let since = if self.was_reached {
             earlier(now, CANARY_LAG)
         } else {
-            // Every replica starts unreached, until its first canary is back.
-            Some(self.started).filter(|it| now > later(*it, 2 * CANARY_LAG))?
+            // A new replica counts as unreached until its first test call returns, so give it time.
+            Some(self.started).filter(|started| now > later(*started, 2 * CANARY_LAG))?
         };
         let is_lost = cluster.reachable == Some(false) && !cluster.released;
         is_lost.then_some(since)

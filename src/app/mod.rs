@@ -70,8 +70,8 @@ impl App {
         let own_socket = socket::listen()?;
         #[cfg(not(unix))]
         let own_socket = None::<Infallible>;
-        // Scrapes of a shared port would mix two guards' counters. A guard that can be probed
-        // through its socket therefore waits its turn for the port.
+        // Scrapes of a shared admin port would mix two guards' counters. So if probes can use the
+        // socket instead, this guard waits until the port is free.
         let takes_turns = file.reuse_port && own_socket.is_some();
         let admin = match listen(file.admin.0, file.reuse_port && !takes_turns) {
             Err(error) if takes_turns && error.kind() == io::ErrorKind::AddrInUse => None,
@@ -94,7 +94,8 @@ impl App {
         let wiring = Arc::new(Wiring::new(guard.clone(), file.cluster.is_some()));
         let reloader =
             Reloader::start(guard.clone(), loader, config, access, wiring.clone()).await?;
-        let recorder = reloader.recorder.as_ref().map(|it| (it.clone(), it.start()));
+        let recorder =
+            reloader.recorder.as_ref().map(|recorder| (recorder.clone(), recorder.start()));
         let proxy = guard.proxy.clone();
         let rechecks =
             async move { proxy.bypasses.run_rechecks(|route| proxy.router.backend(route)).await };
@@ -110,7 +111,7 @@ impl App {
         #[cfg(unix)]
         let tasks = tasks
             .into_iter()
-            .chain(own_socket.map(|it| socket::serve(guard.clone(), it)))
+            .chain(own_socket.map(|listener| socket::serve(guard.clone(), listener)))
             .collect();
         tracing::info!(version = env!("CARGO_PKG_VERSION"), listen = %guard.listen, admin = %admin_address, "starting");
         Ok(Self { guard, admin: admin_address, socket, drain_delay, wiring, recorder, tasks })
@@ -126,7 +127,8 @@ impl App {
     }
 
     async fn serve(self, stop: impl Future<Output = ()>) -> io::Result<()> {
-        let (guard, mut stop) = (&self.guard, pin!(stop));
+        let guard = &self.guard;
+        let mut stop = pin!(stop);
         // Listen only once every route is known. Until then, calls go to a replica that has synced;
         // a 404 from this one would make the twin fail open.
         tokio::select! {
@@ -177,20 +179,21 @@ async fn serve_admin(
 
 /// Periodic work: reports expired overrides, rechecks the certificate, logs summaries, frees buffers.
 async fn keep_house(proxy: Arc<Proxy>) -> Infallible {
-    let (mut reported, mut seconds) = (Vec::new(), 0_u64);
+    let mut reported = Vec::new();
+    let mut seconds = 0_u64;
     loop {
         let mut expired = Vec::clone(&proxy.overrides.load());
-        expired.retain(|it| it.is_expired(clock::now()));
-        for new in expired.iter().filter(|it| !reported.contains(*it)) {
+        expired.retain(|override_| override_.is_expired(clock::now()));
+        for new in expired.iter().filter(|override_| !reported.contains(*override_)) {
             tracing::warn!(name = %crate::text::printable(&new.name), expires = %new.expires, "an override has expired, and admits nothing; remove it from the config");
         }
         reported = expired;
         tokio::time::sleep(Duration::from_secs(1)).await;
         seconds += 1;
-        if seconds % 2 == 0 {
+        if seconds.is_multiple_of(2) {
             proxy.serving.reassess();
         }
-        if seconds % 10 == 0 {
+        if seconds.is_multiple_of(10) {
             proxy.bypasses.summarise();
             proxy.capacity.buffers.release();
         }

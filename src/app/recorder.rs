@@ -22,7 +22,7 @@ use crate::audit::store::Stored;
 use crate::audit::store::{self, GuardId, OwnWrites};
 use crate::clock;
 use crate::config::{Cluster, Recording};
-use crate::k8s::{ApiError, events, list_configurations, raw};
+use crate::k8s::{ApiError, api, events, list_configurations};
 use crate::task::{self, Task};
 
 pub struct Recorder {
@@ -30,7 +30,7 @@ pub struct Recorder {
     guard: Arc<Guard>,
     client: Client,
     guard_id: GuardId,
-    /// Without the bypasses, which the ledger has.
+    /// This process's part of the record, except for its bypasses, which are in the ledger.
     run: Mutex<Run>,
     /// The last liveness update of each replica that has gone silent.
     silent: Mutex<BTreeMap<String, Liveness>>,
@@ -41,7 +41,7 @@ pub struct Recorder {
 
 const PACE: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(500);
-/// For the last write, within a pod's grace period.
+/// The time allowed for the last write. It must fit in the pod's grace period.
 const LAST_WRITE: Duration = Duration::from_secs(12);
 
 impl Recorder {
@@ -53,7 +53,6 @@ impl Recorder {
             .bypasses
             .own_writes
             .store(Some(Arc::new(OwnWrites { guard_id: guard_id.clone(), user: None })));
-        let (silent, has_news) = Default::default();
         let run = Run { id, pod: events::instance(), ..Run::default() }.into();
         let next_turn = Instant::now().into();
         Self {
@@ -62,13 +61,13 @@ impl Recorder {
             client,
             guard_id,
             run,
-            silent,
+            silent: Mutex::default(),
             next_turn,
-            has_news,
+            has_news: Notify::new(),
         }
     }
 
-    /// Separate tasks, so that a write which hangs in admission holds up no other.
+    /// Starts a task for each job, so that a write which hangs in admission delays no other.
     pub fn start(self: &Arc<Self>) -> [Task; 5] {
         [
             task::spawn("outages", self.clone().watch_outages()),
@@ -79,7 +78,8 @@ impl Recorder {
         ]
     }
 
-    /// Once the last request has been answered, and the tasks have been dropped.
+    /// Makes the last write. Call it after the last request has been answered and the tasks have
+    /// been dropped.
     pub async fn finish(&self) {
         if !self.is_on() {
             return;
@@ -146,7 +146,8 @@ impl Recorder {
         let routes = backends.iter().map(|backend| backend.route());
         let servers =
             routes.map(|route| (route.name.clone(), route.webhook.authority.clone())).collect();
-        let (down, cluster) = (down.collect(), self.guard.cluster.lock());
+        let down = down.collect();
+        let cluster = self.guard.cluster.lock();
         let Some(cluster) = &*cluster else { return false };
         let unreached = watch.unreached(cluster, now).map(|since| Fault::span("", since));
         let gap = |name: &String, since| Fault::span(name, since);
@@ -168,7 +169,8 @@ impl Recorder {
         loop {
             sleep(TICK).await;
             if !self.is_on() {
-                (*self.guard.record.lock(), saved) = (None, None);
+                *self.guard.record.lock() = None;
+                saved = None;
                 continue;
             }
             let is_same = saved.is_some_and(|(held, _)| held == self.revision());
@@ -182,35 +184,35 @@ impl Recorder {
                 continue;
             }
             self.take_turn().await;
-            let (held, result) = (self.revision(), self.save().await);
+            let held = self.revision();
+            let result = self.save().await;
             saved = result.is_ok().then(|| (held, Instant::now()));
             self.publish(result);
         }
     }
 
     async fn save(&self) -> Result<Record, store::Error> {
-        // Read first, so that it never claims more than the ledger's copy holds.
+        // Read the revision before the ledger, so that a change in between is saved again later.
         let revision = self.revision();
         let Listing { bypasses, dropped } = self.guard.proxy.bypasses.list();
-        let (now, silent) = (clock::now(), self.silent.lock().clone());
+        let now = clock::now();
+        let silent = self.silent.lock().clone();
         let own = Run { seen: now, revision, bypasses, dropped, ..self.run.lock().clone() };
         let cutoff = earlier(now, self.settings.lock().retention.0);
-        let was_saved = self.guard.record.lock().iter().any(|it| it.saved_at.is_some());
+        let was_saved = self.guard.record.lock().iter().any(|status| status.saved_at.is_some());
         let refresh = |record: &mut Record| {
-            if was_saved && record.runs.iter().all(|it| it.id != own.id) {
+            if was_saved && record.runs.iter().all(|run| run.id != own.id) {
                 record.lost = Some(now);
             }
             record.refresh(own.clone(), &silent, cutoff)
         };
         let record = self.guard_id.update_record(&self.client, refresh).await?;
         // A guard that takes a twin over ends its rescue.
-        if record.rescues.iter().any(|it| it.to.is_none()) && !own.ended {
+        if record.rescues.iter().any(|rescue| rescue.to.is_none()) && !own.ended {
             let cluster = list_configurations(&self.client).await?;
-            if record
-                .rescues
-                .iter()
-                .any(|it| it.to.is_none() && !store::rescued(&cluster).contains_key(&it.webhook))
-            {
+            if record.rescues.iter().any(|rescue| {
+                rescue.to.is_none() && !store::rescued(&cluster).contains_key(&rescue.webhook)
+            }) {
                 self.take_turn().await;
                 self.guard_id.note_rescues(&self.client, &cluster, now, None).await?;
             }
@@ -219,7 +221,8 @@ impl Recorder {
     }
 
     fn publish(&self, result: Result<Record, store::Error>) {
-        let (mut status, now) = (self.guard.record.lock(), clock::now());
+        let mut status = self.guard.record.lock();
+        let now = clock::now();
         let status: &mut RecordStatus = status.get_or_insert_default();
         let shown = self.guard_id.shown(&self.guard_id.record_name());
         let problem = result
@@ -232,7 +235,8 @@ impl Recorder {
         }
         status.problem = problem;
         if let Ok(record) = result {
-            (status.saved_at, status.lost_rechecks) = (Some(now), record.lost_rechecks(now));
+            status.saved_at = Some(now);
+            status.lost_rechecks = record.lost_rechecks(now);
         }
     }
 
@@ -240,11 +244,11 @@ impl Recorder {
         let mut room = None;
         loop {
             sleep(TICK).await;
-            // After `release --all`, it would be left behind.
-            if !self.is_on() || self.guard.cluster.lock().iter().any(|it| it.released) {
+            // After `release --all`, a new status would be left behind in the cluster.
+            if !self.is_on() || self.guard.cluster.lock().iter().any(|cluster| cluster.released) {
                 continue;
             }
-            // The record goes first.
+            // Wait one more tick, so that the record gets its turn first.
             sleep(TICK).await;
             self.take_turn().await;
             let began = Instant::now();
@@ -276,8 +280,8 @@ impl Recorder {
         let unsaved = status
             .record
             .as_ref()
-            .filter(|it| it.problem.is_some())
-            .map(|it| it.saved_at.unwrap_or(started));
+            .filter(|record| record.problem.is_some())
+            .map(|record| record.saved_at.unwrap_or(started));
         let text = Replica::encode(&Liveness { pod, seen: clock::now(), unsaved }, status, room);
         if let Some(mut stored) = absent {
             stored.data.insert(id, text);
@@ -287,7 +291,7 @@ impl Recorder {
         self.prune(stored, &id).await
     }
 
-    /// Makes room for the living, and returns what is left for this replica.
+    /// Prunes the status of silent replicas, and returns how many bytes are left for this one.
     async fn prune(&self, mut stored: Stored, own_id: &str) -> Result<usize, ApiError> {
         stored.data.remove(own_id);
         let before = stored.data.clone();
@@ -315,20 +319,18 @@ impl Recorder {
                         "`webhook-guard report` still shows the webhook's answer"
                     );
                 }
-                if let Some(it) = &mut *self.guard.record.lock() {
-                    it.event_problem = problem.clone();
+                if let Some(status) = &mut *self.guard.record.lock() {
+                    status.event_problem = problem.clone();
                 }
             }
         }
     }
 
-    /// So that anyone else's write to the record leaves a trace.
+    /// Learns the guard's own user name, so that anyone else's write to the record is traced.
     async fn learn_user(self: Arc<Self>) -> Infallible {
-        let path = raw::collection("selfsubjectreviews.authentication.k8s.io", "");
         loop {
-            let answer = raw::post(&self.client, &path, &json!({})).await.unwrap_or_default();
-            if let Some(user) = answer["status"]["userInfo"]["username"].as_str() {
-                let own = OwnWrites { guard_id: self.guard_id.clone(), user: Some(user.into()) };
+            if let Some(user) = api::own_user(&self.client).await {
+                let own = OwnWrites { guard_id: self.guard_id.clone(), user: Some(user) };
                 self.guard.proxy.bypasses.own_writes.store(Some(Arc::new(own)));
                 return std::future::pending().await;
             }

@@ -114,14 +114,17 @@ impl Reloader {
     }
 
     async fn apply(&mut self, config: Config) -> Result<(), ApiError> {
-        let (config, proxy) = (Arc::new(config), self.guard.proxy.clone());
+        let config = Arc::new(config);
+        let proxy = self.guard.proxy.clone();
         proxy.router.publish(Origin::File, config.routes.clone());
         proxy.overrides.store(Arc::new(config.file.overrides.clone()));
         if let Some((configs, _)) = &self.controller
             && let Some(next) = ControllerConfig::of(&config)
             && identity(&self.first) == identity(&config.file)
         {
-            self.recorder.iter().for_each(|it| *it.settings.lock() = next.cluster.record);
+            self.recorder
+                .iter()
+                .for_each(|recorder| *recorder.settings.lock() = next.cluster.record);
             configs.send_replace(Arc::new(next));
         }
         self.schedule_doctor(&config.file);

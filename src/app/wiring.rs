@@ -23,12 +23,13 @@ pub struct Wiring {
     may_exit: watch::Sender<bool>,
 }
 
-/// With the drain and the record's last write, it fits in a pod's grace period.
+/// This, the drain and the record's last write must together fit in the pod's grace period.
 const HAND_OVER_LIMIT: Duration = Duration::from_secs(5);
 
 impl Wiring {
     pub fn new(guard: Arc<Guard>, has_controller: bool) -> Self {
-        let [has_routes, may_exit] = [!has_controller; 2].map(watch::Sender::new);
+        let has_routes = watch::Sender::new(!has_controller);
+        let may_exit = watch::Sender::new(!has_controller);
         Self { guard, has_routes, is_stopping: false.into(), may_exit }
     }
 
@@ -61,12 +62,12 @@ impl controller::Host for Arc<Wiring> {
         if let Some(identity) = update.identity {
             serving.offer_minted(identity);
         }
-        let copied = update
-            .status
-            .protection
-            .iter()
-            .filter(|it| it.fallbacks.contains(&FallbackReason::ConditionCopied));
-        *guard.proxy.bypasses.copied.lock() = copied.map(|it| it.configuration.clone()).collect();
+        let copied =
+            update.status.protection.iter().filter(|protection| {
+                protection.fallbacks.contains(&FallbackReason::ConditionCopied)
+            });
+        *guard.proxy.bypasses.copied.lock() =
+            copied.map(|protection| protection.configuration.clone()).collect();
         *guard.cluster.lock() = Some(update.status);
         self.has_routes.send_modify(|has_routes| *has_routes |= update.is_ready);
         self.may_exit.send_replace(update.may_exit);
@@ -74,7 +75,10 @@ impl controller::Host for Arc<Wiring> {
 
     fn reachabilities(&self) -> BTreeMap<RouteName, Reachability> {
         let backends = self.guard.proxy.router.backends();
-        backends.iter().map(|it| (it.route().name.clone(), it.reachability())).collect()
+        backends
+            .iter()
+            .map(|backend| (backend.route().name.clone(), backend.reachability()))
+            .collect()
     }
 
     fn is_stopping(&self) -> bool {

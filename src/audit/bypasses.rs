@@ -70,19 +70,18 @@ impl Bypasses {
             ledger: Ledger::new(),
             log: BypassLog::new(),
         };
-        let (changes, flags, own_writes) = Default::default();
         Self {
             partitions: Mutex::new([Class::Pod, Class::Other, Class::Routine].map(partition)),
-            changes,
+            changes: AtomicU64::new(0),
             copied: Mutex::default(),
-            flags,
-            own_writes,
+            flags: Flags::default(),
+            own_writes: ArcSwapOption::empty(),
         }
     }
 
-    /// Tracing the record's own writes would make each cause the next.
+    /// The guard's own writes are not traced, since tracing one would cause another write.
     pub fn is_own_write(&self, request: &Envelope) -> bool {
-        self.own_writes.load().as_ref().is_some_and(|it| it.include(request))
+        self.own_writes.load().as_ref().is_some_and(|own_writes| own_writes.include(request))
     }
 
     /// Grows whenever [`Self::list`] has changed.
@@ -91,7 +90,8 @@ impl Bypasses {
     }
 
     pub fn emit(&self, event: &BypassEvent<'_>) -> BypassId {
-        let (mut entry, now) = (event.entry(), Instant::now());
+        let mut entry = event.entry();
+        let now = Instant::now();
         let key = (entry.subject.clone(), entry.outcome, entry.dry_run);
         let partition = entry.class as usize;
         let Partition { rechecks, ledger, log } = &mut self.partitions.lock()[partition];
@@ -108,7 +108,8 @@ impl Bypasses {
         BypassId { partition, key, count }
     }
 
-    /// Settles it, counts the result, and flags the object in `review` where the webhook objects.
+    /// Stores and counts the webhook's late verdict. If it objects, the object in `review` gets an
+    /// Event.
     pub fn conclude(
         &self,
         bypass_id: &BypassId,
@@ -126,34 +127,30 @@ impl Bypasses {
 
     /// Notes what the webhook said in the end, and returns that, if it is news.
     fn settle(&self, bypass_id: &BypassId, verdict: &Verdict) -> Option<Recheck> {
-        let (result, detail) = match verdict {
+        let recheck = match verdict {
             Verdict::Allowed { .. } if self.copied.lock().contains(bypass_id.key.0.webhook()) => {
                 let why = "the webhook allows it, but an admission policy with a copy of the condition did not judge it; try `report --recheck`";
-                (RecheckResult::Unknown, Some(why.into()))
+                Recheck::unknown(why)
             }
-            Verdict::Allowed { mutated: false } => (RecheckResult::Allowed, None),
-            Verdict::Allowed { mutated: true } => (RecheckResult::Mutated, None),
-            Verdict::Denied(denial) => (
-                RecheckResult::Denied,
-                Some(denial_note(bypass_id.key.0.route.entry(), denial.code)),
-            ),
-            Verdict::Unread => {
-                (RecheckResult::Unknown, Some("the guard cannot read the webhook's answer".into()))
+            Verdict::Allowed { mutated: false } => Recheck::of(RecheckResult::Allowed),
+            Verdict::Allowed { mutated: true } => Recheck::of(RecheckResult::Mutated),
+            Verdict::Denied(denial) => {
+                Recheck::denied(denial_note(bypass_id.key.0.route.entry(), denial.code))
             }
+            Verdict::Unread => Recheck::unknown("the guard cannot read the webhook's answer"),
         };
         let Partition { rechecks, ledger, .. } = &mut self.partitions.lock()[bypass_id.partition];
         let entry = ledger.entries.peek_mut(&bypass_id.key).filter(|entry| !entry.dry_run)?;
         let is_latest = entry.count == bypass_id.count;
         let is_known = !rechecks.contains(&bypass_id.key)
-            && entry.recheck.iter().any(|it| it.result == Some(result));
-        if is_known || !is_latest && result != RecheckResult::Denied {
+            && entry.recheck.iter().any(|earlier| earlier.result == recheck.result);
+        if is_known || !is_latest && !recheck.is_denial() {
             return None;
         }
         if is_latest {
             rechecks.remove(&bypass_id.key);
         }
-        let recheck = Recheck { result: Some(result), detail, live: None };
-        if entry.set_recheck(recheck.clone()) && result == RecheckResult::Denied {
+        if entry.set_recheck(recheck.clone()) && recheck.is_denial() {
             let subject = &entry.subject;
             tracing::warn!(route = subject.route.as_str(), user = subject.user, object = %subject, denial = recheck.detail, "the webhook would have denied a request that bypassed it");
         }
@@ -192,7 +189,8 @@ impl BypassEvent<'_> {
             "" => self.request.subject(&ObjectName::read(envelope, &call.body).shown()),
             name => self.request.subject(name),
         };
-        let (dry_run, rule) = (envelope.dry_run, excerpt(rule, MAX_NAME));
+        let dry_run = envelope.dry_run;
+        let rule = excerpt(rule, MAX_NAME);
         Entry {
             subject,
             outcome,

@@ -19,7 +19,7 @@ pub struct Flag {
     object: Value,
 }
 
-/// Those still to be raised. Where there is no cluster, nobody takes them.
+/// The Events that wait to be raised. Without a cluster, nothing ever takes them.
 #[derive(Default)]
 pub struct Flags(Mutex<Vec<Flag>>);
 
@@ -60,7 +60,7 @@ impl Flag {
         })
     }
 
-    /// The same for two flags that say the same of one object.
+    /// A key that is equal for two flags with the same reason and object.
     pub fn identity(&self) -> String {
         format!("{} {}", self.reason, self.object)
     }
@@ -84,12 +84,12 @@ impl Flag {
         let Head { api_version, kind, metadata: Metadata { name, uid, owner_references } } =
             read()?;
         // A pod has no name yet when it is mutated, so its controller stands for it.
-        let mut object = match owner_references.iter().find(|it| it["controller"] == true) {
+        let mut object = match owner_references.iter().find(|owner| owner["controller"] == true) {
             _ if !name.is_empty() => {
                 json!({"apiVersion": api_version, "kind": kind, "name": name, "uid": uid})
             }
-            Some(it) => {
-                json!({"apiVersion": it["apiVersion"], "kind": it["kind"], "name": it["name"], "uid": it["uid"]})
+            Some(owner) => {
+                json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": owner["name"], "uid": owner["uid"]})
             }
             None => return None,
         };
@@ -114,8 +114,9 @@ impl Flag {
 impl Flags {
     pub(super) fn extend(&self, flag: Option<Flag>) {
         let mut waiting = self.0.lock();
-        let has_room = waiting.len() < MAX_WAITING;
-        waiting.extend(flag.filter(|_| has_room));
+        if waiting.len() < MAX_WAITING {
+            waiting.extend(flag);
+        }
     }
 
     pub fn take(&self) -> Vec<Flag> {

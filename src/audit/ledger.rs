@@ -35,7 +35,8 @@ pub struct Entry {
     pub class: Class,
 }
 
-/// Each has room of its own, so that leases cannot push out a ConfigMap, nor ConfigMaps the one pod that matters.
+/// Each class has its own share of the room, so that leases cannot push out a ConfigMap, nor
+/// ConfigMaps a pod.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Class {
@@ -85,7 +86,8 @@ impl Ledger {
     /// Folds `entry` into an earlier one of the same request.
     pub fn fold(&mut self, key: &Key, entry: &mut Entry) {
         let Some(earlier) = self.entries.pop(key) else { return };
-        (entry.first, entry.count) = (earlier.first, earlier.count + 1);
+        entry.first = earlier.first;
+        entry.count = earlier.count + 1;
         entry.recheck = earlier.recheck.filter(Recheck::is_denial).or(entry.recheck.take());
     }
 
@@ -127,13 +129,17 @@ impl Dropped {
 }
 
 impl Entry {
-    /// A denial is never lost, nor a verdict to "unknown", nor a mutation of the real body to one of a copy.
+    /// Takes a result from `report --recheck`, unless the stored one says more. A denial always
+    /// stays, and "unknown" never replaces a verdict. A mutation of the original request gives way
+    /// only to a denial.
     pub fn take_live_recheck(&mut self, recheck: Recheck) {
         let is_current =
             recheck.is_denial() && recheck.live.is_some() || recheck.live >= Some(self.last);
         let is_taken = match self.result() {
             Some(RecheckResult::Denied) => false,
-            Some(RecheckResult::Mutated) if self.recheck.iter().all(|it| it.live.is_none()) => {
+            Some(RecheckResult::Mutated)
+                if self.recheck.iter().all(|earlier| earlier.live.is_none()) =>
+            {
                 recheck.is_denial()
             }
             Some(RecheckResult::Allowed | RecheckResult::Mutated) => {
@@ -168,7 +174,8 @@ impl Entry {
         Dropped { count: self.count, until: Some(self.last) }
     }
 
-    /// Says whether it took `recheck`. Of folded requests, one that was denied is the one to remember.
+    /// Stores `recheck` and returns true, unless an earlier repeat of the request was denied. That
+    /// denial matters more.
     pub(super) fn set_recheck(&mut self, recheck: Recheck) -> bool {
         self.recheck.take_if(|earlier| !earlier.is_denial());
         let is_taken = self.recheck.is_none();
@@ -178,8 +185,17 @@ impl Entry {
 }
 
 impl Recheck {
+    pub fn of(result: RecheckResult) -> Self {
+        Self { result: Some(result), ..Self::default() }
+    }
+
+    /// `note` says who denies it. It must not quote the denial, which may quote the object.
+    pub fn denied(note: String) -> Self {
+        Self { detail: Some(note), ..Self::of(RecheckResult::Denied) }
+    }
+
     pub fn unknown(why: impl Into<String>) -> Self {
-        Self { result: Some(RecheckResult::Unknown), detail: Some(why.into()), live: None }
+        Self { detail: Some(why.into()), ..Self::of(RecheckResult::Unknown) }
     }
 
     pub fn is_denial(&self) -> bool {

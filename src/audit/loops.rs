@@ -46,7 +46,7 @@ pub struct DenialLoop {
 }
 
 impl DenialLoop {
-    /// As it may be stored.
+    /// Removes the denial's text, which may quote the object, so that the loop can be stored.
     pub fn forget_text(&mut self) {
         self.denial = self.note.clone();
         if !self.is_known {
@@ -56,7 +56,8 @@ impl DenialLoop {
 }
 
 struct Table {
-    /// Apart from `loops`, so that a flood of one-off denials cannot push out what was found.
+    /// These are kept apart from `loops`, so that a flood of one-off denials cannot push out a
+    /// known loop.
     suspects: LruCache<Key, Streak>,
     loops: LruCache<Key, Streak>,
     /// How many streaks each actor has, so that most allowed requests cost one look-up.
@@ -89,7 +90,8 @@ const MAX_LOOPS: usize = 100;
 impl Loops {
     pub fn new(settings: DenialLoops) -> Self {
         let table = |_| {
-            let (suspects, loops) = (LruCache::unbounded(), LruCache::unbounded());
+            let suspects = LruCache::unbounded();
+            let loops = LruCache::unbounded();
             let lines = Throttle::new(10, Duration::from_secs(30));
             Mutex::new(Table { suspects, loops, actors: Default::default(), lines })
         };
@@ -124,22 +126,26 @@ impl Loops {
         let earlier =
             table.remove(&key).filter(|(streak, _)| self.is_recent(streak.times.back(), now));
         let (mut streak, was_loop) = earlier.unwrap_or_else(|| {
-            let (subject, since) = (request.subject(&name), clock::now());
+            let subject = request.subject(&name);
+            let since = clock::now();
             let steady = steady_parts(text).into_iter().max_by_key(|part| part.len());
-            let steady = steady.filter(|_| !is_sensitive).unwrap_or_default().trim().to_owned();
+            let steady = if is_sensitive {
+                String::new()
+            } else {
+                steady.unwrap_or_default().trim().to_owned()
+            };
             let known = cures::known(&subject.resource, denial);
             let critical = request.lane != Lane::Ordinary;
-            let (count, denial, note, cure) = Default::default();
             let is_known = known.is_some();
             let found = DenialLoop {
                 subject,
                 critical,
                 since,
                 last: since,
-                count,
-                denial,
-                note,
-                cure,
+                count: 0,
+                denial: String::new(),
+                note: String::new(),
+                cure: None,
                 is_known,
             };
             (Streak { found, times: VecDeque::new(), steady, known }, false)
@@ -183,7 +189,8 @@ impl Loops {
         for lane in [Lane::Core, Lane::Heartbeat, Lane::TenantCritical, Lane::Ordinary] {
             let mut table = self.tables[lane].lock();
             table.remove_where(|_, streak| !self.is_recent(streak.times.back(), now));
-            let cured = |it: &Streak| DenialLoop { cure: it.cure(), ..it.found.clone() };
+            let cured =
+                |streak: &Streak| DenialLoop { cure: streak.cure(), ..streak.found.clone() };
             found.extend(table.loops.iter().map(|(_, streak)| cured(streak)));
         }
         found
@@ -205,7 +212,9 @@ impl Table {
         let (cache, room) =
             if is_loop { (&mut self.loops, MAX_LOOPS) } else { (&mut self.suspects, MAX_SUSPECTS) };
         cache.push(key, streak);
-        if let Some(oldest) = cache.peek_lru().map(|(key, _)| *key).filter(|_| cache.len() > room) {
+        if cache.len() > room
+            && let Some((&oldest, _)) = cache.peek_lru()
+        {
             self.remove(&oldest);
         }
     }
@@ -222,7 +231,8 @@ impl Table {
     }
 
     fn remove_where(&mut self, is_over: impl Fn(&Key, &Streak) -> bool) {
-        let over = self.suspects.iter().chain(&self.loops).filter(|(key, it)| is_over(key, it));
+        let over =
+            self.suspects.iter().chain(&self.loops).filter(|(key, streak)| is_over(key, streak));
         for key in over.map(|(key, _)| *key).collect::<Vec<_>>() {
             self.remove(&key);
         }
@@ -233,8 +243,10 @@ impl Streak {
     fn cure(&self) -> Option<String> {
         match self.known {
             Some(known) => Some(known.advice(&self.found.subject)),
-            None => cures::ready_override(&self.found.subject, &self.steady, clock::now())
-                .filter(|_| self.found.critical),
+            None if self.found.critical => {
+                cures::ready_override(&self.found.subject, &self.steady, clock::now())
+            }
+            None => None,
         }
     }
 }
@@ -244,7 +256,7 @@ fn is_automation(user: &str) -> bool {
     user.starts_with("system:") && !matches!(user, "system:admin" | "system:anonymous")
 }
 
-/// The same for each attempt, though the apiserver or the controller draws a new suffix.
+/// A name that stays the same across attempts, even if each gets a new random suffix.
 fn steady_name(request: AuditedRequest<'_>) -> String {
     let object = ObjectName::read(request.envelope, &request.call.body);
     let is_new = request.envelope.operation == Operation::Create;
@@ -255,7 +267,7 @@ fn steady_name(request: AuditedRequest<'_>) -> String {
     }
 }
 
-/// The text between its ids.
+/// Splits a denial's text at its ids, which change from one attempt to the next.
 fn steady_parts(text: &str) -> Vec<&str> {
     let mut parts = Vec::new();
     let mut start = 0;

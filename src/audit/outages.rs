@@ -34,7 +34,7 @@ pub struct Fault {
 pub struct Outages {
     /// The oldest first.
     pub list: Vec<Outage>,
-    /// For lack of room.
+    /// How many were dropped for lack of room.
     pub dropped: u64,
 }
 
@@ -43,7 +43,7 @@ const MAX_OUTAGES: usize = 200;
 pub const RELAPSE_SECONDS: i64 = 10;
 
 impl Fault {
-    /// For a list of gaps, which have no causes.
+    /// A fault with no cause, for the lists that record only spans of time.
     pub fn span(name: &str, since: Timestamp) -> Self {
         Self { webhook: name.into(), since, why: String::new(), reason: None, is_engaged: false }
     }
@@ -81,7 +81,8 @@ impl Outages {
             // A webhook that fails in a new way has been down since its first fault.
             let earlier = self.list.iter().filter(|outage| outage.webhook == webhook);
             let from = earlier.filter_map(|outage| outage.to).fold(since, Timestamp::max);
-            let (why, engaged_at) = (excerpt(&why, 300), is_engaged.then_some(now));
+            let why = excerpt(&why, 300);
+            let engaged_at = is_engaged.then_some(now);
             self.list.push(Outage { webhook, from, to: None, why, reason, engaged_at });
         }
         while self.list.len() > MAX_OUTAGES && self.drop_oldest() {}
@@ -92,14 +93,16 @@ impl Outages {
         self.ever() == 0
     }
 
-    /// Listed or not.
+    /// Counts all outages, including the dropped ones.
     pub(super) fn ever(&self) -> u64 {
         self.dropped.saturating_add(self.list.len() as u64)
     }
 
-    /// Says whether there was one that has ended.
+    /// Drops the oldest outage that has ended, and returns whether there was one.
     pub(super) fn drop_oldest(&mut self) -> bool {
-        let Some(at) = self.list.iter().position(|it| it.to.is_some()) else { return false };
+        let Some(at) = self.list.iter().position(|outage| outage.to.is_some()) else {
+            return false;
+        };
         self.list.remove(at);
         self.dropped = self.dropped.saturating_add(1);
         true
@@ -133,10 +136,13 @@ mod tests {
             if now == 22 {
                 outages.observe(Vec::new(), at(20));
             }
-            let (why, reason) = (reason.unwrap_or("x509").into(), reason.map(Into::into));
+            let why = reason.unwrap_or("x509").into();
+            let reason = reason.map(Into::into);
             outages.observe(vec![Fault { why, reason, ..Fault::span("hook", at(since)) }], at(now));
         }
-        let spans = Vec::from_iter(outages.list.iter().map(|it| (&*it.why, it.from, it.to)));
+        let spans = Vec::from_iter(
+            outages.list.iter().map(|outage| (&*outage.why, outage.from, outage.to)),
+        );
         let expected = [("x509", 10, Some(20)), ("connect", 22, Some(43)), ("timeout", 40, None)];
         assert_eq!(spans, expected.map(|(why, from, to)| (why, at(from), to.map(at))));
     }
@@ -152,14 +158,16 @@ mod tests {
         outages.observe(Vec::new(), at(30));
         assert!(!outages.observe(Vec::new(), at(31)));
         outages.observe(down(100, false), at(100));
-        let spans = Vec::from_iter(outages.list.iter().map(|it| (it.from, it.engaged_at, it.to)));
+        let spans = Vec::from_iter(
+            outages.list.iter().map(|outage| (outage.from, outage.engaged_at, outage.to)),
+        );
         assert_eq!(spans, [(at(10), Some(at(13)), Some(at(30))), (at(100), None, None)]);
     }
 
     #[test]
     fn the_oldest_make_room_and_are_counted() {
         let mut outages = Outages::default();
-        for second in (0..1000).map(|it| it * 60) {
+        for second in (0..1000).map(|minute| minute * 60) {
             outages.observe(down(second, false), at(second));
             outages.observe(Vec::new(), at(second + 1));
         }

@@ -1,4 +1,9 @@
 //! Keeps bypassed requests, to replay them as dry runs once the webhook is back. It is advice only.
+//!
+//! This is the guard's recheck, and `live_recheck` is the one of `report --recheck`. Neither can do
+//! the other's job. A dry run through the apiserver needs the right to read and write the object,
+//! which the guard must not have, and a sidecar has no cluster at all. `report` cannot replay a
+//! request, because no body is ever stored. Both give a [`Recheck`], and raise the same Events.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -35,7 +40,7 @@ struct Waiting {
     route_missing_since: Option<Instant>,
 }
 
-/// Between rechecks, and after a recovery: a webhook that is just back has a backlog of real work.
+/// The pause between rechecks. A webhook that has just recovered has a backlog of real work.
 pub const PAUSE: Duration = Duration::from_millis(250);
 pub const CALM: Duration = Duration::from_secs(1);
 pub const MAX_ATTEMPTS: usize = 20;
@@ -63,7 +68,10 @@ impl RecheckQueue {
         let AuditedRequest { envelope, call, .. } = request;
         self.remove(key);
         let is_write = matches!(envelope.operation, Operation::Create | Operation::Update);
-        let budget = self.bytes.as_ref().filter(|_| is_write && !envelope.dry_run)?;
+        if !is_write || envelope.dry_run {
+            return None;
+        }
+        let budget = self.bytes.as_ref()?;
         if envelope.is_sensitive() {
             return Some(Recheck::unknown(
                 "the bodies of Secrets, tokens and reviews are never kept",
@@ -77,7 +85,8 @@ impl RecheckQueue {
         };
         let call = call.detached(Bytes::copy_from_slice(&call.body));
         let kept = Arc::new(SavedRequest { envelope: envelope.clone(), call, _permit });
-        let (due, backoff) = (now + FIRST_DELAY, BACKOFF.build());
+        let due = now + FIRST_DELAY;
+        let backoff = BACKOFF.build();
         self.waiting.push(key.clone(), Waiting { kept, due, backoff, route_missing_since: None });
         Some(Recheck::default())
     }
@@ -96,8 +105,9 @@ impl RecheckQueue {
         is_ready: impl Fn(&RouteName) -> bool,
     ) -> Option<(Key, Arc<SavedRequest>)> {
         let mut oldest_first = self.waiting.iter().rev();
-        let (key, it) = oldest_first.find(|(key, it)| it.due <= now && is_ready(&key.0.route))?;
-        Some((key.clone(), it.kept.clone()))
+        let (key, waiting) =
+            oldest_first.find(|(key, waiting)| waiting.due <= now && is_ready(&key.0.route))?;
+        Some((key.clone(), waiting.kept.clone()))
     }
 
     /// Says whether it has run out of attempts.
@@ -106,7 +116,7 @@ impl RecheckQueue {
         waiting.backoff.next().map(|delay| waiting.due = now + delay).is_none()
     }
 
-    /// Those whose route has been gone for a while.
+    /// The requests whose route has been gone for a while.
     pub fn orphans(&mut self, now: Instant, exists: impl Fn(&RouteName) -> bool) -> Vec<Key> {
         let orphan = |(key, Waiting { route_missing_since: since, .. }): (&Key, &mut Waiting)| {
             *since = (!exists(&key.0.route)).then(|| since.unwrap_or(now));

@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use jiff::Timestamp;
-use kube::Client;
+use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams};
+use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::record::RescueInvocation;
 use super::record::{MAX_BYTES, Record};
 use crate::admission::Envelope;
 use crate::clock;
+use crate::k8s::api::{self, LONG_CALL};
 use crate::k8s::write::IF_ABSENT;
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, within};
 use crate::model::Key;
 use crate::model::annotations::{self, Unreadable};
 use crate::model::stage::Stage;
@@ -26,7 +28,7 @@ pub struct GuardId {
     pub namespace: String,
 }
 
-/// One of the two, as it was read.
+/// One of the two ConfigMaps, as it was read.
 #[derive(Clone)]
 pub struct Stored {
     pub name: String,
@@ -81,15 +83,16 @@ impl GuardId {
     }
 
     pub async fn read(&self, client: &Client, name: String) -> Result<Stored, ApiError> {
-        let object =
-            match raw::get(client, &raw::object("configmaps", &self.namespace, &name)).await {
-                Err(ApiError::NotFound(_)) => Value::Null,
-                result => result?,
-            };
+        let object = match within(LONG_CALL, config_maps(client, &self.namespace).get(&name)).await
+        {
+            Err(ApiError::NotFound(_)) => None,
+            result => Some(result?),
+        };
         Ok(self.stored(name, object))
     }
 
-    /// Sets or removes these keys of the status. Unless it must still be `unchanged`, that cannot conflict with another replica's write.
+    /// Sets or removes these keys of the status. It can conflict with another replica's write only
+    /// if `unchanged` is given.
     pub async fn patch_status(
         &self,
         client: &Client,
@@ -101,17 +104,20 @@ impl GuardId {
             patch["metadata"] = json!({"resourceVersion": stored.version});
         }
         let name = self.status_name();
-        let path = raw::object("configmaps", &self.namespace, &name);
-        Ok(self.stored(name, raw::merge(client, None, &path, &patch).await?))
+        let api = config_maps(client, &self.namespace);
+        let object =
+            within(LONG_CALL, api.patch(&name, &PatchParams::default(), &Patch::Merge(patch)))
+                .await?;
+        Ok(self.stored(name, Some(object)))
     }
 
-    fn stored(&self, name: String, mut object: Value) -> Stored {
-        Stored {
-            name,
-            namespace: self.namespace.clone(),
-            version: object["metadata"]["resourceVersion"].as_str().map(str::to_owned),
-            data: serde_json::from_value(object["data"].take()).unwrap_or_default(),
-        }
+    fn stored(&self, name: String, object: Option<DynamicObject>) -> Stored {
+        let namespace = self.namespace.clone();
+        let Some(mut object) = object else {
+            return Stored { name, namespace, version: None, data: BTreeMap::new() };
+        };
+        let data = serde_json::from_value(object.data["data"].take()).unwrap_or_default();
+        Stored { name, namespace, version: object.metadata.resource_version, data }
     }
 
     pub async fn read_record(&self, client: &Client) -> Result<Option<Record>, Error> {
@@ -119,7 +125,7 @@ impl GuardId {
         stored.data.get(RECORD).map(|text| Record::parse(text).map_err(Error::from)).transpose()
     }
 
-    /// Has `change` edit the latest record, and say whether a write is due.
+    /// Lets `change` edit the latest record, and writes the result if `change` returns true.
     pub async fn update_record(
         &self,
         client: &Client,
@@ -163,7 +169,8 @@ impl GuardId {
         request: Option<(&RescueInvocation, &[Key])>,
     ) -> Result<(), Error> {
         let change = |record: &mut Record| {
-            let (before, now) = (record.rescues.clone(), clock::now());
+            let before = record.rescues.clone();
+            let now = clock::now();
             record.note_rescues(rescued(cluster), from, now);
             let (asked, keys) = request.unzip();
             for (key, asked) in keys.into_iter().flatten().cartesian_product(asked) {
@@ -182,13 +189,13 @@ impl Stored {
         self.version.is_some()
     }
 
-    /// For one more key.
+    /// How many bytes are left for one more key.
     pub fn room(&self) -> usize {
         CONFIG_MAP_BYTES
             .saturating_sub(self.data.iter().map(|(key, text)| key.len() + text.len()).sum())
     }
 
-    /// A conflict where someone has written since it was read.
+    /// Fails with a conflict if someone has written it since it was read.
     pub async fn write(&self, client: &Client) -> Result<(), ApiError> {
         let version = self.version.as_deref().unwrap_or(IF_ABSENT);
         let metadata = json!({"name": self.name, "resourceVersion": version, "labels": {"app.kubernetes.io/part-of": FIELD_MANAGER}});
@@ -201,18 +208,18 @@ impl Stored {
                 "argocd.argoproj.io/compare-options": "IgnoreExtraneous",
             });
         }
-        raw::apply(client, &self.path(), &object).await.map(drop)
+        let api = config_maps(client, &self.namespace);
+        let params = PatchParams::apply(FIELD_MANAGER).force();
+        within(LONG_CALL, api.patch(&self.name, &params, &Patch::Apply(object))).await.map(drop)
     }
 
     pub async fn delete(&self, client: &Client) -> Result<(), ApiError> {
-        raw::delete(client, &self.path(), None).await.map(drop)
+        let api = config_maps(client, &self.namespace);
+        within(LONG_CALL, api.delete(&self.name, &DeleteParams::default())).await.map(drop)
     }
 
-    fn path(&self) -> String {
-        raw::object("configmaps", &self.namespace, &self.name)
-    }
-
-    /// The text of a damaged one is set aside, as far as it fits beside a new one.
+    /// Takes the record out of the data. A damaged record's text is kept under another key, as much
+    /// as fits.
     fn take_record(&mut self) -> Result<Record, Error> {
         let new = Record::new(clock::now());
         let Some(mut text) = self.data.remove(RECORD) else { return Ok(new) };
@@ -234,8 +241,8 @@ impl OwnWrites {
         let Self { guard_id, user } = self;
         request.resource == "configmaps"
             && request.namespace == guard_id.namespace
-            && request.name.strip_prefix(&guard_id.guard).is_some_and(|it| {
-                ["-record", "-status"].contains(&it) || it == "-canary" && request.dry_run
+            && request.name.strip_prefix(&guard_id.guard).is_some_and(|suffix| {
+                ["-record", "-status"].contains(&suffix) || suffix == "-canary" && request.dry_run
             })
             && user.as_ref().is_none_or(|user| *user == request.user)
     }
@@ -247,12 +254,16 @@ impl From<Unreadable> for Error {
     }
 }
 
+fn config_maps(client: &Client, namespace: &str) -> Api<DynamicObject> {
+    api::of_resource(client, "configmaps", namespace)
+}
+
 /// Each configuration whose twin no guard serves, with the namespaces that `rescue` made critical.
 pub fn rescued(cluster: &Configurations) -> BTreeMap<String, BTreeSet<String>> {
     let mut rescued = BTreeMap::<_, BTreeSet<_>>::new();
     for key in annotations::twinned(cluster) {
-        if let Some(twin) = model::twin_state::TwinState::of(cluster, &key).filter(|it| {
-            matches!(it.position.stage, Stage::Rescued | Stage::Skipped) && !it.calls_guard()
+        if let Some(twin) = model::twin_state::TwinState::of(cluster, &key).filter(|twin| {
+            matches!(twin.position.stage, Stage::Rescued | Stage::Skipped) && !twin.calls_guard()
         }) {
             rescued.entry(key.name).or_default().extend(twin.settings.scope.rescued);
         }

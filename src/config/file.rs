@@ -38,7 +38,8 @@ pub struct File {
     pub rechecks: Rechecks,
     /// Absent, `serve` runs no checks.
     pub doctor: Option<Doctor>,
-    /// Where it was made from the chart's values: the certificates that those hold as text, by path.
+    /// Set if this was made from the chart's values. It holds their inline certificates, by the
+    /// path that stands for each.
     #[serde(skip)]
     pub(super) from_values: Option<BTreeMap<PathBuf, String>>,
 }
@@ -124,7 +125,7 @@ impl File {
         let own = self.cluster.as_ref().filter(|cluster| cluster.own_namespace);
         Policy {
             critical: self.critical.clone(),
-            guard_namespace: own.map(|it| it.namespace.clone()),
+            guard_namespace: own.map(|cluster| cluster.namespace.clone()),
         }
     }
 
@@ -133,30 +134,32 @@ impl File {
         self.cluster.clone().unwrap_or_default().coverage(self.policy())
     }
 
-    /// Values name neither the release nor its namespace, so those come from the guard that is installed.
+    /// Takes the guard's namespace from the installed guard, since chart values do not name it.
     pub fn placed_like(&self, canary: Option<&Canary>) -> Self {
         let mut file = self.clone();
         if let (Some(cluster), Some(canary), Some(_)) =
             (&mut file.cluster, canary, &self.from_values)
         {
-            (cluster.namespace, cluster.advertise) = (canary.namespace.clone(), None);
+            cluster.namespace = canary.namespace.clone();
+            cluster.advertise = None;
         }
         file
     }
 
-    /// What `serve` needs, beyond the files that it reads.
+    /// Checks what `serve` needs, except for the files that it reads.
     pub(super) fn check_for_serving(&self) -> Result<(), Flaw> {
         let why = "there is nothing to guard; add a route, or a `cluster` section";
         require(!self.routes.is_empty() || self.cluster.is_some(), "routes", why)?;
         let tls = &self.tls;
         check_pair("tls", ["cert", "key"], [&tls.cert, &tls.key])?;
         let backends =
-            self.routes.iter().map(|it| [&it.backend.client_cert, &it.backend.client_key]);
+            self.routes.iter().map(|route| [&route.backend.client_cert, &route.backend.client_key]);
         let backends =
             backends.enumerate().map(|(at, pair)| (format!("routes[{at}].backend"), pair));
-        let protected = self.cluster.iter().flat_map(|it| &it.protect).enumerate();
-        let protected = protected
-            .map(|(at, it)| (format!("cluster.protect[{at}]"), [&it.client_cert, &it.client_key]));
+        let protected = self.cluster.iter().flat_map(|cluster| &cluster.protect).enumerate();
+        let protected = protected.map(|(at, protect)| {
+            (format!("cluster.protect[{at}]"), [&protect.client_cert, &protect.client_key])
+        });
         for (section, pair) in backends.chain(protected) {
             check_pair(&section, ["clientCert", "clientKey"], pair)?;
         }
@@ -177,7 +180,8 @@ impl File {
         let options =
             serde_saphyr::options! { strict_booleans: kind == Kind::Config, with_snippet: false };
         let parsed = serde_json::from_str::<serde::de::IgnoredAny>(&text).is_ok();
-        // JSON may be indented with tabs, which YAML forbids; as YAML, repeated keys are caught.
+        // JSON may be indented with tabs, which YAML forbids. It is still parsed as YAML, to catch
+        // repeated keys.
         let text = if parsed { text.replace('\t', " ").into() } else { text };
         match serde_saphyr::from_str_with_options(&text, options) {
             Ok(Value::Null) => {
@@ -198,13 +202,14 @@ impl File {
         // Serde would read a list as the section's fields in order, and so `[]` as "on".
         require(!value["cluster"].is_array(), "cluster", "this should be a map, not a list")?;
         let file: Self = serde_path_to_error::deserialize(value)
-            .map_err(|e| Flaw::new(e.path().to_string(), e.inner()))?;
+            .map_err(|error| Flaw::new(error.path().to_string(), error.inner()))?;
         file.check()?;
         Ok(file)
     }
 
     fn check(&self) -> Result<(), Flaw> {
-        let (mut names, mut prefixes) = (HashSet::new(), HashSet::new());
+        let mut names = HashSet::new();
+        let mut prefixes = HashSet::new();
         for (at, route) in self.routes.iter().enumerate() {
             let under = |flaw: Flaw| flaw.under(&format!("routes[{at}]"));
             route.check().map_err(under)?;
@@ -217,7 +222,8 @@ impl File {
         for (at, Override { routes, .. }) in self.overrides.iter().enumerate() {
             for route in routes {
                 let configuration = route.configuration();
-                let is_listed = self.cluster.iter().any(|it| it.listed(configuration).is_some());
+                let is_listed =
+                    self.cluster.iter().any(|cluster| cluster.listed(configuration).is_some());
                 let why = format!("there is no route {route:?}; `webhook-guard status` lists them");
                 let key = format!("overrides[{at}].routes");
                 require(names.contains(route.as_str()) || is_listed, key, why)?;

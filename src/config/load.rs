@@ -56,7 +56,7 @@ pub struct Loader {
     tolerated: Vec<Flaw>,
 }
 
-/// For a config, and for each file that it names.
+/// The size limit for a config, and for each file that it names.
 pub const MAX_MIB: usize = 16;
 
 impl Source {
@@ -64,7 +64,7 @@ impl Source {
         Self { path: Some(path.to_owned()), ..Self::default() }
     }
 
-    /// The keys alone, for commands that need no certificate.
+    /// Reads the config but not the files that it names, for commands that need no certificate.
     pub fn read(&self) -> Result<File, ConfigError> {
         self.parse(self.path.as_deref().map(read_named)).map_err(|flaw| self.blame(&flaw))
     }
@@ -74,7 +74,7 @@ impl Source {
         self.parse(Some(Ok(bytes.to_vec()))).map_err(|flaw| self.blame(&flaw))
     }
 
-    /// As far as `serve` would get without the files that it names.
+    /// Makes every check of `serve` that needs no other file.
     pub fn validate(&self, bytes: &[u8]) -> Result<Kind, ConfigError> {
         let validated = File::parse(bytes, Kind::Config).and_then(|value| {
             let (kind, file) = if values::are_values(&value) || values::lacks_a_subject(&value) {
@@ -111,7 +111,10 @@ impl Source {
     fn blame(&self, flaw: &Flaw) -> ConfigError {
         let from_flag = self.flags.keys().any(|key| flaw.key.starts_with(key));
         let flag = self.flag_names.iter().find(|(key, _)| from_flag && *key == flaw.key);
-        let file = self.path.iter().filter(|_| flag.is_none()).map(|path| path.display()).join("");
+        let file = match &self.path {
+            Some(path) if flag.is_none() => path.display().to_string(),
+            _ => String::new(),
+        };
         let parts = [file.as_str(), flag.map_or(&*flaw.key, |(_, flag)| flag), &flaw.why];
         let text = parts.into_iter().filter(|part| !matches!(*part, "" | ".")).join(": ");
         ConfigError(printable(&text).into_owned())
@@ -160,7 +163,8 @@ impl Loader {
         file.check_for_serving()?;
         self.inline_files = file.from_values.clone().unwrap_or_default();
         let tls = self.tls(&file.tls)?;
-        // A static route sees no cluster, so nothing there vouches for a namespace.
+        // A static route cannot see the cluster, so it has no evidence of which platforms are
+        // installed.
         let rules = Arc::new(file.policy().rules(&Installed::default()));
         let routes =
             file.routes.iter().enumerate().map(|(at, route)| self.route(at, route, &rules));
@@ -197,7 +201,8 @@ impl Loader {
         rules: &Arc<Rules>,
     ) -> Result<Route, Flaw> {
         let key = |key| format!("routes[{at}].backend.{key}");
-        let (backend, url) = (&route.backend, &route.backend.url);
+        let backend = &route.backend;
+        let url = &route.backend.url;
         Ok(Route {
             name: route.name.as_str().into(),
             mounts: vec![Mount {
@@ -217,7 +222,7 @@ impl Loader {
                 offer_http2: true,
             },
             phase: None,
-            waits: Waits { max_wait: route.max_wait.map(|it| it.0), ..Waits::default() },
+            waits: Waits { max_wait: route.max_wait.map(|wait| wait.0), ..Waits::default() },
             side_effects: route.side_effects,
             probe: (&route.probe).into(),
         })
@@ -229,8 +234,10 @@ impl Loader {
         paths: [&Option<PathBuf>; 2],
     ) -> Result<Option<Identity>, Flaw> {
         let [Some(cert), Some(key)] = paths else { return Ok(None) };
-        let (cert, key) = (self.beside_config(cert), self.beside_config(key));
-        let (chain, secret) = (self.read(&cert), self.read(&key));
+        let cert = self.beside_config(cert);
+        let key = self.beside_config(key);
+        let chain = self.read(&cert);
+        let secret = self.read(&key);
         let fresh = chain.map_err(|why| Flaw::new(&cert_key, why)).and_then(|chain| {
             let secret = secret.map_err(|why| Flaw::new(&key_key, why))?;
             Identity::from_pem(&chain, &secret).map_err(|why| {

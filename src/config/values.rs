@@ -28,11 +28,11 @@ const SECRETS: &str = "/var/run/webhook-guard/secrets";
 pub fn are_values(file: &Value) -> bool {
     let is_charts = |key: &String| {
         SCHEMA["properties"].get(key).is_some()
-            && !VERBATIM.iter().chain(&RESHAPED).any(|it| it == key)
+            && !VERBATIM.iter().chain(&RESHAPED).any(|shared| shared == key)
     };
     let keys = || file.as_object().into_iter().flat_map(Map::keys);
     let has_secret = |route: &Value| {
-        ["caSecret", "clientSecretName"].iter().any(|it| is_set(&route["backend"][it]))
+        ["caSecret", "clientSecretName"].iter().any(|key| is_set(&route["backend"][key]))
     };
     !keys().any(|key| CONFIG_ONLY.contains(&key.as_str()))
         && (keys().any(is_charts)
@@ -41,9 +41,11 @@ pub fn are_values(file: &Value) -> bool {
             || items(&file["routes"]).any(has_secret))
 }
 
-/// Such as rules alone. `serve` would have nothing to guard, but the chart adds discovery.
+/// Whether the file names nothing to guard, such as one with rules alone. `serve` would refuse it,
+/// but it is valid as chart values, since the chart adds discovery.
 pub fn lacks_a_subject(file: &Value) -> bool {
-    let is_shared = |key: &String| VERBATIM.iter().chain(&["tls", "doctor"]).any(|it| it == key);
+    let is_shared =
+        |key: &String| VERBATIM.iter().chain(&["tls", "doctor"]).any(|shared| shared == key);
     file.as_object().is_some_and(|keys| keys.keys().all(is_shared)) && file["tls"]["cert"].is_null()
 }
 
@@ -88,7 +90,7 @@ fn check_schema(values: &Value) -> Result<(), Flaw> {
         return Ok(());
     };
     let first =
-        std::iter::successors(Some(&error), |it| it.causes.first()).last().unwrap_or(&error);
+        std::iter::successors(Some(&error), |error| error.causes.first()).last().unwrap_or(&error);
     let key = first.instance_location.tokens.iter().map(|token| match token {
         boon::InstanceToken::Prop(name) => format!(".{name}"),
         boon::InstanceToken::Item(at) => format!("[{at}]"),
@@ -100,7 +102,8 @@ fn check_schema(values: &Value) -> Result<(), Flaw> {
     Err(Flaw::new(key.collect::<String>().trim_start_matches('.'), why))
 }
 
-/// What `webhook-guard.check` refuses and the config's own checks would not.
+/// Repeats those checks of the chart's `webhook-guard.check` that the config's own checks do not
+/// cover.
 fn check(values: &Value) -> Result<(), Flaw> {
     let has = |key| is_set(&values[key]);
     let why = "there is nothing to guard; leave discovery on, or name a webhook under `protect`";
@@ -140,11 +143,13 @@ fn check(values: &Value) -> Result<(), Flaw> {
         "a .svc route would make this depend on cluster DNS; give either one as an IP address";
     require(!(needs_cluster_dns && is_name && watches(values)), "apiServer.host", why)?;
     let rule = &values["prometheusRule"];
+    if rule["enabled"] != true {
+        return Ok(());
+    }
     let labelled =
         rule["labelsByAlert"].as_object().into_iter().flat_map(Map::keys).map(String::as_str);
     let alerts = include_str!("../../charts/webhook-guard/files/alerts.yaml");
-    let mut named =
-        items(&rule["disabled"]).map(text).chain(labelled).filter(|_| rule["enabled"] == true);
+    let mut named = items(&rule["disabled"]).map(text).chain(labelled);
     named.try_for_each(|name| {
         let why =
             format!("there is no such alert: {name}; the chart's files/alerts.yaml lists them");
@@ -167,7 +172,7 @@ fn discovers(values: &Value) -> Option<&str> {
 fn writes(values: &Value) -> bool {
     is_set(&values["releasing"])
         || discovers(values).is_some_and(|mode| mode != "observe")
-        || items(&values["protect"]).any(|it| it["mode"] != "observe")
+        || items(&values["protect"]).any(|protect| protect["mode"] != "observe")
 }
 
 fn watches(values: &Value) -> bool {
@@ -196,7 +201,8 @@ fn config(values: &Value, inline: &mut BTreeMap<PathBuf, String>) -> Value {
     let mut tls = picked(given, &["names", "webhookConfigs", "clientNames"]);
     if is_set(&given["secretName"]) {
         let in_secret = |key| mounted(&given["secretName"], key);
-        (tls["cert"], tls["key"]) = (in_secret("tls.crt"), in_secret("tls.key"));
+        tls["cert"] = in_secret("tls.crt");
+        tls["key"] = in_secret("tls.key");
         tls["caBundle"] = writes(values).then(|| in_secret("ca.crt")).into();
     }
     for key in ["caBundle", "clientCa"].into_iter().filter(|key| is_set(&given[key])) {
@@ -205,7 +211,8 @@ fn config(values: &Value, inline: &mut BTreeMap<PathBuf, String>) -> Value {
     config["tls"] = tls;
 
     let route = |(at, route): (usize, &Value)| {
-        let (mut route, given) = (route.clone(), &route["backend"]);
+        let given = &route["backend"];
+        let mut route = route.clone();
         route["backend"] = with_client(picked(given, &["url", "serverName", "clientSecretName"]));
         route["backend"]["ca"] = match &given["caSecret"] {
             Value::Null => as_file(format!("routes[{at}].backend.ca"), &given["ca"]),
@@ -220,9 +227,9 @@ fn config(values: &Value, inline: &mut BTreeMap<PathBuf, String>) -> Value {
     config
 }
 
-/// For a release with the default name, in kube-system.
+/// Builds the `cluster` section. It assumes a release with the default name, in kube-system.
 fn cluster(values: &Value, on_loopback: Option<&String>) -> Value {
-    let name = values["fullnameOverride"].as_str().filter(|it| !it.is_empty());
+    let name = values["fullnameOverride"].as_str().filter(|name| !name.is_empty());
     let name = name.map_or(Cluster::default().name, Into::into);
     let mut cluster = picked(values, &["disengageAfter", "wakeWorkloads", "record"]);
     cluster["ownNamespace"] = is_set(&values["ownNamespace"]).into();
@@ -240,7 +247,7 @@ fn cluster(values: &Value, on_loopback: Option<&String>) -> Value {
 }
 
 fn with_client(mut section: Value) -> Value {
-    let secret = section.as_object_mut().and_then(|it| it.remove("clientSecretName"));
+    let secret = section.as_object_mut().and_then(|fields| fields.remove("clientSecretName"));
     if let Some(secret) = secret.filter(is_set) {
         section["clientCert"] = mounted(&secret, "tls.crt");
         section["clientKey"] = mounted(&secret, "tls.key");
@@ -258,7 +265,7 @@ fn picked(section: &Value, keys: &[&str]) -> Value {
     Value::Object(set.map(|key| ((*key).to_owned(), section[key].clone())).collect())
 }
 
-/// As a template's `if` has it.
+/// Whether a Helm template's `if` would take this value as true.
 fn is_set(value: &Value) -> bool {
     ![json!(null), json!(false), json!(""), json!([]), json!({})].contains(value)
 }

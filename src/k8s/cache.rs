@@ -33,7 +33,7 @@ pub struct Cache<T> {
 }
 
 pub struct Contents<T> {
-    /// By name. Always a state that the cluster really had, though perhaps an old one.
+    /// The objects, by name. The cluster really had this state, though perhaps some time ago.
     pub objects: BTreeMap<String, Arc<T>>,
     pub is_synced: bool,
     /// The last list failed, so the objects may be of any age.
@@ -45,22 +45,23 @@ pub struct Contents<T> {
 /// Both kinds of webhook configuration.
 pub struct ConfigurationCache(Vec<Cache<Configuration>>);
 
-/// From an object, and what was kept of it before, to what is kept now.
+/// Decides what to keep of an object. It also gets what was kept of it before.
 type Read<K, T> = Box<dyn Fn(K, Option<&T>) -> Option<T> + Send + Sync>;
 
 #[derive(Clone, Default)]
 pub struct Query {
     pub fields: Option<String>,
     pub labels: Option<String>,
-    /// Where tenants can add objects: how many are kept at most.
+    /// The most objects to keep. Set it wherever tenants can add objects.
     pub room: Option<usize>,
-    /// 500, where `None`.
+    /// The size of a page, which is 500 by default.
     pub page: Option<u32>,
     /// The guard works without it, so a missing right or kind is tried again only now and then.
     pub is_optional: bool,
     /// How long each watch lasts. A watch that has died in silence is noticed only after that.
     pub watch_seconds: Option<u32>,
-    /// Only changes matter. To list all that match, the apiserver might have to read every object from etcd.
+    /// Set this where only changes matter. A filtered list might make the apiserver read every
+    /// object from etcd.
     pub skips_list: bool,
     /// Called when a watch has gone silent.
     pub on_silence: Option<Arc<dyn Fn() + Send + Sync>>,
@@ -78,10 +79,17 @@ struct Reflector<K, T> {
 }
 
 const CALL_SECONDS: u64 = 15;
-/// Under the four minutes after which some balancers drop an idle connection without a word.
+/// Some load balancers silently drop a connection after four idle minutes, so a watch ends sooner.
 const WATCH_SECONDS: u32 = 200;
-/// One short watch is enough to notice an apiserver that has frozen.
-const CONFIGURATION_WATCH_SECONDS: [u32; 2] = [10, 60];
+/// The lengths of the two configuration watches. One short watch is enough to notice a frozen
+/// apiserver.
+fn configuration_watch_seconds(phase: Phase) -> u32 {
+    match phase {
+        Phase::Mutating => 10,
+        Phase::Validating => 60,
+    }
+}
+
 /// The apiserver ends a watch on time, so one that is silent for this much longer is dead.
 const LATENESS: Duration = Duration::from_secs(3);
 /// A watch that has been open for this long works.
@@ -117,10 +125,11 @@ impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
 
 impl<K: Kind, T: PartialEq> Reflector<K, T> {
     async fn run(self) -> Infallible {
-        let (mut backoff, mut denials) = (BACKOFF.build(), Denials::default());
+        let mut backoff = BACKOFF.build();
+        let mut denials = Denials::default();
         loop {
             match self.list().await {
-                Err(error) if self.is_passing(&mut denials, &error) => {}
+                Err(error) if self.may_stay_quiet(&mut denials, &error) => {}
                 Err(error) => self.publish(|contents| contents.list_error = Some(error)),
                 Ok(version) => {
                     let mut has_worked = false;
@@ -128,25 +137,27 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
                     if has_worked {
                         denials.end();
                     }
-                    // Only after a watch that worked, so that a slow apiserver still gets time to answer.
+                    // Reconnect only if an earlier watch worked. Otherwise a slow apiserver would
+                    // never get time to answer.
                     if has_worked && error == ApiError::SilentWatch {
                         self.query.on_silence.iter().for_each(|reconnect| reconnect());
                     }
                     if has_worked && error != ApiError::SilentWatch {
                         // Watches that work end too, with 410 Gone. The next list shows a real fault.
                         backoff = BACKOFF.build()
-                    } else if !self.is_passing(&mut denials, &error) {
+                    } else if !self.may_stay_quiet(&mut denials, &error) {
                         self.publish(|contents| contents.watch_error = Some(error))
                     }
                 }
             }
-            let pause = denials.pause(Instant::now()).filter(|_| self.query.is_optional);
+            let pause = if self.query.is_optional { denials.pause(Instant::now()) } else { None };
             sleep(pause.or(backoff.next()).unwrap_or_default()).await;
         }
     }
 
-    /// A cache that the guard needs must always show that it is out of date, if only by its earlier error.
-    fn is_passing(&self, denials: &mut Denials, error: &ApiError) -> bool {
+    /// Whether a brief denial may go unreported. A cache that the guard needs must show that it is
+    /// stale, so it stays quiet only if it shows an error already.
+    fn may_stay_quiet(&self, denials: &mut Denials, error: &ApiError) -> bool {
         denials.is_passing(error, Instant::now())
             && (self.query.is_optional || self.contents.borrow().error().is_some())
     }
@@ -156,7 +167,10 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
         if self.query.skips_list {
             let first = ListParams::default().limit(1);
             let (_, metadata) = within(CALL_SECONDS, api::list_page(&self.api, &first)).await?;
-            self.publish(|it| (it.is_synced, it.list_error) = (true, None));
+            self.publish(|contents| {
+                contents.is_synced = true;
+                contents.list_error = None;
+            });
             return Ok(metadata.resource_version.unwrap_or_default());
         }
         let mut params = ListParams::default().limit(self.query.page.unwrap_or(500));
@@ -170,8 +184,10 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
             objects.extend(items.into_iter().filter_map(|object| self.read(object)).take(room));
             params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
-                self.publish(|it| {
-                    (it.objects, it.is_synced, it.list_error) = (objects, true, None)
+                self.publish(|contents| {
+                    contents.objects = objects;
+                    contents.is_synced = true;
+                    contents.list_error = None;
                 });
                 return Ok(metadata.resource_version.unwrap_or_default());
             }
@@ -211,8 +227,9 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
                 ));
             }
             *has_worked = true;
-            // A silent watch stays open too, so only one that ends in time disproves that error.
-            self.clear_watch_error(|it| *it != ApiError::SilentWatch);
+            // A silent watch also stays open, so that error is cleared only once a watch has ended
+            // on time.
+            self.clear_watch_error(|error| *error != ApiError::SilentWatch);
             following.await?;
             self.clear_watch_error(|_| true);
         }
@@ -226,8 +243,11 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
             WatchEvent::Bookmark(bookmark) => return Ok(bookmark.metadata.resource_version),
             WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
         };
-        let (name, version) = (object.name_any(), object.resource_version());
-        let kept = self.read(object).filter(|_| exists);
+        let name = object.name_any();
+        let version = object.resource_version();
+        // A deleted object is read too, since `read` may act on what it sees.
+        let read = self.read(object);
+        let kept = if exists { read } else { None };
         let is_news = {
             let objects = &self.contents.borrow().objects;
             match objects.get(&name) {
@@ -256,7 +276,7 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
 
     fn clear_watch_error(&self, is_disproved: impl Fn(&ApiError) -> bool) {
         if self.contents.borrow().watch_error.as_ref().is_some_and(is_disproved) {
-            self.publish(|it| it.watch_error = None);
+            self.publish(|contents| contents.watch_error = None);
         }
     }
 
@@ -282,7 +302,8 @@ impl ConfigurationCache {
         let cache = |phase: Phase, name: Option<&str>| {
             let read = move |object, before: Option<&Configuration>| {
                 let mut live = Configuration::from_object(phase, object);
-                // Without its last entries it would lose its routes, and its twin would fail open.
+                // Keep the last entries that could be read. Without them its routes would go, and
+                // its twin would fail open.
                 if let (Some(_), Some(before)) = (&live.undecodable, before) {
                     live.entries = before.entries.clone();
                 }
@@ -295,7 +316,7 @@ impl ConfigurationCache {
                 api,
                 Query {
                     fields,
-                    watch_seconds: Some(CONFIGURATION_WATCH_SECONDS[phase as usize]),
+                    watch_seconds: Some(configuration_watch_seconds(phase)),
                     on_silence: Some(Arc::new(move || connection.reconnect())),
                     ..Query::default()
                 },

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::ApiError;
 
-/// From `--request-timeout`. It replaces each call's own.
+/// The value of `--request-timeout`, which replaces each call's own deadline.
 pub(super) static REQUEST_TIMEOUT: OnceLock<Duration> = OnceLock::new();
 
 tokio::task_local! {
@@ -21,7 +21,8 @@ pub async fn within<T>(
     seconds: u64,
     call: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, ApiError> {
-    let (started, given) = (Instant::now(), REQUEST_TIMEOUT.get());
+    let started = Instant::now();
+    let given = REQUEST_TIMEOUT.get();
     let limit =
         || given.copied().unwrap_or_else(|| Duration::from_secs(seconds) + EXCUSED.with(Cell::get));
     let bounded = async {
@@ -37,9 +38,9 @@ pub async fn within<T>(
     EXCUSED.scope(Cell::default(), bounded).await
 }
 
-/// Waits, and moves the deadline by as much.
+/// Waits, and extends the current call's deadline by the same time.
 pub(super) async fn back_off(pause: Duration) {
-    let _ = EXCUSED.try_with(|it| it.update(|excused| excused + pause));
+    let _ = EXCUSED.try_with(|total| total.update(|excused| excused + pause));
     tokio::time::sleep(pause).await;
 }
 

@@ -38,7 +38,8 @@ pub enum ApiError {
 }
 
 impl ApiError {
-    /// For the person who made the request. It may quote the object, so it never goes to a log.
+    /// The full text, for the person who made the request. It may quote the object, so it must
+    /// never be logged.
     pub fn quoted(&self) -> String {
         match self {
             Self::Webhook(message) => format!("the apiserver refused: {message}"),
@@ -57,6 +58,10 @@ impl From<kube::Error> for ApiError {
                 return Self::Refused(format!(
                     "its answer is not the JSON expected (column {column})"
                 ));
+            }
+            // kube does not send a name that no object can have, such as one with a slash.
+            kube::Error::BuildRequest(kube::core::request::Error::Validation(why)) => {
+                return Self::NotFound(excerpt(why, 500));
             }
             _ => return Self::Away(excerpt(&causes(&error), 500)),
         };

@@ -7,19 +7,20 @@ use kube::Client;
 use kube::api::ListParams;
 use serde_json::json;
 
-use super::{ApiError, api, raw, within};
+use super::{ApiError, api, custom_requests, within};
 use crate::admission::Phase;
 use crate::model::installation::{GROUP, Installation, RESOURCE};
 
-/// What a guard knows of its own.
+/// Whether the guard still has the right that marks it as installed.
 #[derive(Clone, Debug, PartialEq)]
 pub enum OwnInstallation {
     Holds(Installation),
     /// The guard's other rights are gone too: it is being uninstalled.
     Revoked(Installation),
-    /// It is a service account, whose role lacks the right.
+    /// The guard runs as a service account whose role lacks the right.
     NotGranted,
-    /// It is no service account, or it may read everything, so the check would prove nothing.
+    /// The guard is not a service account, or may read everything, so the check would prove
+    /// nothing.
     Unsuited,
     /// The apiserver gives no clear answer.
     Unknown,
@@ -28,24 +29,26 @@ pub enum OwnInstallation {
 const SECONDS: u64 = 5;
 
 impl OwnInstallation {
-    /// What conditions should ask about.
+    /// The installation that match conditions should check for.
     pub fn in_force(&self) -> Option<&Installation> {
         match self {
-            Self::Holds(it) | Self::Revoked(it) => Some(it),
+            Self::Holds(own) | Self::Revoked(own) => Some(own),
             Self::NotGranted | Self::Unsuited | Self::Unknown => None,
         }
     }
 }
 
-/// The caller's own, where it is a service account that is denied a right which nobody grants.
+/// Finds the caller's service account. It asks for a right that nobody grants, and reads the name
+/// from the denial.
 pub async fn identify(client: &Client, guard: &str) -> Result<Option<Installation>, ApiError> {
     let denial = denial(client, "controls", guard, None).await?;
-    Ok(denial.and_then(|it| Installation::of_user(denied_user(&it)?, guard)))
+    Ok(denial.and_then(|denial| Installation::of_user(denied_user(&denial)?, guard)))
 }
 
 pub async fn check_own(client: &Client, own: Installation) -> Result<OwnInstallation, ApiError> {
     let guard = own.guard.clone();
-    let is_granted = async || denial(client, RESOURCE, &guard, None).await.map(|it| it.is_none());
+    let is_granted =
+        async || denial(client, RESOURCE, &guard, None).await.map(|denial| denial.is_none());
     if is_granted().await? {
         return Ok(OwnInstallation::Holds(own));
     }
@@ -76,13 +79,9 @@ async fn denial(
     guard: &str,
     user: Option<&str>,
 ) -> Result<Option<String>, ApiError> {
-    let request = http::Request::get(raw::object(&format!("{resource}.{GROUP}"), "", guard));
-    let request = user.iter().fold(request, |it, user| it.header("impersonate-user", *user));
-    let call = async {
-        client.request_text(request.body(Vec::new()).map_err(kube::Error::HttpError)?).await
-    };
-    match within(SECONDS, call).await {
-        Ok(_) | Err(ApiError::NotFound(_)) => Ok(None),
+    let api = api::of_resource(client, &format!("{resource}.{GROUP}"), "");
+    match within(SECONDS, custom_requests::try_get_as(&api, user, guard)).await {
+        Ok(()) | Err(ApiError::NotFound(_)) => Ok(None),
         Err(ApiError::Forbidden(why)) => Ok(Some(why)),
         Err(error) => Err(error),
     }
@@ -92,11 +91,12 @@ fn denied_user(denial: &str) -> Option<&str> {
     Some(denial.split_once("User \"")?.1.split_once('"')?.0)
 }
 
-/// As a review, which ends in no error. It passes admission, so only a clear no is of any use.
+/// Asks by an access review, which leaves no 403 in the audit log. A webhook can block a review, so
+/// only a clear "no" counts.
 pub async fn is_denied(client: &Client, guard: &str) -> bool {
     let attributes = json!({"verb": "get", "group": GROUP, "resource": RESOURCE, "name": guard});
-    let path = raw::collection("selfsubjectaccessreviews.authorization.k8s.io", "");
+    let reviews = api::of_resource(client, "selfsubjectaccessreviews.authorization.k8s.io", "");
     let answer =
-        raw::post(client, &path, &json!({"spec": {"resourceAttributes": attributes}})).await;
+        api::create(&reviews, None, json!({"spec": {"resourceAttributes": attributes}})).await;
     answer.is_ok_and(|review| review["status"]["allowed"] == false)
 }

@@ -12,9 +12,10 @@ use crate::model::admission_policy::AdmissionPolicy;
 const MUTATING: &str = "MutatingAdmissionPolicy";
 const SECONDS: u64 = 15;
 
-/// With their kinds.
+/// Lists the admission policies, each with its kind.
 pub async fn list(client: &Client) -> Result<Vec<(&'static str, AdmissionPolicy)>, ApiError> {
-    let (version, mut all) = (mutating_version(client).await?, Vec::new());
+    let version = mutating_version(client).await?;
+    let mut all = Vec::new();
     for kind in AdmissionPolicy::KINDS {
         let Some(served) = policy_kind(kind, version) else { continue };
         let policies = api::<Partial<AdmissionPolicy>>(client, served, "");
@@ -27,8 +28,9 @@ pub async fn list(client: &Client) -> Result<Vec<(&'static str, AdmissionPolicy)
 /// The version in which MutatingAdmissionPolicy is served, if any. Asking for the kind itself could end in a 404.
 pub async fn mutating_version(client: &Client) -> Result<Option<&'static str>, ApiError> {
     let groups = within(SECONDS, client.list_api_groups()).await?.groups;
-    let served =
-        Vec::from_iter(groups.iter().filter(|it| it.name == ADMISSION).flat_map(|it| &it.versions));
+    let served = Vec::from_iter(
+        groups.iter().filter(|group| group.name == ADMISSION).flat_map(|group| &group.versions),
+    );
     for version in ["v1", "v1beta1"] {
         if let Some(served) = served.iter().find(|served| served.version == version) {
             let list =

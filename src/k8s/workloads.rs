@@ -9,8 +9,8 @@ use kube::Client;
 use kube::api::{ListParams, Patch, PatchParams};
 use serde_json::json;
 
-use super::api::{Partial, SMALL_PAGE, api, list_page};
-use super::{ApiError, raw, within};
+use super::api::{Partial, SMALL_PAGE, api, list_page, namespace_names, of_resource};
+use super::{ApiError, custom_requests, within};
 use crate::admission::{Envelope, Operation};
 use crate::model::annotations::WOKEN;
 use crate::model::objects::{Pod, Workload};
@@ -56,8 +56,7 @@ async fn named_by(client: &Client, rules: &[Rules]) -> Result<BTreeSet<String>, 
     if let Some(names) = rules.iter().map(Rules::named_namespaces).collect::<Option<Vec<_>>>() {
         return Ok(names.into_iter().flatten().collect());
     }
-    let all = raw::list_metadata(client, &raw::collection("namespaces", "")).await?;
-    Ok(all.iter().filter_map(|metadata| metadata["name"].as_str()).map(str::to_owned).collect())
+    Ok(namespace_names(client).await?.into_iter().collect())
 }
 
 pub async fn all(client: &Client) -> Result<Vec<Workload>, ApiError> {
@@ -66,7 +65,8 @@ pub async fn all(client: &Client) -> Result<Vec<Workload>, ApiError> {
     Ok(workloads)
 }
 
-/// Those in one namespace or in all, each with a status that its pods bear out.
+/// Lists the workloads of one namespace, or of all. Each one's status is corrected by counting its
+/// pods.
 pub async fn by_pods(
     client: &Client,
     kinds: &[&str],
@@ -83,7 +83,7 @@ pub async fn by_pods(
     let limit = if namespace.is_empty() { 500 } else { SMALL_PAGE };
     let counts =
         match count_pods(client, namespace, ListParams::default().limit(limit), &workloads).await {
-            // The status is then all that there is to go by.
+            // Without the right to list pods, the workload's own status has to do.
             Err(ApiError::Forbidden(_)) => Vec::new(),
             counts => counts?,
         };
@@ -145,8 +145,8 @@ async fn count_pods(
     }
 }
 
-/// The annotation's value. It changes only with these configurations, so that a second `rescue`
-/// wakes nothing.
+/// The value of the annotation that wakes a workload. It changes only when these configurations do,
+/// so running `rescue` twice wakes nothing twice.
 pub fn wake_token(cluster: &Configurations, keys: &[Key]) -> String {
     let lives = keys.iter().filter_map(|key| cluster.get(key));
     let versions: Vec<_> = lives.map(|live| format!("{} {}", live.uid, live.generation)).collect();
@@ -170,12 +170,12 @@ pub async fn annotate(
     let patch = json!({"metadata": {"annotations": {WOKEN: token}}});
     let params = PatchParams::apply(FIELD_MANAGER);
     match within(35, api.patch(&metadata.name, &params, &Patch::Merge(&patch))).await {
-        // Where only controllers may start a webhook's pods past it, only they may write its ReplicaSet.
+        // The twin may let only controllers write a webhook's ReplicaSet, so try again as its
+        // controller.
         Err(refusal @ ApiError::Webhook(_)) if kind == "ReplicaSet" => {
-            let path = raw::object("replicasets.apps", &metadata.namespace, &metadata.name);
-            raw::merge(client, Some(DEPLOYMENT_CONTROLLER), &path, &patch)
+            let api = of_resource(client, "replicasets.apps", &metadata.namespace);
+            custom_requests::merge_patch_as(&api, DEPLOYMENT_CONTROLLER, &metadata.name, patch)
                 .await
-                .map(drop)
                 .map_err(|_| refusal)
         }
         result => result.map(drop),
@@ -185,5 +185,5 @@ pub async fn annotate(
 async fn list(client: &Client, kind: &str, namespace: &str) -> Result<Vec<Workload>, ApiError> {
     let api = api::<Partial<Workload>>(client, ("apps", "v1", kind), namespace);
     let listed = within(30, api.list(&ListParams::default())).await?;
-    Ok(listed.into_iter().map(|it| Workload { kind: kind.into(), ..it.object }).collect())
+    Ok(listed.into_iter().map(|listed| Workload { kind: kind.into(), ..listed.object }).collect())
 }

@@ -1,6 +1,11 @@
 //! Splits a file into its YAML or JSON documents.
+//!
+//! The YAML library can read a stream, but it stops at the first syntax error. One broken document,
+//! or the notes that Helm prints, would then hide all that follow. So each is parsed by itself.
 
 use serde_json::Value;
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::{DefaultMessageFormatter, Error, MessageFormatter};
 
 use crate::text::excerpt;
 
@@ -24,15 +29,17 @@ impl Reader {
     pub fn documents(&mut self, text: &str) -> Vec<Document> {
         // YAML lets each document start with a byte order mark, as files joined by `cat` do.
         let text = text.replace("\r\n", "\n").replace('\r', "\n").replace("\n\u{feff}", "\n");
-        let (mut documents, mut is_in_notes) = (Vec::new(), false);
+        let mut documents = Vec::new();
+        let mut is_in_notes = false;
         for (line, chunk) in chunks(&text).into_iter().filter(|(_, chunk)| !is_helm_header(chunk)) {
             // `helm install --dry-run` ends with the chart's notes, which may be any text.
             is_in_notes &= !chunk.lines().any(|line| line.starts_with("kind:"));
             if is_in_notes {
                 continue;
             }
-            let (chunk, notes) =
-                chunk.split_once("\nNOTES:\n").map_or((chunk, false), |it| (it.0, true));
+            let (chunk, notes) = chunk
+                .split_once("\nNOTES:\n")
+                .map_or((chunk, false), |(manifests, _)| (manifests, true));
             is_in_notes = notes;
             let parsed = parse(line, chunk, ALIAS_BUDGET.saturating_sub(self.expanded));
             let Some(parsed) = parsed else {
@@ -45,7 +52,7 @@ impl Reader {
                 break;
             };
             let weight: usize = parsed.iter().flatten().map(|(_, value)| weight(value)).sum();
-            // No text without an alias weighs this much.
+            // Count only the weight beyond what text of this length could have without aliases.
             self.expanded += weight.saturating_sub(chunk.len() * NODE_WEIGHT / 2);
             documents.extend(parsed);
         }
@@ -64,7 +71,8 @@ fn chunks(text: &str) -> Vec<(usize, &str)> {
         if let Some(rest) = rest.filter(|rest| rest.chars().next().is_none_or(char::is_whitespace))
         {
             chunks.push((first_line, &text[start..at]));
-            (start, first_line) = (at + line.len() - rest.len(), index + 1);
+            start = at + line.len() - rest.len();
+            first_line = index + 1;
         }
         at += line.len();
     }
@@ -83,7 +91,7 @@ fn weight(value: &Value) -> usize {
         + match value {
             Value::String(text) => text.len(),
             Value::Array(items) => items.iter().map(weight).sum(),
-            Value::Object(map) => map.iter().map(|(key, it)| key.len() + weight(it)).sum(),
+            Value::Object(map) => map.iter().map(|(key, field)| key.len() + weight(field)).sum(),
             _ => 0,
         }
 }
@@ -97,23 +105,15 @@ fn parse(first_line: usize, chunk: &str, spare: usize) -> Option<Vec<Document>> 
 
     // JSON may be indented with tabs, or hold one value after another; YAML allows neither.
     let mut values = Vec::new();
-    let mut line = first_line;
-    let mut read = 0;
-    let mut stream = serde_json::Deserializer::from_str(chunk).into_iter::<Value>();
-    let is_json = chunk.trim_start().starts_with(['{', '[']);
-    let json_error = loop {
-        match is_json.then(|| stream.next()) {
-            Some(None) => return Some(values),
-            Some(Some(Ok(value))) => {
-                let text = &chunk[read..stream.byte_offset()];
-                let gap = &text[..text.len() - text.trim_start().len()];
-                values.push(Ok((line + gap.matches('\n').count(), value)));
-                (line, read) = (line + text.matches('\n').count(), stream.byte_offset());
-            }
-            Some(Some(Err(error))) => break Some(error),
-            None => break None,
+    let mut json_error = None;
+    if chunk.trim_start().starts_with(['{', '[']) {
+        match read_json(first_line, chunk, &mut values) {
+            Ok(()) => return Some(values),
+            // Without a quoted key, it was more likely meant as YAML in flow style.
+            Err(error) if chunk.contains("\":") => json_error = Some(error),
+            Err(_) => {}
         }
-    };
+    }
     let options = serde_saphyr::options! {
         strict_booleans: true,
         // A snippet could show a Secret.
@@ -134,15 +134,19 @@ fn parse(first_line: usize, chunk: &str, spare: usize) -> Option<Vec<Document>> 
         Err(error) if is_over_budget(&error) => return None,
         Err(error) => error,
     };
-    let (line, language, why) = match json_error.filter(|_| chunk.contains("\":")) {
-        Some(error) => (error.line(), "JSON", error.to_string()),
+    // Both parsers count lines from the start of the document, so their positions are left out.
+    let (line, language, why) = match json_error {
+        Some(error) => {
+            let position = format!(" at line {} column {}", error.line(), error.column());
+            (error.line(), "JSON", error.to_string().replace(&position, ""))
+        }
         None => {
             let line = error.location().and_then(|at| usize::try_from(at.line()).ok());
-            (line.unwrap_or(1), "YAML", error.to_string())
+            let why = DefaultMessageFormatter.format_message(cause(&error));
+            (line.unwrap_or(1), "YAML", why.into_owned())
         }
     };
-    // The parser counts lines from the start of the document, not of the file.
-    let why = excerpt(why.split(" at line ").next().unwrap_or_default(), 200);
+    let why = excerpt(&why, 200);
     let cure = if chunk.contains("{{") {
         "if it is a chart's template, pass it through `helm template` first"
     } else {
@@ -153,8 +157,38 @@ fn parse(first_line: usize, chunk: &str, spare: usize) -> Option<Vec<Document>> 
     Some(values)
 }
 
-fn is_over_budget(error: &serde_saphyr::Error) -> bool {
-    // One inside an alias comes wrapped, as text.
-    let text = error.to_string().to_lowercase();
-    ["alias replay", "scalarbytes"].iter().any(|it| text.contains(it))
+/// Adds each JSON value to `documents`, up to the first that is not valid.
+fn read_json(
+    mut line: usize,
+    chunk: &str,
+    documents: &mut Vec<Document>,
+) -> serde_json::Result<()> {
+    let mut stream = serde_json::Deserializer::from_str(chunk).into_iter::<Value>();
+    let mut start = 0;
+    while let Some(value) = stream.next().transpose()? {
+        let text = &chunk[start..stream.byte_offset()];
+        let blank = &text[..text.len() - text.trim_start().len()];
+        documents.push(Ok((line + blank.matches('\n').count(), value)));
+        line += text.matches('\n').count();
+        start = stream.byte_offset();
+    }
+    Ok(())
+}
+
+/// The parser wraps an error that it meets while it expands an alias.
+fn cause(error: &Error) -> &Error {
+    match error {
+        Error::AliasError { error, .. } | Error::WithSnippet { error, .. } => cause(error),
+        error => error,
+    }
+}
+
+fn is_over_budget(error: &Error) -> bool {
+    matches!(
+        cause(error),
+        Error::AliasReplayLimitExceeded { .. }
+            | Error::AliasReplayCounterOverflow { .. }
+            | Error::AliasReplayStackDepthExceeded { .. }
+            | Error::Budget { breach: BudgetBreach::ScalarBytes { .. }, .. }
+    )
 }

@@ -33,7 +33,8 @@ pub struct StoredState {
 /// A dead webhook that was not rescued may hang the write, and `rescue` must not wait for that.
 const NOTE_LIMIT: Duration = Duration::from_secs(5);
 
-/// A canary names its guard, and only an administrator can write one. Anyone could label a ConfigMap.
+/// Finds the guard that is meant. It goes by the guard's own webhook configuration, which only an
+/// administrator can write; anyone could label a ConfigMap.
 pub async fn resolve(
     client: &Client,
     guard: Option<&str>,
@@ -54,20 +55,24 @@ pub fn several_guards<'a>(names: impl IntoIterator<Item = &'a String>) -> String
     format!("this cluster has several guards; choose one with --guard: {names}")
 }
 
-/// Those of the guards in the cluster; where there is none, the one that a guard would have by default.
+/// The guards in the cluster that match. If there are none, it returns the default name and
+/// namespace.
 pub fn guard_ids(
     cluster: &Configurations,
     guard: Option<&str>,
     namespace: Option<&str>,
 ) -> Vec<GuardId> {
-    let all =
-        Canary::all(cluster).map(|(it, _)| GuardId { guard: it.guard, namespace: it.namespace });
+    let all = Canary::all(cluster)
+        .map(|(canary, _)| GuardId { guard: canary.guard, namespace: canary.namespace });
     // Where the canary was deleted, a condition may still name the guard.
     let asked = cluster.values().flat_map(|live| &live.entries).flat_map(Installation::all_in);
-    let all = all.chain(asked.map(|it| GuardId { guard: it.guard, namespace: it.namespace }));
-    let mut guard_ids = Vec::from_iter(all.unique_by(|it| it.guard.clone()).filter(|it| {
-        guard.is_none_or(|guard| guard == it.guard)
-            && namespace.is_none_or(|namespace| namespace == it.namespace)
+    let all = all.chain(asked.map(|installation| GuardId {
+        guard: installation.guard,
+        namespace: installation.namespace,
+    }));
+    let mut guard_ids = Vec::from_iter(all.unique_by(|id| id.guard.clone()).filter(|id| {
+        guard.is_none_or(|guard| guard == id.guard)
+            && namespace.is_none_or(|namespace| namespace == id.namespace)
     }));
     if guard_ids.is_empty() {
         let default = Cluster::default();
@@ -89,13 +94,14 @@ pub async fn read(client: &Client, guard_id: &GuardId) -> Result<StoredState, Ap
     let replicas = BTreeMap::from_iter(stored.map(|(id, replica)| (id, replica.unpacked())));
     if let Ok(Some(record)) = &mut record {
         record.note_seen(
-            &replicas.iter().map(|(id, it)| (id.clone(), it.heartbeat.clone())).collect(),
+            &replicas.iter().map(|(id, replica)| (id.clone(), replica.heartbeat.clone())).collect(),
         );
     }
     Ok(StoredState { record, replicas, now })
 }
 
-/// `clock::now` follows whichever apiserver answered last, and a fleet has many.
+/// Asks this cluster for its time. `clock::now` follows whichever apiserver answered last, which
+/// may be another cluster's.
 async fn apiserver_time(client: &Client) -> Timestamp {
     let answer = within(10, async {
         let request = http::Request::get("/version").body(Vec::new().into());
@@ -112,7 +118,10 @@ pub async fn note_rescues(
     request: Option<(&RescueInvocation, &[Key])>,
     notify: Notifier<'_>,
 ) {
-    for guard_id in guard_ids(&session.cluster, None, None).iter().filter(|_| !session.is_dry_run) {
+    if session.is_dry_run {
+        return;
+    }
+    for guard_id in &guard_ids(&session.cluster, None, None) {
         let noting = tokio::time::timeout(
             NOTE_LIMIT,
             guard_id.note_rescues(&session.client, &session.cluster, from, request),

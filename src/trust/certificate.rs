@@ -80,7 +80,8 @@ pub struct Summary {
 pub const EXPIRY_WINDOW: Duration = Duration::from_hours(14 * 24);
 
 impl Summary {
-    /// `window` before its end, or later for a short-lived one. Knative and Tekton renew with a seventh of the life left.
+    /// When it should have been renewed: `window` before it expires, or later if it is short-lived.
+    /// Knative and Tekton renew with a seventh of the life left.
     pub fn renewal_due(&self, window: Duration) -> Timestamp {
         let life = self.not_after.duration_since(self.not_before).unsigned_abs();
         let ahead = if life / 4 >= window { window } else { window.min(life / 10) };
@@ -89,7 +90,7 @@ impl Summary {
 }
 
 impl Certificate {
-    /// The error completes "the certificate …".
+    /// The error is worded to follow "the certificate".
     pub fn parse(der: &[u8]) -> Result<Self, &'static str> {
         let Ok(([], parsed)) = X509Certificate::from_der(der) else {
             return Err("is not well-formed DER");
@@ -106,7 +107,9 @@ impl Certificate {
         let is_v3 = parsed.version().0 == 2;
         let mut extensions = Extensions::default();
         let mut seen = HashSet::new();
-        for extension in parsed.extensions().iter().filter(|_| is_v3) {
+        // Go ignores the extensions of an earlier version.
+        let listed = if is_v3 { parsed.extensions() } else { &[] };
+        for extension in listed {
             if !seen.insert(&extension.oid) {
                 return Err("repeats an extension");
             }

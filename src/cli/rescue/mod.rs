@@ -2,6 +2,8 @@
 
 mod text;
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::doctor::text::block;
@@ -70,7 +72,12 @@ Examples:
   webhook-guard rescue windows-gmsa-webhook --undo";
 
 pub async fn run(args: Args) -> CommandResult {
-    let notify = |notice: Notice<'_>| say_notice(notice, args.dry_run);
+    // A safe change takes several writes to one object, and one line says all that matters of them.
+    let told = RefCell::new(BTreeSet::new());
+    let notify = |notice: Notice<'_>| match notice {
+        Notice::Wrote(write) if !told.borrow_mut().insert((write.object.key.clone(), write.summary)) => {}
+        notice => say_notice(notice, args.dry_run),
+    };
     if args.undo {
         let session = Session::open(args.access.connect().await?, args.dry_run).await?;
         let mut release = Release::new(session, &notify);

@@ -1,4 +1,6 @@
 //! The user's policy on credential plugins, from kubectl's preferences file.
+//!
+//! kube does not read that file, so it would run a plugin that the user has forbidden.
 
 use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf};
@@ -22,13 +24,17 @@ struct Allowed {
     command: PathBuf,
 }
 
-/// The error completes "the exec plugin X". A file that cannot be read allows nothing.
+/// Checks that the user allows this plugin. The error is worded to follow "the exec plugin X". A
+/// file that cannot be read allows nothing.
 pub fn check(plugin: &Path) -> Result<(), String> {
     let given = std::env::var_os("KUBERC").filter(|path| !path.is_empty()).map(PathBuf::from);
     let is_off = given.as_deref() == Some(Path::new("off"))
         || std::env::var("KUBECTL_KUBERC").is_ok_and(|gate| gate.eq_ignore_ascii_case("false"));
+    if is_off {
+        return Ok(());
+    }
     let usual = || Some(std::env::home_dir()?.join(".kube").join("kuberc"));
-    let Some(path) = given.clone().or_else(usual).filter(|_| !is_off) else { return Ok(()) };
+    let Some(path) = given.clone().or_else(usual) else { return Ok(()) };
     let verdict = match std::fs::read(&path) {
         Err(error) if error.kind() == NotFound && given.is_none() => Ok(()),
         Err(error) => Err(format!("cannot be read: {error}; mend it, or set KUBERC=off")),
@@ -40,7 +46,10 @@ pub fn check(plugin: &Path) -> Result<(), String> {
 fn check_allowed(file: &[u8], plugin: &Path) -> Result<(), String> {
     let text = decode_strictly(file).map_err(|why| format!("cannot be read: {why}"))?;
     let documents: Vec<Preference> = serde_saphyr::from_multiple(&text).map_err(|error| {
-        format!("is not valid at line {}; mend it", error.location().map_or(1, |it| it.line()))
+        format!(
+            "is not valid at line {}; mend it",
+            error.location().map_or(1, |place| place.line())
+        )
     })?;
     // kubectl takes the first document in a version that it knows, which may come after newer ones.
     let is_known = |document: &&Preference| document.api_version.ends_with("/v1beta1");
@@ -48,13 +57,13 @@ fn check_allowed(file: &[u8], plugin: &Path) -> Result<(), String> {
         return Ok(());
     };
     let policy = preference.credential_plugin_policy.as_deref().unwrap_or_default();
-    let is_it = |allowed: &Allowed| {
+    let names_plugin = |allowed: &Allowed| {
         let resolved = which::which(&allowed.command);
         allowed.command == plugin || resolved.is_ok_and(|path| which::which(plugin) == Ok(path))
     };
     match (policy, &preference.credential_plugin_allowlist) {
         ("" | "AllowAll", None) => Ok(()),
-        ("Allowlist", Some(list)) if list.iter().any(is_it) => Ok(()),
+        ("Allowlist", Some(list)) if list.iter().any(names_plugin) => Ok(()),
         ("Allowlist", _) => {
             Err("does not have it in credentialPluginAllowlist; add it there".into())
         }

@@ -47,7 +47,7 @@ pub struct Access {
 }
 
 impl Access {
-    /// It tries again where kubectl would.
+    /// Returns a client that retries where kubectl would.
     pub async fn connect(&self) -> Result<Client, ApiError> {
         Ok(retry::retrying(self.server().await?.client()?))
     }
@@ -57,7 +57,7 @@ impl Access {
         Connection::new(self.server().await?.clone())
     }
 
-    /// To that one apiserver, which must still prove the cluster's name.
+    /// Connects to one particular apiserver. Its certificate must still have the cluster's name.
     pub async fn connect_at(&self, address: SocketAddr) -> Result<Client, ApiError> {
         self.server().await?.at(address)?.client()
     }
@@ -66,7 +66,7 @@ impl Access {
         Ok(kubeconfig::read(self.kubeconfig.as_deref())?
             .contexts
             .into_iter()
-            .map(|it| it.name)
+            .map(|context| context.name)
             .collect())
     }
 
@@ -89,7 +89,7 @@ impl Access {
     /// The same flags, for a suggested command to reach the same cluster.
     pub fn flags(&self) -> String {
         let timeout =
-            self.request_timeout.map(|it| format!(" --request-timeout {}ms", it.as_millis()));
+            self.request_timeout.map(|limit| format!(" --request-timeout {}ms", limit.as_millis()));
         self.flags_named(["--context", "--as", "--as-group"]) + &timeout.unwrap_or_default()
     }
 
@@ -100,9 +100,9 @@ impl Access {
     fn flags_named(&self, [context, user, group]: [&str; 3]) -> String {
         let flags = self.kubeconfig.iter().map(|path| ("--kubeconfig", path.to_string_lossy()));
         flags
-            .chain(self.contexts.iter().map(|it| (context, it.into())))
-            .chain(self.as_user.iter().map(|it| (user, it.into())))
-            .chain(self.as_groups.iter().map(|it| (group, it.into())))
+            .chain(self.contexts.iter().map(|name| (context, name.into())))
+            .chain(self.as_user.iter().map(|name| (user, name.into())))
+            .chain(self.as_groups.iter().map(|name| (group, name.into())))
             .map(|(flag, value)| format!(" {flag} {}", shell_word(&value)))
             .collect()
     }
@@ -118,14 +118,14 @@ impl Access {
             let _ = REQUEST_TIMEOUT.set(limit);
         }
         let context = match &self.contexts[..] {
-            [] | [_] => self.contexts.first().filter(|it| !it.is_empty()),
+            [] | [_] => self.contexts.first().filter(|name| !name.is_empty()),
             _ => return Err(ApiError::SeveralContexts),
         };
         let mut config =
             kubeconfig::select(self.kubeconfig.as_deref(), context.map(String::as_str))?;
         let user = &mut config.auth_info;
         user.impersonate =
-            self.as_user.clone().filter(|it| !it.is_empty()).or(user.impersonate.take());
+            self.as_user.clone().filter(|name| !name.is_empty()).or(user.impersonate.take());
         if !self.as_groups.is_empty() {
             user.impersonate_groups = Some(self.as_groups.clone());
         }
@@ -133,7 +133,7 @@ impl Access {
     }
 }
 
-/// As kubectl reads it: a bare number is seconds, and 0 is no limit.
+/// Reads a timeout as kubectl does: a bare number is seconds, and 0 is no limit.
 fn request_timeout(text: &str) -> Result<Duration, String> {
     const DAY: Duration = Duration::from_hours(24);
     let text = if text.parse::<u32>().is_ok() { format!("{text}s") } else { text.into() };

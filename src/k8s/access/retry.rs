@@ -1,4 +1,6 @@
 //! Tries a call again where kubectl would.
+//!
+//! kube's `RetryPolicy` would repeat a write after any 503 or 504, and never a read that was cut off.
 
 use std::time::Duration;
 
@@ -10,7 +12,7 @@ use kube::client::Body;
 use crate::k8s::deadline::back_off;
 
 const RETRIES: usize = 10;
-/// In all, for one call.
+/// The longest that one call may pause in total.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn retrying(client: Client) -> Client {
@@ -18,12 +20,13 @@ pub fn retrying(client: Client) -> Client {
         let client = client.clone();
         async move {
             let (head, body) = request.into_parts();
-            let (body, mut pauses) = (body.collect_bytes().await?, Vec::new());
+            let body = body.collect_bytes().await?;
+            let mut pauses = Vec::new();
             loop {
                 let result =
                     client.send(Request::from_parts(head.clone(), body.clone().into())).await;
-                let is_allowed = |it: &Duration| {
-                    pauses.len() < RETRIES && *it <= PATIENCE - pauses.iter().sum::<Duration>()
+                let is_allowed = |pause: &Duration| {
+                    pauses.len() < RETRIES && *pause <= PATIENCE - pauses.iter().sum::<Duration>()
                 };
                 let Some(pause) = pause(&head.method, &result).filter(is_allowed) else {
                     return result;
@@ -39,10 +42,12 @@ pub fn retrying(client: Client) -> Client {
 fn pause(method: &Method, result: &kube::Result<Response<Body>>) -> Option<Duration> {
     match result {
         Ok(response) => {
-            let is_passing = response.status() == StatusCode::TOO_MANY_REQUESTS
+            let is_temporary = response.status() == StatusCode::TOO_MANY_REQUESTS
                 || response.status().is_server_error();
-            let seconds =
-                response.headers().get(RETRY_AFTER).filter(|_| is_passing)?.to_str().ok()?;
+            if !is_temporary {
+                return None;
+            }
+            let seconds = response.headers().get(RETRY_AFTER)?.to_str().ok()?;
             seconds.trim().parse().ok().map(Duration::from_secs)
         }
         // A write may have been made before its connection broke.
@@ -55,12 +60,13 @@ fn pause(method: &Method, result: &kube::Result<Response<Body>>) -> Option<Durat
 fn was_cut_off(error: &kube::Error) -> bool {
     use std::error::Error;
     use std::io::ErrorKind::{ConnectionReset, UnexpectedEof};
-    let is_it = |cause: &(dyn Error + 'static)| {
+    let is_cut = |cause: &(dyn Error + 'static)| {
         cause.downcast_ref::<hyper::Error>().is_some_and(hyper::Error::is_incomplete_message)
-            || cause.downcast_ref::<std::io::Error>().is_some_and(|it| {
-                let inner = it.get_ref().and_then(|it| it.downcast_ref::<std::io::Error>());
-                matches!(inner.unwrap_or(it).kind(), ConnectionReset | UnexpectedEof)
+            || cause.downcast_ref::<std::io::Error>().is_some_and(|error| {
+                let inner =
+                    error.get_ref().and_then(|inner| inner.downcast_ref::<std::io::Error>());
+                matches!(inner.unwrap_or(error).kind(), ConnectionReset | UnexpectedEof)
             })
     };
-    std::iter::successors(error.source(), |&it| it.source()).any(is_it)
+    std::iter::successors(error.source(), |&cause| cause.source()).any(is_cut)
 }

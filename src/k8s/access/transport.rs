@@ -1,4 +1,6 @@
 //! A client for one apiserver: kube's layers, over a proxy and TLS that behave as Go's do.
+//!
+//! kube's connector judges certificates by webpki's rules, which refuse some that kubectl accepts.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -21,8 +23,9 @@ use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 use super::credentials::Credentials;
 use super::no_cluster;
 use crate::clock;
+use crate::k8s::custom_requests::IMPERSONATE_USER;
 use crate::k8s::deadline::REQUEST_TIMEOUT;
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, api};
 use crate::trust::tls::ServerVerifier;
 use crate::trust::{Bundle, Certificate};
 
@@ -35,7 +38,6 @@ pub struct Server {
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const AGENT: &str = concat!("webhook-guard/", env!("CARGO_PKG_VERSION"));
-const IMPERSONATE_USER: &str = "impersonate-user";
 
 impl Server {
     pub async fn log_in(mut config: Config) -> Result<Self, ApiError> {
@@ -53,7 +55,7 @@ impl Server {
         let mut server = self.clone();
         server.config.tls_server_name = Some(self.name().into());
         server.config.cluster_url =
-            format!("https://{address}").parse().map_err(|it| no_cluster(&it))?;
+            format!("https://{address}").parse().map_err(|error| no_cluster(&error))?;
         Ok(server)
     }
 
@@ -65,10 +67,11 @@ impl Server {
             .proxy_url
             .as_ref()
             .map(|url| Matcher::builder().all(url.to_string()).build());
-        let Some(proxy) = matcher.and_then(|it| it.intercept(&self.config.cluster_url)) else {
+        let Some(proxy) = matcher.and_then(|matcher| matcher.intercept(&self.config.cluster_url))
+        else {
             return self.over(tcp);
         };
-        if proxy.uri().scheme_str().is_some_and(|it| it.starts_with("socks")) {
+        if proxy.uri().scheme_str().is_some_and(|scheme| scheme.starts_with("socks")) {
             let mut socks = SocksV5::new(proxy.uri().clone(), tcp);
             if let Some((user, password)) = proxy.raw_auth() {
                 socks = socks.with_auth(user.into(), password.into());
@@ -94,7 +97,8 @@ impl Server {
             + Sync
             + 'static,
     {
-        let limit = REQUEST_TIMEOUT.get().map_or(CONNECT_TIMEOUT, |it| CONNECT_TIMEOUT.max(*it));
+        let limit =
+            REQUEST_TIMEOUT.get().map_or(CONNECT_TIMEOUT, |given| CONNECT_TIMEOUT.max(*given));
         let connector = tower::timeout::Timeout::new(self.with_tls(connector, self.name())?, limit)
             .map_future(Box::pin);
         let http = hyper_util::client::legacy::Builder::new(TokioExecutor::new())
@@ -103,14 +107,15 @@ impl Server {
         let credentials = self.credentials.clone();
         let impersonation = self.impersonation.clone();
         let send = move |mut request: Request<Body>| {
-            // A dry run as another user has its own.
+            // kube's layer for `--as` would also add it to a dry run that names another user.
             if !request.headers().contains_key(IMPERSONATE_USER) {
                 request.headers_mut().extend(impersonation.clone());
             }
-            let (http, credentials) = (http.clone(), credentials.clone());
+            let http = http.clone();
+            let credentials = credentials.clone();
             async move {
                 let token = credentials.authorization().await?;
-                request.headers_mut().extend(token.clone().map(|it| (AUTHORIZATION, it)));
+                request.headers_mut().extend(token.clone().map(|header| (AUTHORIZATION, header)));
                 // The apiserver also takes the field manager of a write from this.
                 request.headers_mut().insert(USER_AGENT, HeaderValue::from_static(AGENT));
                 let sent = Instant::now();
@@ -134,26 +139,24 @@ impl Server {
     fn with_tls<C>(&self, connector: C, name: &str) -> Result<HttpsConnector<C>, ApiError> {
         let Config { root_cert, root_cert_file, accept_invalid_certs, .. } = &self.config;
         let identity = self.credentials.identity.as_ref();
-        let tls = match root_cert
-            .as_ref()
-            .filter(|_| root_cert_file.is_none() && !accept_invalid_certs)
-        {
-            Some(roots) => {
+        let tls = match root_cert {
+            Some(roots) if root_cert_file.is_none() && !accept_invalid_certs => {
                 let bundle = Bundle::new(roots.iter().flat_map(|der| Certificate::parse(der)));
                 ServerVerifier::explaining(bundle, name)
                     .client_config(identity, &[])
                     .map_err(|error| no_cluster(&error))?
             }
-            // The system's CAs, no check at all, or a pod's CA file, which kube reads again when it rotates.
-            None => {
+            // kube handles the other cases: the system's CAs, no check at all, and a pod's CA file,
+            // which it reads again when that rotates.
+            _ => {
                 let mut config = self.config.clone();
                 config.auth_info = AuthInfo::default();
                 if *accept_invalid_certs || config.cluster_url.scheme_str() == Some("http") {
                     config.root_cert = Some(Vec::new());
                 }
                 let mut tls = config.rustls_client_config().map_err(|error| no_cluster(&error))?;
-                if let Some(it) = &identity {
-                    tls.client_auth_cert_resolver = it.resolver();
+                if let Some(identity) = &identity {
+                    tls.client_auth_cert_resolver = identity.resolver();
                 }
                 tls
             }
@@ -178,14 +181,14 @@ fn host(url: &Uri) -> &str {
 fn impersonation(user: &AuthInfo) -> Result<HeaderMap, http::Error> {
     let extras = user.impersonate_user_extra.iter().flatten();
     let extras = extras.flat_map(|(key, values)| {
-        values.iter().map(|it| (format!("extra-{}", raw::segment(key)), it))
+        values.iter().map(|value| (format!("extra-{}", api::escaped(key)), value))
     });
     let all = user
         .impersonate
         .iter()
-        .map(|it| ("user".into(), it))
-        .chain(user.impersonate_uid.iter().map(|it| ("uid".into(), it)))
-        .chain(user.impersonate_groups.iter().flatten().map(|it| ("group".into(), it)))
+        .map(|name| ("user".into(), name))
+        .chain(user.impersonate_uid.iter().map(|uid| ("uid".into(), uid)))
+        .chain(user.impersonate_groups.iter().flatten().map(|group| ("group".into(), group)))
         .chain(extras);
     all.map(|(name, value)| {
         Ok((HeaderName::try_from(format!("impersonate-{name}"))?, HeaderValue::try_from(value)?))

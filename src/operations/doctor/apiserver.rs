@@ -10,7 +10,7 @@ use super::dial::DIALS_AT_ONCE;
 use super::{Options, Via};
 use crate::k8s::failed_calls::{Counters, scrape};
 use crate::k8s::snapshot::{READER_RBAC, each, why_unread};
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, api};
 use crate::model::standby::UNUSED_PATH;
 use crate::model::{ApiserverEvidence, CallTarget, DialResult, Gap, Role, Snapshot, Unchecked};
 use crate::text::{causes, excerpt};
@@ -20,7 +20,7 @@ pub struct Watch {
     since: Instant,
 }
 
-/// Where calls have failed before, this long is given for more to show.
+/// If calls have failed before, doctor watches this long to see whether more do.
 const WINDOW: Duration = Duration::from_secs(3);
 
 impl Watch {
@@ -28,7 +28,7 @@ impl Watch {
         Self { first: scrape(client).await, since: Instant::now() }
     }
 
-    /// The snapshot must have its dials.
+    /// Adds the apiserver's view to the snapshot. Call it after the webhooks have been dialled.
     pub async fn finish(
         self,
         client: &Client,
@@ -36,40 +36,43 @@ impl Watch {
         options: &Options<'_>,
         shares_path: bool,
     ) {
-        let is_down = |it: &CallTarget| {
-            let dials = snapshot.dials_for(it);
+        let is_down = |target: &CallTarget| {
+            let dials = snapshot.dials_for(target);
             dials.iter().all(|dial| {
                 matches!(snapshot.dials.get(dial), Some(DialResult::Down(_) | DialResult::Hung(_)))
             })
         };
         let mut targets = snapshot.call_targets();
-        targets.retain(|it| matches!(it.role, Role::Admission | Role::Conversion) && !is_down(it));
-        let services = targets
-            .iter()
-            .filter_map(|it| it.config.service.as_ref())
-            .filter(|_| options.via != Via::None);
-        let services = BTreeSet::from_iter(
-            services.map(|it| (it.namespace.clone(), it.name.clone(), it.port)),
-        );
+        targets.retain(|target| {
+            matches!(target.role, Role::Admission | Role::Conversion) && !is_down(target)
+        });
+        let mut services = BTreeSet::new();
+        if options.via != Via::None {
+            let called = targets.iter().filter_map(|target| target.config.service.as_ref());
+            services
+                .extend(called.map(|service| {
+                    (service.namespace.clone(), service.name.clone(), service.port)
+                }));
+        }
         let ask = async |(namespace, name, port): &(String, String, u16)| {
             let path = format!(
                 "{}/https:{}:{port}/proxy{UNUSED_PATH}",
-                raw::collection("services", namespace),
-                raw::segment(name)
+                api::of_resource(client, "services", namespace).resource_url(),
+                api::escaped(name)
             );
             Some(proxy(client, &path, options.timeout).await)
         };
         let proxied =
             each("asking the apiserver's proxy", services, DIALS_AT_ONCE, options.progress, ask)
                 .await;
-        let proxied = proxied
-            .into_iter()
-            .map(|((namespace, name, port), it)| (format!("{name}.{namespace}.svc:{port}"), it));
+        let proxied = proxied.into_iter().map(|((namespace, name, port), result)| {
+            (format!("{name}.{namespace}.svc:{port}"), result)
+        });
 
         let counting = async {
             let first = self.first?;
             let is_open = |name: &str| {
-                targets.iter().any(|it| it.entry == name) || snapshot.is_unregistered(name)
+                targets.iter().any(|target| target.entry == name) || snapshot.is_unregistered(name)
             };
             if first.failed.keys().any(|(_, name)| is_open(name)) {
                 (options.progress)("watching the apiserver's calls");
@@ -107,12 +110,14 @@ async fn proxy(client: &Client, path: &str, limit: Duration) -> Option<DialResul
             http_body_util::BodyExt::collect(http_body_util::Limited::new(body, 16 << 10)).await;
         let status = body
             .ok()
-            .and_then(|it| serde_json::from_slice::<serde_json::Value>(&it.to_bytes()).ok());
+            .and_then(|body| serde_json::from_slice::<serde_json::Value>(&body.to_bytes()).ok());
         // Only the apiserver's own errors have this form.
-        let own = status.filter(|it| it["kind"] == "Status" && !head.status.is_success());
-        Ok::<_, kube::Error>(own.map(|it| excerpt(it["message"].as_str().unwrap_or_default(), 300)))
+        let own = status.filter(|status| status["kind"] == "Status" && !head.status.is_success());
+        Ok::<_, kube::Error>(
+            own.map(|status| excerpt(status["message"].as_str().unwrap_or_default(), 300)),
+        )
     };
-    // A connection and a handshake.
+    // Allow one timeout for the connection, and one for the handshake.
     match timeout(2 * limit, asking).await {
         Err(_) => Some(DialResult::Hung(format!("a request got no answer within {:?}", 2 * limit))),
         Ok(Err(error)) => Some(DialResult::Unknown(format!(
@@ -123,9 +128,9 @@ async fn proxy(client: &Client, path: &str, limit: Duration) -> Option<DialResul
     }
 }
 
-/// From the message of a Status.
+/// Reads the message of a Status. The apiserver reports why its dial failed only as this text.
 fn interpret(message: &str) -> Option<DialResult> {
-    let has = |parts: &[&str]| parts.iter().any(|it| message.contains(it));
+    let has = |parts: &[&str]| parts.iter().any(|part| message.contains(part));
     match message.split_once("error trying to reach service: ") {
         // The proxy shows no client certificate, and a webhook may want one.
         Some(_) if has(&["tls: ", "EOF", "reset by peer"]) => None,

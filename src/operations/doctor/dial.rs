@@ -1,7 +1,7 @@
 //! Handshakes with what the apiserver calls, directly or through a port-forward. No request is sent.
 //!
 //! A failed dial says something about a webhook only where this machine sees the network as the
-//! apiserver does. [`judge`] decides that.
+//! apiserver does. [`interpret`] decides that.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, UdpSocket};
@@ -19,7 +19,7 @@ use tokio::time::timeout;
 use super::Options;
 use crate::backend::{Failure, handshake};
 use crate::k8s::snapshot::{Progress, Purpose, each};
-use crate::k8s::{ApiError, raw, within};
+use crate::k8s::{ApiError, api, within};
 use crate::model::{CallTarget, ClientConfig, Dial, DialResult, Endpoint, Place, Snapshot};
 use crate::text::excerpt;
 use crate::trust::Assessment;
@@ -71,7 +71,7 @@ enum Attempt {
     Unable(String),
 }
 
-/// Within the 256 descriptors that some systems give a process.
+/// Some systems give a process only 256 file descriptors.
 pub const DIALS_AT_ONCE: usize = 200;
 const KUBELET_ERROR_WAIT: Duration = Duration::from_millis(500);
 
@@ -93,7 +93,7 @@ impl Dialer {
             && self.via != Via::PortForward
     }
 
-    /// Each place once, for these targets.
+    /// Dials these targets, each address only once.
     pub async fn dial_all(
         &self,
         snapshot: &mut Snapshot,
@@ -238,10 +238,11 @@ impl Dialer {
 }
 
 async fn locate(client: &Client, is_unattended: bool) -> DialOrigin {
-    // The kubeconfig's address cannot tell: through a tunnel, or to a container, it is loopback.
+    // Use the address that the apiserver advertises. The kubeconfig's may be loopback even for a
+    // remote one, as with a tunnel or a container.
     let versions = within(10, client.list_core_api_versions()).await.unwrap_or_default();
     let advertised = versions.server_address_by_client_cidrs.first();
-    let advertised = advertised.and_then(|it| it.server_address.parse::<SocketAddr>().ok());
+    let advertised = advertised.and_then(|listed| listed.server_address.parse::<SocketAddr>().ok());
     if advertised.is_some_and(|address| UdpSocket::bind((address.ip(), 0)).is_ok()) {
         return DialOrigin::ApiserverHost;
     }
@@ -253,8 +254,9 @@ async fn locate(client: &Client, is_unattended: bool) -> DialOrigin {
         return DialOrigin::Pod;
     }
     // Another pod, such as a CI job's, may be looking at another cluster than its own.
-    let service = raw::get(client, &raw::object("services", "default", "kubernetes")).await;
-    if service.is_ok_and(|it| it["spec"]["clusterIP"] == service_host) {
+    let services = api::of_resource(client, "services", "default");
+    let service = within(api::LONG_CALL, services.get("kubernetes")).await;
+    if service.is_ok_and(|service| service.data["spec"]["clusterIP"] == service_host) {
         DialOrigin::Pod
     } else {
         DialOrigin::Outside
@@ -271,7 +273,7 @@ fn interpret(dial: &Dial, origin: DialOrigin, attempt: Attempt) -> DialResult {
         DialOrigin::Pod => !is_loopback,
         DialOrigin::Outside => is_url && !is_loopback,
     };
-    // Whether nothing could be dropping our packets that lets the apiserver's through.
+    // Whether our packets take the apiserver's path, so that no firewall could drop ours alone.
     let is_same_path = origin == DialOrigin::LikeApiserver
         || origin == DialOrigin::ApiserverHost && (is_url || is_loopback);
     let is_inside = is_same_peer && origin != DialOrigin::Outside;

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use kube::api::{DeleteParams, Preconditions};
 use tokio::time::{Instant, sleep};
 
 use super::{Error, Repair, Step};
 use crate::admission::message;
 use crate::analysis::Commands;
 use crate::analysis::repair::{self, Restart, Served};
-use crate::k8s::{raw, snapshot};
+use crate::k8s::{api, snapshot, within};
 use crate::model::{Endpoint, Place, ServiceBackend, ServiceRef};
 use crate::operations::dry_runs;
 
@@ -42,8 +43,10 @@ impl Repair {
         let look = async || ready(&snapshot::backend(&self.client, service).await?, service);
         let before =
             look().await.ok_or(Error::Failed("its Service could not be read again".into()))?;
-        let path = raw::object("pods", &pod.namespace, &pod.name);
-        raw::delete(&self.client, &path, Some(&pod.uid)).await?;
+        let pods = api::of_resource(&self.client, "pods", &pod.namespace);
+        let same_pod = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
+        let params = DeleteParams::default().preconditions(same_pod);
+        within(api::LONG_CALL, pods.delete(&pod.name, &params)).await?;
         notify(Step::Deleted(pod));
 
         let deadline = Instant::now() + PATIENCE;
@@ -62,7 +65,9 @@ impl Repair {
         loop {
             let snapshot = self.look().await?;
             let mut callers = repair::callers(&snapshot, &self.name).into_iter();
-            let why = match callers.find_map(|it| repair::served(&snapshot, &it).remove(&new)) {
+            let why = match callers
+                .find_map(|targets| repair::served(&snapshot, &targets).remove(&new))
+            {
                 Some(Served { leaf, problem: Some((why, _)) }) if leaf != restart.expected => {
                     format!("is not trusted either: {why}")
                 }
@@ -132,8 +137,10 @@ mod tests {
             };
             uids.iter().map(|uid| ((*uid).into(), endpoint(uid))).collect()
         };
-        let found =
-            |now| replacement("a", &ready(&["a", "b"]), ready(now)).map(|it| it.pod.unwrap().1);
+        let found = |now| {
+            replacement("a", &ready(&["a", "b"]), ready(now))
+                .map(|endpoint| endpoint.pod.unwrap().1)
+        };
         let seen = [&["a", "b", "c"][..], &["b"], &["c", "b"]].map(found);
         assert_eq!(seen, [None, None, Some("c".into())]);
     }

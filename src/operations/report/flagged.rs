@@ -1,19 +1,20 @@
 //! The objects that a webhook would deny or change, and that still exist. Only their metadata is read.
 
-use std::collections::{BTreeMap, btree_map};
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry::Vacant;
 
 use itertools::Itertools;
 use jiff::Timestamp;
 use kube::Client;
+use kube::api::ObjectMeta;
 use serde::Serialize;
-use serde_json::Value;
 
 use crate::admission::{Operation, Phase};
 use crate::analysis::{Commands, named};
 use crate::audit::Entry;
 use crate::audit::live_recheck::is_written_object;
 use crate::audit::report::Report;
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, api};
 use crate::shell::shell_word;
 use crate::telemetry::RecheckResult;
 
@@ -36,7 +37,7 @@ pub struct FlaggedObject {
     pub command: String,
 }
 
-/// The denied ones first.
+/// Returns the objects, with the denied ones first.
 pub async fn flagged_objects(
     client: &Client,
     report: &Report,
@@ -46,18 +47,18 @@ pub async fn flagged_objects(
     let mut flagged = Vec::new();
     for entry in report.listing.bypasses.iter().filter(|entry| entry.is_flagged() && !entry.dry_run)
     {
-        let (resource, namespace) = (whole_resource(entry), entry.subject.namespace.as_str());
-        let live = match listed.entry((resource, namespace)) {
-            btree_map::Entry::Occupied(known) => known.into_mut(),
-            btree_map::Entry::Vacant(unknown) => {
-                let listing = async {
-                    let collection = raw::preferred_collection(client, resource, namespace).await?;
-                    raw::list_metadata(client, &collection).await
-                };
-                unknown.insert(listing.await)
-            }
-        };
-        flagged.extend(of_bypass(entry, live));
+        let resource = whole_resource(entry);
+        let namespace = entry.subject.namespace.as_str();
+        if let Vacant(slot) = listed.entry((resource, namespace)) {
+            let listing = async {
+                api::list_metadata(&api::in_preferred_version(client, resource, namespace).await?)
+                    .await
+            };
+            slot.insert(listing.await);
+        }
+        flagged.extend(
+            listed.get(&(resource, namespace)).into_iter().flat_map(|live| of_bypass(entry, live)),
+        );
     }
     for made in report.gaps.iter().flat_map(|gap| &gap.objects) {
         let Some(recheck) = &made.recheck else { continue };
@@ -79,9 +80,9 @@ pub async fn flagged_objects(
         });
     }
     flagged.sort_by_key(|object| (object.result != RecheckResult::Denied, object.time));
-    let distinct = flagged
-        .into_iter()
-        .unique_by(|it| (it.resource.clone(), it.namespace.clone(), it.name.clone()));
+    let distinct = flagged.into_iter().unique_by(|object| {
+        (object.resource.clone(), object.namespace.clone(), object.name.clone())
+    });
     distinct.map(|object| FlaggedObject { command: command(&object, commands), ..object }).collect()
 }
 
@@ -91,7 +92,7 @@ fn whole_resource(entry: &Entry) -> &str {
 }
 
 /// One for each live object that the request wrote. A generated name may stand for several.
-fn of_bypass(entry: &Entry, live: &Result<Vec<Value>, ApiError>) -> Vec<FlaggedObject> {
+fn of_bypass(entry: &Entry, live: &Result<Vec<ObjectMeta>, ApiError>) -> Vec<FlaggedObject> {
     let subject = &entry.subject;
     let Some(result) = entry.result() else { return Vec::new() };
     let object = |name: &str, unconfirmed| FlaggedObject {
@@ -115,7 +116,7 @@ fn of_bypass(entry: &Entry, live: &Result<Vec<Value>, ApiError>) -> Vec<FlaggedO
             .filter(|metadata| {
                 is_written_object(subject, (entry.first, entry.last), may_mutate, metadata)
             })
-            .filter_map(|metadata| Some(object(metadata["name"].as_str()?, None)))
+            .filter_map(|metadata| Some(object(metadata.name.as_deref()?, None)))
             .collect(),
         Err(ApiError::NotFound(_)) => Vec::new(),
         Err(error) => vec![object(&subject.name, Some(error.to_string()))],

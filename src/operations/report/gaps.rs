@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
 use kube::Client;
-use serde_json::Value;
+use kube::api::ObjectMeta;
 
 use crate::admission::{Envelope, Operation};
 use crate::audit::report::{Gap, GapKind, GapObject};
-use crate::k8s::{ApiError, raw};
+use crate::k8s::{ApiError, api};
 use crate::model::Configurations;
 use crate::model::annotations;
 use crate::model::coverage::Coverage;
@@ -36,15 +36,13 @@ const CREATOR: &str = "system:serviceaccount:kube-system:daemon-set-controller";
 const AT_ONCE: usize = 8;
 
 pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut [Gap]) {
-    // Before the record, that would be the whole cluster.
+    // Skip the time before the record began, since that would list the whole cluster.
     let mut gaps = Vec::from_iter(gaps.iter_mut().filter(|gap| gap.kind != GapKind::BeforeRecord));
     if gaps.is_empty() {
         return;
     }
-    let namespaces = match raw::list_metadata(client, &raw::collection("namespaces", "")).await {
-        Ok(all) => {
-            Vec::from_iter(all.iter().filter_map(|it| it["name"].as_str()).map(str::to_owned))
-        }
+    let namespaces = match api::namespace_names(client).await {
+        Ok(names) => names,
         Err(error) => {
             for gap in gaps.iter_mut() {
                 gap.unlisted.push(format!("namespaces other than kube-system: {error}"))
@@ -56,22 +54,19 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
     let list = async |collection: &Collection| {
         let (resource, namespace) = collection;
         let listing = async {
-            raw::list_metadata(
-                client,
-                &raw::preferred_collection(client, resource, namespace).await?,
-            )
-            .await
+            api::list_metadata(&api::in_preferred_version(client, resource, namespace).await?).await
         };
         (collection.clone(), listing.await)
     };
-    let distinct = wanted.iter().flat_map(|it| it.routes.keys()).unique();
+    let distinct = wanted.iter().flat_map(|wanted| wanted.routes.keys()).unique();
     let listed: BTreeMap<_, _> = stream::iter(distinct).map(list).buffered(AT_ONCE).collect().await;
     for (gap, wanted) in gaps.into_iter().zip(wanted) {
         for (collection @ (resource, namespace), routes) in &wanted.routes {
-            let made = |metadata: &Value| {
-                let name = metadata["name"].as_str()?.into();
-                let created = metadata["creationTimestamp"].as_str()?.parse().ok()?;
-                let (resource, namespace) = (resource.clone(), namespace.clone());
+            let made = |metadata: &ObjectMeta| {
+                let name = metadata.name.clone()?;
+                let created = metadata.creation_timestamp.as_ref()?.0;
+                let resource = resource.clone();
+                let namespace = namespace.clone();
                 let routes = routes.clone();
                 gap.holds(created).then_some(GapObject {
                     resource,
@@ -90,7 +85,7 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
             }
         }
         gap.unlisted.extend(wanted.passed_over.iter().map(|line| (*line).to_owned()));
-        gap.objects.sort_by_key(|it| it.created);
+        gap.objects.sort_by_key(|object| object.created);
     }
 }
 
@@ -119,11 +114,11 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
         let twin = TwinState::of(cluster, &live.key);
         let is_covered = coverage
             .as_ref()
-            .is_none_or(|it| it.mode(name).is_some_and(|mode| mode != Mode::Observe));
-        if gap.webhook.as_ref().map_or(twin.is_some() || is_covered, |it| it == name) {
+            .is_none_or(|coverage| coverage.mode(name).is_some_and(|mode| mode != Mode::Observe));
+        if gap.webhook.as_ref().map_or(twin.is_some() || is_covered, |webhook| webhook == name) {
             let mut scope = twin.map_or_else(
                 || coverage.clone().unwrap_or_default().scope(name, &installed, &BTreeSet::new()),
-                |it| it.settings.scope,
+                |twin| twin.settings.scope,
             );
             scope.rescued.extend(gap.namespaces.clone());
             scope.allowed.extend(gap.allowed.clone());
@@ -132,7 +127,10 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
                 rule.users = Patterns::exactly([CREATOR]);
                 rule.groups = None;
             }
-            scope.rules.list.extend(scope.awaited.take().into_iter().flat_map(|it| it.rules.list));
+            scope
+                .rules
+                .list
+                .extend(scope.awaited.take().into_iter().flat_map(|awaited| awaited.rules.list));
             entries.extend(live.entries.iter().map(|entry| {
                 let rules = scope.rules_for(&entry.client_config);
                 (live.key.route_name(&entry.name), Some(entry.matcher()), rules)
@@ -147,7 +145,7 @@ fn collections(gap: &Gap, cluster: &Configurations, namespaces: &[String]) -> Wa
     let mut wanted = Wanted::default();
     for (route, matcher, rules) in entries {
         let meets = |resource: &str| {
-            matcher.as_ref().is_none_or(|it| it.meets(Some(resource), Operation::Create))
+            matcher.as_ref().is_none_or(|matcher| matcher.meets(Some(resource), Operation::Create))
         };
         let mut resources = BTreeSet::from(NAMESPACED.map(str::to_owned));
         for (group, resource) in matcher.iter().flat_map(Matcher::resources) {

@@ -28,7 +28,7 @@ use crate::route_name::RouteName;
 pub struct Rechecker<'a> {
     client: &'a Client,
     cluster: &'a Configurations,
-    /// Of the replicas that run.
+    /// The status of each replica that is running.
     guards: Vec<Status>,
     /// Why a policy may not judge a dry run.
     copy_caveat: Option<&'static str>,
@@ -53,11 +53,16 @@ impl<'a> Rechecker<'a> {
     ) -> Self {
         let now = clock::now();
         let has_ended = |id: &String| record.runs.iter().any(|run| run.id == *id && run.ended);
-        let running =
-            replicas.iter().filter(|(id, it)| !is_silent(it.heartbeat.seen, now) && !has_ended(id));
-        let guards = running.filter_map(|(_, it)| Status::deserialize(&it.status).ok()).collect();
+        let running = replicas
+            .iter()
+            .filter(|(id, replica)| !is_silent(replica.heartbeat.seen, now) && !has_ended(id));
+        let guards =
+            running.filter_map(|(_, replica)| Status::deserialize(&replica.status).ok()).collect();
         let is_copied = model::standby::Shared::all(cluster).any(|shared| {
-            shared.fallbacks.iter().any(|it| it.reason == FallbackReason::ConditionCopied)
+            shared
+                .fallbacks
+                .iter()
+                .any(|fallback| fallback.reason == FallbackReason::ConditionCopied)
         });
         let copy_caveat = match policies::list(client).await {
             Ok(all) if all.iter().any(|(_, policy)| policy.has_copy_for_people()) => Some(
@@ -68,8 +73,16 @@ impl<'a> Rechecker<'a> {
             }
             _ => None,
         };
-        let (failing, flagged, unraised) = Default::default();
-        Self { client, cluster, guards, copy_caveat, progress, failing, flagged, unraised }
+        Self {
+            client,
+            cluster,
+            guards,
+            copy_caveat,
+            progress,
+            failing: BTreeSet::new(),
+            flagged: BTreeSet::new(),
+            unraised: None,
+        }
     }
 
     /// Stores the verdicts on the record's bypasses. Only `record`, which is for showing, gets the denials' texts.
@@ -80,9 +93,11 @@ impl<'a> Rechecker<'a> {
         since: Timestamp,
     ) -> Result<(), store::Error> {
         let is_due = |entry: &Entry| entry.last >= since && live_recheck::applies_to(entry);
-        let entries = record.runs.iter().flat_map(|run| &run.bypasses).filter(|it| is_due(it));
         let entries =
-            Vec::from_iter(entries.sorted_by_key(|it| it.class).unique_by(|it| &it.subject));
+            record.runs.iter().flat_map(|run| &run.bypasses).filter(|entry| is_due(entry));
+        let entries = Vec::from_iter(
+            entries.sorted_by_key(|entry| entry.class).unique_by(|entry| &entry.subject),
+        );
         let queries = entries.iter().map(|Entry { subject, first, last, .. }| {
             self.query(subject.clone(), (*first, *last), std::slice::from_ref(&subject.route))
         });
@@ -101,7 +116,7 @@ impl<'a> Rechecker<'a> {
         };
         take(record);
         for entry in record.entries_mut() {
-            let answer = answers.get(&entry.subject).filter(|it| it.denial_text.is_some());
+            let answer = answers.get(&entry.subject).filter(|answer| answer.denial_text.is_some());
             if let (Some(answer), true) = (answer, is_due(entry)) {
                 entry.recheck = Some(answer.shown());
             }
@@ -142,7 +157,7 @@ impl<'a> Rechecker<'a> {
             format!("what bypassed {route} was not rechecked, since {STILL_FAILING}; run this again once it is back")
         });
         failing
-            .chain(self.unraised.iter().map(|it| format!("an Event was not raised: {it}")))
+            .chain(self.unraised.iter().map(|error| format!("an Event was not raised: {error}")))
             .collect()
     }
 
@@ -173,7 +188,7 @@ impl<'a> Rechecker<'a> {
             };
             for (query, mut answer) in batch.iter().zip(join_all(batch.iter().map(ask)).await) {
                 if answer
-                    .take_if(|it| it.recheck.detail.as_deref() == Some(STILL_FAILING))
+                    .take_if(|answer| answer.recheck.detail.as_deref() == Some(STILL_FAILING))
                     .is_some()
                 {
                     self.failing.insert(query.subject.route.clone());
@@ -197,7 +212,8 @@ fn identity(object: &GapObject) -> Identity {
     (object.created, object.resource.clone(), object.namespace.clone(), object.name.clone())
 }
 
-/// Its entry, or why the apiserver might admit a dry run without that entry's verdict.
+/// Finds the route's webhook entry. The error says why a dry run might be admitted without that
+/// entry being asked.
 fn webhook<'a>(
     route: &RouteName,
     subject: &Subject,
@@ -206,17 +222,20 @@ fn webhook<'a>(
 ) -> Result<&'a model::Entry, &'static str> {
     let key = route.phase().map(|phase| Key { phase, name: route.configuration().into() });
     let found = key.and_then(|key| {
-        Some((cluster.get(&key)?.entries.iter().find(|it| it.name == route.entry())?, key))
+        Some((cluster.get(&key)?.entries.iter().find(|entry| entry.name == route.entry())?, key))
     });
     let Some((entry, key)) = found else {
         return Err("its webhook is not among the cluster's configurations");
     };
-    let sees_it_up = |guard: &Status| guard.routes.iter().any(|it| it.name == *route && it.healthy);
-    let is_reached = |guard: &Status| guard.cluster.iter().all(|it| it.reachable == Some(true));
+    let sees_it_up =
+        |guard: &Status| guard.routes.iter().any(|status| status.name == *route && status.healthy);
+    let is_reached =
+        |guard: &Status| guard.cluster.iter().all(|cluster| cluster.reachable == Some(true));
     let twin = model::twin_state::TwinState::of(cluster, &key);
-    // A person's dry run is never in the lifeline, so it goes to the original.
-    let is_twinned =
-        has_condition(entry) && twin.as_ref().is_none_or(|it| it.in_force().rules.within.is_none());
+    // The rules that stay in place for a cold start never match a person, so that dry run goes to
+    // the original.
+    let is_twinned = has_condition(entry)
+        && twin.as_ref().is_none_or(|twin| twin.in_force().rules.within.is_none());
     let path = twin.map_or(Path::Nowhere, |twin| twin.path(&entry.name));
     let fails_open = if is_twinned {
         path == Path::Direct

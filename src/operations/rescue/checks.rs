@@ -15,7 +15,7 @@ use crate::model::objects::Workload;
 use crate::operations::dry_runs::refusals;
 use crate::policy::Rule;
 
-/// For every apiserver to see the condition, and for a controller to act.
+/// The time allowed for every apiserver to see the new condition, and for a controller to act.
 const PATIENCE: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_millis(500);
 
@@ -28,8 +28,10 @@ impl Rescue<'_> {
     }
 
     pub(super) async fn verify(&self, keys: &[Key], woken: &[Workload]) -> Verification {
-        let (client, criteria) = (&self.session.client, self.criteria_with_also());
-        let (mut verification, mut all) = (Verification::default(), Vec::new());
+        let client = &self.session.client;
+        let criteria = self.criteria_with_also();
+        let mut verification = Verification::default();
+        let mut all = Vec::new();
         match snapshot::load(client, &criteria.policy, Purpose::Drill, &|_| {}).await {
             Ok(snapshot) => {
                 all = dry_runs(&snapshot, &criteria, keys, !self.flags.broken);

@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use jiff::Timestamp;
-use serde_json::json;
 
 pub use self::verification::{NextStep, Verification};
 use super::doctor::{self, Options, Via};
@@ -25,7 +24,7 @@ use crate::clock;
 use crate::config::{Doctor, File};
 use crate::controller::session::{self, Request, RequestKind, Session};
 use crate::k8s::snapshot::{self, Progress, Purpose};
-use crate::k8s::{Access, ApiError, policies, raw};
+use crate::k8s::{Access, ApiError, api, policies};
 use crate::model::coverage::Coverage;
 use crate::model::twin_state::{Maker, Scope, Starting};
 use crate::model::{Configuration, Key};
@@ -38,7 +37,8 @@ use crate::shell::shell_word;
 /// What the person asked for.
 #[derive(Default)]
 pub struct Flags {
-    /// The names were found, so nobody vouches for the webhooks' namespaces.
+    /// `--broken` chose the webhooks. No person named them, so their own namespaces are not
+    /// trusted.
     pub broken: bool,
     pub also: BTreeSet<String>,
     pub allowances: Vec<Allowance>,
@@ -76,7 +76,7 @@ pub enum Error {
 pub struct Effect {
     /// Its twin is one that `render` made, which calls only the guard.
     pub is_rendered: bool,
-    /// Critical beyond the rules.
+    /// The namespaces that the rescue made critical, in addition to the rules.
     pub namespaces: BTreeSet<String>,
     pub platform_namespaces: BTreeSet<&'static str>,
     /// The names of the rules of `--allow`.
@@ -86,11 +86,11 @@ pub struct Effect {
     pub ordinary: Option<Ordinary>,
 }
 
-/// A dead webhook may hang the question.
+/// A dead webhook may make the request for the user's name hang.
 const WHOAMI_LIMIT: Duration = Duration::from_secs(2);
 
 impl Flags {
-    /// Those that let more through, as they are typed.
+    /// The flags that let more requests through, as a person would type them.
     pub fn widening(&self) -> String {
         let also = self.also.iter().map(|namespace| format!("--also {}", shell_word(namespace)));
         let skip = self.despite_denials.then(|| "--despite-denials".into());
@@ -107,7 +107,8 @@ impl<'a> Rescue<'a> {
     ) -> Result<Self, Error> {
         let criteria = doctor::criteria(file.as_ref(), Duration::ZERO, access);
         let session = Session::open(access.connect().await?, flags.dry_run).await?;
-        let (names, started) = (BTreeSet::new(), clock::now());
+        let names = BTreeSet::new();
+        let started = clock::now();
         let rescue =
             Self { flags, criteria, names, file, access, session, started, notify, progress };
         rescue.check_namespaces().await?;
@@ -186,7 +187,7 @@ impl<'a> Rescue<'a> {
         report
     }
 
-    /// By discovery's rules, the webhooks whose pods may start past each of these.
+    /// For each of these configurations, finds the other webhooks whose pods may start without it.
     async fn starting(&self, keys: &[Key]) -> Result<BTreeMap<Key, Starting>, ApiError> {
         let snapshot =
             snapshot::load(&self.session.client, &self.criteria.policy, Purpose::Drill, &|_| {})
@@ -196,8 +197,9 @@ impl<'a> Rescue<'a> {
         let rings = Survey::of(&snapshot, &coverage).rings;
         let bound = rings.bound_in(&snapshot);
         let starting = |original: Configuration| {
-            let starting =
-                rings.starting(&original, &coverage, &bound, |it| snapshot.has_no_endpoint(it));
+            let starting = rings.starting(&original, &coverage, &bound, |service| {
+                snapshot.has_no_endpoint(service)
+            });
             (original.key, starting)
         };
         Ok(snapshot
@@ -208,7 +210,8 @@ impl<'a> Rescue<'a> {
     }
 
     async fn apply(&mut self) -> Result<Verification, Error> {
-        let (keys, notify) = (self.keys()?, self.notify);
+        let keys = self.keys()?;
+        let notify = self.notify;
         let Flags { broken, also, allowances, despite_denials, dry_run } = &self.flags;
         let starting = if *broken { Some(self.starting(&keys).await?) } else { None };
         let kind = RequestKind::Rescue {
@@ -263,14 +266,11 @@ impl<'a> Rescue<'a> {
         }
     }
 
-    /// The apiserver's answer passes through admission too, so a webhook on everything can refuse it.
+    /// Names the person for the record. A webhook can block the question, so the kubeconfig is the
+    /// fallback.
     async fn whoami(&self) -> String {
-        let (path, review) =
-            (raw::collection("selfsubjectreviews.authentication.k8s.io", ""), json!({}));
-        let asking =
-            tokio::time::timeout(WHOAMI_LIMIT, raw::post(&self.session.client, &path, &review));
-        let answer = asking.await.ok().and_then(Result::ok).unwrap_or_default();
-        let user = answer["status"]["userInfo"]["username"].as_str().map(str::to_owned);
+        let asking = tokio::time::timeout(WHOAMI_LIMIT, api::own_user(&self.session.client));
+        let user = asking.await.ok().flatten();
         user.or_else(|| self.access.claimed_user()).unwrap_or("an unknown user".into())
     }
 }

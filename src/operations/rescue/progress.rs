@@ -7,7 +7,8 @@ use crate::controller::temporary::COPY;
 use crate::model::twin_entry::original_name;
 use crate::model::{Configuration, Key};
 
-/// So that one good replica among bad ones is not taken for a recovery.
+/// Several good rounds are needed, so that one good replica among bad ones is not taken for a
+/// recovery.
 const GOOD_ROUNDS: u32 = 3;
 
 #[derive(Default)]
@@ -42,7 +43,7 @@ impl Progress {
 pub enum DryRunAnswer {
     Verdict,
     Refusal(String),
-    /// It ended elsewhere.
+    /// The dry run failed for another reason, so it says nothing about this webhook.
     Nothing(String),
 }
 
@@ -86,7 +87,8 @@ mod tests {
 
     #[test]
     fn recovery_takes_three_good_rounds_in_a_row_and_a_failure_is_told_once() {
-        let (key, mut progress) = (Key::both("a")[0].clone(), Progress::default());
+        let key = Key::both("a")[0].clone();
+        let mut progress = Progress::default();
         let rounds = [true, true, false, true, false, true, true, true];
         let updates = rounds.map(|is_good| progress.after_round(&key, is_good));
         use RecoveryUpdate::{Nothing, Recovered, StillFailing};
