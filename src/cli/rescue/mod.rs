@@ -75,7 +75,8 @@ pub async fn run(args: Args) -> CommandResult {
     // A safe change takes several writes to one object, and one line says all that matters of them.
     let told = RefCell::new(BTreeSet::new());
     let notify = |notice: Notice<'_>| match notice {
-        Notice::Wrote(write) if !told.borrow_mut().insert((write.object.key.clone(), write.summary)) => {}
+        Notice::Wrote(write)
+            if !told.borrow_mut().insert((write.object.key.clone(), write.summary)) => {}
         notice => say_notice(notice, args.dry_run),
     };
     if args.undo {

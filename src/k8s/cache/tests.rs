@@ -115,7 +115,10 @@ async fn silence_is_reported_and_answered_by_one_reconnect_within_seconds() {
         let on_silence = Arc::new(move || _ = counted.fetch_add(1, Relaxed));
         let (cache, _) = start(
             receiver,
-            Query { on_silence: Some(on_silence), ..watching_for(CONFIGURATION_WATCH_SECONDS[0]) },
+            Query {
+                on_silence: Some(on_silence),
+                ..watching_for(configuration_watch_seconds(Phase::Mutating))
+            },
         );
         // Just before a watch is renewed.
         sleep(MINUTE - Duration::from_millis(1)).await;
