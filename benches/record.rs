@@ -2,15 +2,17 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, dead_code)]
 
+#[path = "../tests/heartbeats/load.rs"]
+mod load;
 #[path = "../tests/suite/support/mod.rs"]
 mod support;
 
 use std::time::{Duration, Instant};
 
+use load::Heartbeats;
 use serde_json::json;
 use support::apiserver::Cluster;
 use support::guard::Setup;
-use support::heartbeats::Heartbeats;
 use support::webhook::{Fault, Webhook};
 use support::{review, wait_for};
 

@@ -24,7 +24,8 @@ done
 mkdir -p "$folder"
 cd "$folder"
 
-new_key() { (umask 077 && openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -out "$1"); }
+# macOS's openssl would otherwise spell the curve out, which Go refuses.
+new_key() { (umask 077 && openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256 -pkeyopt ec_param_enc:named_curve -out "$1"); }
 sign() { # name days extensions signer-flags...
   openssl req -new -key "$1.key" -subj "/CN=webhook-guard trial $1" |
     openssl x509 -req -sha256 -days "$2" -set_serial "0x$(openssl rand -hex 15)" \

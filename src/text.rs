@@ -61,7 +61,7 @@ pub fn embedded<T: serde::de::DeserializeOwned>(yaml: &str) -> T {
     let value = serde_saphyr::from_str_with_options(yaml, serde_saphyr::Options::default());
     value
         .ok()
-        .and_then(|it| serde_json::from_value(it).ok())
+        .and_then(|value| serde_json::from_value(value).ok())
         .expect("it is compiled in, and tested")
 }
 

@@ -50,7 +50,10 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
             set(&renewal, &[name, side], dates.renewal_due().map(Timestamp::as_second));
         }
     }
-    status.denial_loops.iter().for_each(|it| loops.with_label_values(&[&it.subject.route]).inc());
+    status
+        .denial_loops
+        .iter()
+        .for_each(|found| loops.with_label_values(&[&found.subject.route]).inc());
     // `name` is as in the apiserver's own metrics, so that an alert can join the two.
     let help = "1 while the webhook is down and fails closed.";
     let refusing = gauge("refusing", help, &["route", "name"])?;
@@ -96,8 +99,8 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
         let help =
             "1 for a webhook that gates others which gate it, where the guard would not free them.";
         let cycle = gauge("cycle", help, &["configuration"])?;
-        for it in cluster.cycles.iter().flat_map(|it| &it.configurations) {
-            set(&cycle, &[it], Some(1));
+        for name in cluster.cycles.iter().flat_map(|ring| &ring.configurations) {
+            set(&cycle, &[name], Some(1));
         }
         let help = "How many things the guard would look at, and cannot.";
         single("unseen", help, cluster.unseen.len().try_into().ok())?;
@@ -150,7 +153,7 @@ fn set(gauge: &IntGaugeVec, labels: &[&str], value: Option<impl Into<i64>>) {
 /// A server often has several entries and two configurations, and the guard has one certificate for all.
 fn echoes(status: &Status) -> impl Iterator<Item = (&str, &str)> {
     let views = status.cluster.iter().flat_map(|cluster| &cluster.apiserver);
-    let views = HashMap::<_, _>::from_iter(views.map(|it| (&it.route, it.state)));
+    let views = HashMap::<_, _>::from_iter(views.map(|view| (&view.route, view.state)));
     let faults = status.routes.iter().flat_map(move |route| {
         let server = route.webhook.split('/').nth(2).unwrap_or_default();
         let backend = match views.get(&route.name) {

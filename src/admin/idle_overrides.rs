@@ -25,13 +25,18 @@ pub fn why(
         if phase.is_none() && !route.mounts.is_empty() {
             return None;
         }
-        let mut all = cluster.iter().flat_map(|it| &it.protection);
-        let protection =
-            all.find(|it| it.configuration == route.name.configuration() && it.kind == phase);
-        let is_inline = protection
-            .is_some_and(|it| it.mode == Some(Mode::Inline) && it.stage == Some(Stage::Split));
+        let mut all = cluster.iter().flat_map(|cluster| &cluster.protection);
+        let protection = all.find(|listed| {
+            listed.configuration == route.name.configuration() && listed.kind == phase
+        });
+        let is_inline = protection.is_some_and(|listed| {
+            listed.mode == Some(Mode::Inline) && listed.stage == Some(Stage::Split)
+        });
         why = match protection {
-            _ if protection.and_then(|it| it.mode).is_none_or(|mode| mode == Mode::Observe) => {
+            _ if protection
+                .and_then(|listed| listed.mode)
+                .is_none_or(|mode| mode == Mode::Observe) =>
+            {
                 "the webhook is only observed, so no request passes the guard; name it under `protect`"
             }
             Some(it) if it.fallbacks.contains(&FallbackReason::CannotCall) => {

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use itertools::Itertools;
+
 use super::Status;
 use crate::backend::BackendStatus;
 use crate::controller::{ApiserverView, Protection, View};
@@ -15,6 +17,8 @@ pub struct Impact<'a> {
     pub protection: Option<&'a Protection>,
     /// The apiserver's calls fail, by proof that a tenant cannot forge.
     pub is_down: bool,
+    /// It is an admission webhook with `failurePolicy: Fail`, as far as the guard knows.
+    pub fails_closed: bool,
     /// It is down, and the apiserver refuses the requests that it matches.
     pub is_refusing: bool,
     /// Critical requests get past it if it fails, or it matches none.
@@ -46,13 +50,23 @@ pub fn impacts(status: &Status) -> Vec<Impact<'_>> {
         Impact::of(route, views.get(&route.name).copied(), protection)
     }));
 
-    // The members of a ring that are all down keep each other's pods out, whatever the guard does.
-    let down = impacts.iter().filter(|impact| impact.is_refusing);
-    let down = BTreeSet::from_iter(down.map(|impact| impact.name().to_owned()));
-    let rings = status.cluster.iter().flat_map(|cluster| &cluster.cycles);
-    for ring in rings.filter(|ring| ring.configurations.is_subset(&down)) {
-        for impact in &mut impacts {
-            impact.is_covered &= !ring.configurations.contains(impact.name());
+    // The members of a ring that are all down keep each other's pods out, whatever the guard does,
+    // until `rescue` makes one's namespace critical at another.
+    for ring in status.cluster.iter().flat_map(|cluster| &cluster.cycles) {
+        let is_member = |impact: &Impact<'_>| ring.configurations.contains(impact.name());
+        let down =
+            Vec::from_iter(impacts.iter().filter(|impact| impact.is_refusing && is_member(impact)));
+        let is_freed = down.iter().cartesian_product(&down).any(|(gate, member)| {
+            let mut opened = gate.protection.iter().flat_map(|protection| &protection.rescued);
+            gate.name() != member.name()
+                && opened.any(|namespace| Some(&**namespace) == member.namespace())
+        });
+        if !is_freed
+            && down.iter().unique_by(|impact| impact.name()).count() == ring.configurations.len()
+        {
+            for impact in impacts.iter_mut().filter(|impact| is_member(impact)) {
+                impact.is_covered = false;
+            }
         }
     }
     impacts
@@ -70,7 +84,9 @@ impl<'a> Impact<'a> {
             _ => !route.healthy,
         };
         let entry = route.name.entry();
-        let fails_open = protection.is_some_and(|it| it.fail_open.iter().any(|name| name == entry));
+        let fails_open =
+            protection.is_some_and(|listed| listed.fail_open.iter().any(|name| name == entry));
+        let fails_closed = !fails_open && (route.name.is_static() || route.name.phase().is_some());
         let is_covered = protection.is_none_or(|protection| {
             let is_in_path = protection.engaged
                 || matches!(protection.stage, Some(Stage::Split | Stage::Overriding));
@@ -84,7 +100,8 @@ impl<'a> Impact<'a> {
             apiserver,
             protection,
             is_down,
-            is_refusing: is_down && !fails_open,
+            fails_closed,
+            is_refusing: is_down && fails_closed,
             is_covered,
         }
     }
@@ -92,6 +109,12 @@ impl<'a> Impact<'a> {
     /// Its configuration's name, or a static route's.
     pub fn name(&self) -> &'a str {
         self.route.name.configuration()
+    }
+
+    /// That of its Service. The apiserver calls one as `https://NAME.NAMESPACE.svc:PORT`.
+    pub fn namespace(&self) -> Option<&'a str> {
+        let host = self.route.webhook.strip_prefix("https://")?.split([':', '/']).next()?;
+        Some(host.strip_suffix(".svc")?.split_once('.')?.1)
     }
 
     /// The cluster cannot heal by itself.
@@ -114,11 +137,14 @@ pub fn cold_start(status: &Status) -> ColdStart<'_> {
     blocking
         .extend(cluster.cycles.iter().flat_map(|ring| &ring.configurations).map(String::as_str));
     let unprotected = names(|protection| {
-        protection.kind.is_some() && !protection.harmless && !is_protected(protection)
+        let is_undecided = protection.state == State::Pending && protection.lifeline.is_none();
+        protection.kind.is_some()
+            && !protection.harmless
+            && (is_undecided || !is_protected(protection))
     });
     if !blocking.is_empty() {
         ColdStart::Blocked(blocking)
-    } else if !unprotected.is_empty() {
+    } else if cluster.stale || !unprotected.is_empty() {
         ColdStart::Unknown
     } else {
         ColdStart::Recovers

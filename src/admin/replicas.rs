@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::Status;
 use crate::audit::DenialLoop;
 use crate::audit::record::{Liveness, earlier, is_silent};
+use crate::plan::State;
 
 /// One key of the status ConfigMap, which is its run's id.
 #[derive(Serialize, Deserialize)]
@@ -52,10 +53,10 @@ impl Replica {
             return whole;
         }
         let packed = pack(&status);
-        status.routes.retain(|it| !it.healthy || it.certificate.problem.is_some());
+        status.routes.retain(|route| !route.healthy || route.certificate.problem.is_some());
         status.denial_loops.truncate(10);
         if let Some(cluster) = &mut status.cluster {
-            cluster.apiserver.retain(|it| it.cause.is_some());
+            cluster.apiserver.retain(|view| view.cause.is_some());
             cluster.protection.retain(|protection| {
                 !protection.is_fine()
                     || protection.engaged
@@ -94,12 +95,9 @@ impl Replica {
             silent.insert(id.clone(), replica.heartbeat.clone());
             data.remove(&id);
             let brief = Self { status: serde_json::Value::Null, packed: None, ..replica };
-            data.extend(
-                serde_json::to_string(&brief)
-                    .ok()
-                    .filter(|_| brief.heartbeat.seen >= earlier(now, KEPT))
-                    .map(|text| (id, text)),
-            );
+            if brief.heartbeat.seen >= earlier(now, KEPT) {
+                data.extend(serde_json::to_string(&brief).map(|text| (id, text)));
+            }
         }
         silent
     }
@@ -112,7 +110,8 @@ fn pack(status: &Status) -> Option<String> {
 }
 
 fn unpack(packed: &str) -> Option<serde_json::Value> {
-    let (gzip, mut text) = (BASE64_STANDARD.decode(packed).ok()?, Vec::new());
+    let gzip = BASE64_STANDARD.decode(packed).ok()?;
+    let mut text = Vec::new();
     GzDecoder::new(&gzip[..]).take(MAX_UNPACKED_BYTES).read_to_end(&mut text).ok()?;
     serde_json::from_slice(&text).ok()
 }
@@ -126,7 +125,7 @@ pub fn disagreements(replicas: &[(&str, &Status)]) -> Vec<String> {
         }
     }
     let differing =
-        views.into_iter().filter(|(_, views)| !views.iter().map(|it| &it.0).all_equal());
+        views.into_iter().filter(|(_, views)| !views.iter().map(|(view, _)| view).all_equal());
     let line = |(what, views): (String, Vec<(String, &str)>)| {
         format!(
             "{what}: {}",
@@ -138,24 +137,28 @@ pub fn disagreements(replicas: &[(&str, &Status)]) -> Vec<String> {
 
 fn facts(status: &Status) -> Vec<(String, String)> {
     let either = |holds: bool, yes: &str, no: &str| if holds { yes } else { no }.to_owned();
-    let overrides = status.overrides.iter().map(|it| &it.name).join(", ");
+    let overrides = status.overrides.iter().map(|lifting| &lifting.name).join(", ");
     let mut facts = vec![
         ("the version".into(), status.version.clone()),
         ("the config".into(), either(status.config_problems.is_empty(), "in force", "not usable")),
         ("the overrides".into(), either(overrides.is_empty(), "none", &overrides)),
     ];
     facts.extend(
-        status.routes.iter().map(|it| (it.name.to_string(), either(it.healthy, "up", "DOWN"))),
+        status
+            .routes
+            .iter()
+            .map(|route| (route.name.to_string(), either(route.healthy, "up", "DOWN"))),
     );
     if let Some(cluster) = &status.cluster {
-        facts.extend(
-            cluster.reachable.map(|it| {
-                ("the apiserver's calls to the guard".into(), either(it, "arrive", "FAIL"))
-            }),
-        );
-        facts.extend(cluster.protection.iter().map(|it| {
-            let kind = it.kind.map_or("missing", |kind| kind.as_str());
-            (format!("{} ({kind})", it.configuration), it.state.as_ref().into())
+        facts.extend(cluster.reachable.map(|arrives| {
+            ("the apiserver's calls to the guard".into(), either(arrives, "arrive", "FAIL"))
+        }));
+        // Replicas pass through `pending` at different moments.
+        let settled =
+            cluster.protection.iter().filter(|protection| protection.state != State::Pending);
+        facts.extend(settled.map(|protection| {
+            let kind = protection.kind.map_or("missing", |kind| kind.as_str());
+            (format!("{} ({kind})", protection.configuration), protection.state.as_ref().into())
         }));
     }
     facts

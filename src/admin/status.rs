@@ -81,7 +81,8 @@ impl Guard {
     }
 
     pub fn status(&self) -> Status {
-        let (proxy, now) = (&self.proxy, clock::now());
+        let proxy = &self.proxy;
+        let now = clock::now();
         let overrides = proxy.overrides.load();
         let backends = proxy.router.backends();
         let cluster = self.cluster.lock().clone();

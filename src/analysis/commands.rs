@@ -36,6 +36,10 @@ impl Commands {
         self.with_also("rescue", names, also)
     }
 
+    pub fn undo_rescue(&self, name: &str) -> String {
+        self.with_names("rescue --undo", [name], &self.flags)
+    }
+
     pub fn repair(&self, name: &str) -> String {
         self.with_names("repair", [name], &self.flags)
     }

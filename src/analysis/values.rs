@@ -8,7 +8,7 @@ use crate::model::coverage::{Coverage, Discover, Named};
 use crate::model::twin_state::Mode;
 use crate::policy::Rule;
 
-pub const HOW_TO_APPLY: &str = "Save this as a file, and give it to `helm upgrade --reuse-values --values`. Without the chart, merge it into the config, with all but `critical` under `cluster`:";
+pub const HOW_TO_APPLY: &str = "Save this as FILE, and run `helm upgrade RELEASE CHART --reuse-values --values FILE`. Without the chart, add it to the guard's config, where every key but `critical` goes under `cluster`:";
 
 /// What must be added. It only ever adds to what the guard protects.
 #[derive(Default)]

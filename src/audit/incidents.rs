@@ -22,7 +22,7 @@ pub struct Incident {
     pub has_outage: bool,
     /// The ways in which requests may have got in unrecorded.
     pub gaps: Vec<GapKind>,
-    /// How many requests the guard admitted.
+    /// How many requests the guard admitted. Dry runs changed nothing, and do not count.
     pub admitted: u64,
 }
 
@@ -50,7 +50,7 @@ pub fn incidents(report: &Report) -> Vec<Incident> {
         match incidents
             .iter_mut()
             .filter(explains)
-            .min_by_key(|it| it.from.duration_since(gap.from).abs())
+            .min_by_key(|incident| incident.from.duration_since(gap.from).abs())
         {
             Some(incident) => incident.absorb(gap),
             None => incidents.push(gap),
@@ -61,7 +61,8 @@ pub fn incidents(report: &Report) -> Vec<Incident> {
 }
 
 impl Incident {
-    fn of_outage(OutageReport { outage, admitted, .. }: &OutageReport) -> Self {
+    fn of_outage(OutageReport { outage, admitted, bypasses, .. }: &OutageReport) -> Self {
+        let dry_runs = bypasses.iter().filter(|entry| entry.dry_run);
         Self {
             from: outage.from,
             to: outage.to,
@@ -69,7 +70,7 @@ impl Incident {
             reason: outage.reason.clone(),
             has_outage: true,
             gaps: Vec::new(),
-            admitted: *admitted,
+            admitted: dry_runs.fold(*admitted, |left, entry| left.saturating_sub(entry.count)),
         }
     }
 

@@ -63,6 +63,9 @@ pub struct Gap {
     pub objects: Vec<GapObject>,
     /// What could not be listed, and why.
     pub unlisted: Vec<String>,
+    /// Some of that is for an error, and not because the kind is never listed.
+    #[serde(skip)]
+    pub has_failed_list: bool,
     /// Critical at the time, beyond today's rules.
     #[serde(skip)]
     pub namespaces: BTreeSet<String>,
@@ -377,6 +380,7 @@ impl Gap {
         Self {
             kind,
             from,
+            has_failed_list: false,
             to,
             why,
             webhook: None,

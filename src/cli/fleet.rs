@@ -66,8 +66,9 @@ impl Fleet {
     ) -> CommandResult {
         let results = self.check_all(check, |context, result| {
             if format == Format::Text {
-                let text =
-                    result.as_ref().map_or_else(|why| labelled("", why), |it| it.text.clone());
+                let text = result
+                    .as_ref()
+                    .map_or_else(|why| labelled("", why), |checked| checked.text.clone());
                 say(&format!("=== {}\n\n{text}\n", excerpt(context, 200)));
             }
         })?;

@@ -83,8 +83,11 @@ fn coloured(line: &str) -> String {
     }
 }
 
+/// Wrapped for a person, and on one line for a log or a script.
 pub fn complain(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{PREFIX} {}", lines(text));
+    let text = format!("{PREFIX} {}", lines(text));
+    let text = if std::io::stderr().is_terminal() { labelled("", &text) } else { text };
+    let _ = writeln!(std::io::stderr(), "{text}");
 }
 
 /// Padded rather than erased, so that it needs no escape sequence.
@@ -138,7 +141,8 @@ pub fn paragraphs(blocks: impl IntoIterator<Item = String>) -> String {
 }
 
 pub fn wrap(label: &str, text: &str, breaks_words: bool) -> String {
-    let (indent, text) = (label.chars().count(), with_program(text));
+    let indent = label.chars().count();
+    let text = with_program(text);
     let options = Options::new(WIDTH.saturating_sub(indent))
         .word_splitter(NoHyphenation)
         .break_words(breaks_words);

@@ -89,6 +89,9 @@ pub async fn run(args: Args) -> CommandResult {
             "{state}: each endpoint's certificate is trusted. The apiserver's own call was not tried."
         )
     });
+    if has_changes {
+        say("A guard's `status` can take up to a minute to show that.");
+    }
     if has_changes && was_called {
         repair.wake_workloads(&|notice| say_notice(notice, false)).await?;
     }

@@ -38,6 +38,12 @@ pub struct ClusterStatus {
     /// Only the configurations in `protect` are covered.
     #[serde(default)]
     pub discovery_off: bool,
+    /// The configurations that `discover.exclude` leaves out.
+    #[serde(default)]
+    pub excluded: BTreeSet<String>,
+    /// A watch has failed, so what the guard knows of the webhooks may be old.
+    #[serde(default)]
+    pub stale: bool,
     /// For the record.
     #[serde(skip)]
     pub gaps: OpenGaps,
@@ -103,6 +109,9 @@ pub struct Protection {
     /// The entries with `failurePolicy: Ignore`.
     #[serde(default, rename = "failOpen", skip_serializing_if = "Vec::is_empty")]
     pub fail_open: Vec<String>,
+    /// The namespaces that `rescue` has made critical.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub rescued: BTreeSet<String>,
 }
 
 impl Protection {
@@ -137,6 +146,7 @@ impl Protection {
             fallbacks: Vec::new(),
             harmless: false,
             fail_open: Vec::new(),
+            rescued: BTreeSet::new(),
         }
     }
 

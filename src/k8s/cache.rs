@@ -132,6 +132,7 @@ impl<K: Kind, T: PartialEq> Reflector<K, T> {
                 Err(error) if self.may_stay_quiet(&mut denials, &error) => {}
                 Err(error) => self.publish(|contents| contents.list_error = Some(error)),
                 Ok(version) => {
+                    denials.note_success();
                     let mut has_worked = false;
                     let Err(error) = self.watch(version, &mut has_worked).await;
                     if has_worked {

@@ -44,6 +44,11 @@ impl Denials {
         self.has_worked && now < since + self.grace
     }
 
+    /// Part of the call has worked, such as the list before a watch.
+    pub fn note_success(&mut self) {
+        self.has_worked = true;
+    }
+
     pub fn end(&mut self) {
         self.has_worked = true;
         self.since = None;

@@ -48,8 +48,8 @@ impl Pending {
         };
         let decision = decide(&case, result);
 
-        // If the body was parsed in full, that result replaces the quick one in the metrics and the
-        // lane.
+        // If the body was parsed in full, that classification replaces the quick one in the metrics
+        // and the lane.
         match &decision {
             Decision::Bypass { criticality, .. } => self.criticality = Some(*criticality),
             Decision::Fail(Cause::NotCritical(_)) => self.criticality = None,

@@ -40,11 +40,11 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The cluster{{ with $labels.cluster }} {{ . }}{{ end }} cannot heal by itself, since a broken admission webhook is refusing requests.
+          summary: The cluster{{ with $labels.cluster }} "{{ . }}"{{ end }} cannot heal by itself, since a broken admission webhook is refusing requests.
           description: >-
             The apiserver cannot call
             {{ range $index, $webhook := printf "webhook_guard:blocking{cluster=%q}" $labels.cluster | query | sortByLabel "name" }}{{ if $index }}, {{ end }}{{ $webhook.Labels.name }}{{ end }},
-            and no guard gets critical requests through, so system pods and nodes may be unable to start.
+            and no guard covers that, so the pods that would bring it back may be refused too.
             Run `webhook-guard rescue --broken` now. It lets critical requests (kube-system, the CNI, nodes)
             through, keeps tenants blocked, and needs nothing running in the cluster. Then run
             `webhook-guard status --cluster` to see what is left to mend.
@@ -56,12 +56,12 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The apiserver does not trust the certificate of {{ if eq $labels.side "guard" }}the guard, in front of {{ end }}the webhook {{ reReplaceAll "/.*" "" $labels.route }}.
+          summary: The apiserver does not trust the certificate of {{ if eq $labels.side "guard" }}the guard, in front of {{ end }}the webhook "{{ reReplaceAll "/.*" "" $labels.route }}".
           description: >-
             {{ if eq $labels.side "guard" }}Requests that are sent to the guard fail, or skip the webhook.
             Put the CA that signed it in the caBundle.{{ else }}Tenants' requests that need the webhook are refused.
-            Put the CA that signed it in the caBundle, or restart the pod if it still serves an old one.
-            `webhook-guard repair {{ reReplaceAll "/.*" "" $labels.route }}` does whichever is needed.{{ end }}
+            Run `webhook-guard repair {{ reReplaceAll "/.*" "" $labels.route }}`. It adds the CA that signed the
+            certificate to the caBundle, or restarts a pod that still serves an old one.{{ end }}
             `webhook-guard status --cluster` names the cause, and says whether critical requests get through.
 
       - alert: WebhookGuardWebhookDown
@@ -76,7 +76,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The webhook {{ reReplaceAll "/.*" "" $labels.route }} is down.
+          summary: The webhook "{{ reReplaceAll "/.*" "" $labels.route }}" is down.
           description: >-
             Tenants' requests that need it meet its failurePolicy, which as a rule refuses them.
             `webhook-guard status --cluster` names the cause, and says whether critical requests get through.
@@ -141,7 +141,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Some calls to the webhook {{ reReplaceAll "/.*" "" $labels.route }} keep failing.
+          summary: Some calls to the webhook "{{ reReplaceAll "/.*" "" $labels.route }}" keep failing.
           description: >-
             One of its pods is down, or it hangs or answers with errors. `webhook-guard status --cluster`
             says which, and names the pod.
@@ -185,7 +185,7 @@ groups:
           (increase(webhook_guard_rechecks_total{result="denied"}[1h])) > 0
         labels: {severity: warning}
         annotations:
-          summary: The webhook {{ reReplaceAll "/.*" "" $labels.route }} would have denied a request that bypassed it.
+          summary: The webhook "{{ reReplaceAll "/.*" "" $labels.route }}" would have denied a request that bypassed it.
           description: The object may still be in the cluster. `webhook-guard report` names it; mend or delete it.
 
       - alert: WebhookGuardDenialLoop
@@ -193,7 +193,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A controller keeps getting the same denial from the webhook {{ reReplaceAll "/.*" "" $labels.route }}.
+          summary: A controller keeps getting the same denial from the webhook "{{ reReplaceAll "/.*" "" $labels.route }}".
           description: Its work is stuck, and the guard does not bypass denials. `webhook-guard status --cluster` names the object.
 
       - alert: WebhookGuardShedding

@@ -53,7 +53,8 @@ pub async fn run(args: Args) -> CommandResult {
     let webhook = Webhook::start(&webhook_ca).await?;
     let source = write_files(folder.path(), &webhook, &webhook_ca, &guard_ca)?;
     let app = App::start(source, Access::default()).await?;
-    let (guard, admin) = (app.guard.clone(), app.admin);
+    let guard = app.guard.clone();
+    let admin = app.admin;
     tokio::spawn(app.run(std::future::pending()));
     let callers = [Caller::new(webhook.address, &webhook_ca), Caller::new(guard.listen, &guard_ca)];
 

@@ -16,7 +16,7 @@ pub fn of(report: &Report) -> Vec<Block> {
             outage.webhook,
             span(outage.from, outage.to)
         )));
-        let engaged = outage.engaged_at.map(|it| format!(" The guard stepped in at {}.", time(it)));
+        let engaged = outage.engaged_at.map(|at| format!(" The guard stepped in at {}.", time(at)));
         let none = if bypasses.is_empty() { " The record lists no bypass in it." } else { "" };
         blocks.push(Block::Paragraph(format!(
             "Cause: {}.{}{none}",
@@ -73,7 +73,7 @@ fn gap(gap: &Gap) -> Vec<Block> {
         gap.objects.iter().map(row).collect(),
     ));
     blocks.extend(
-        gap.unlisted.iter().take(3).map(|it| Block::Paragraph(format!("Did not list {it}"))),
+        gap.unlisted.iter().take(3).map(|what| Block::Paragraph(format!("Did not list {what}"))),
     );
     blocks.extend(
         (gap.unlisted.len() > 3).then(|| {

@@ -131,6 +131,7 @@ impl Args {
             incidents: &incidents,
             recheck_command: (!self.recheck).then(recheck),
             shows_all: self.all,
+            commands: &commands,
         };
         let mut blocks = summary.blocks();
         if self.all {
@@ -225,9 +226,9 @@ fn fleet_markdown(results: &Results) -> String {
 }
 
 fn start(text: &str) -> Result<Since, &'static str> {
-    let days = text.strip_suffix('d').and_then(|it| it.parse::<u16>().ok());
+    let days = text.strip_suffix('d').and_then(|days| days.parse::<u16>().ok());
     let span = days
-        .map(|it| Span::seconds(u64::from(it) * 86_400))
+        .map(|days| Span::seconds(u64::from(days) * 86_400))
         .or(Span::try_from(Value::from(text)).ok());
     let time = text.parse().ok().filter(|time| *time <= Timestamp::now());
     (span.map(|span| Since::Ago(span.0)).or(time.map(Since::Time)))

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use super::document::{Block, table, time};
 use crate::admission::Operation;
-use crate::analysis::Severity;
+use crate::analysis::{Commands, Severity};
 use crate::audit::incidents::Incident;
 use crate::audit::report::{GapKind, Report, UNSAVED};
 use crate::audit::{Class, Entry};
@@ -21,6 +21,7 @@ pub struct Summary<'a> {
     /// The command that asks the webhooks again. `None` where that has just been done.
     pub recheck_command: Option<String>,
     pub shows_all: bool,
+    pub commands: &'a Commands,
 }
 
 /// Beyond this many, only the latest incidents are listed.
@@ -33,7 +34,9 @@ impl Summary<'_> {
             Block::Title(format!("Webhook incidents from {} to {}", time(*since), time(*until))),
             Block::Paragraph(self.headline()),
         ];
-        let tasks = Vec::from_iter(self.flagged.iter().map(task).chain(self.recheck_task()));
+        let tasks = Vec::from_iter(
+            self.flagged.iter().map(task).chain(self.recheck_task()).chain(self.rescue_tasks()),
+        );
         for (heading, section) in [
             ("Needs a person", tasks),
             ("Incidents", self.incident_table()),
@@ -63,7 +66,9 @@ impl Summary<'_> {
         if self.flagged.iter().any(|object| object.result == RecheckResult::Denied) {
             Some(Severity::Error)
         } else {
-            (!self.flagged.is_empty() || self.unchecked() > 0).then_some(Severity::Warning)
+            let is_partial = self.report.gaps.iter().any(|gap| gap.has_failed_list);
+            (is_partial || !self.flagged.is_empty() || self.unchecked() > 0)
+                .then_some(Severity::Warning)
         }
     }
 
@@ -91,6 +96,17 @@ impl Summary<'_> {
             None => "--all gives the reason for each.",
         };
         Some(Block::Item(WARNING, format!("{objects} {next}"), self.recheck_command.clone()))
+    }
+
+    fn rescue_tasks(&self) -> impl Iterator<Item = Block> {
+        let open =
+            self.report.gaps.iter().filter(|gap| gap.kind == GapKind::Rescue && gap.to.is_none());
+        open.filter_map(|gap| {
+            let webhook = gap.webhook.as_deref()?;
+            let by = gap.asked.last().map(|asked| format!(" by {}", asked.by)).unwrap_or_default();
+            let text = format!("The rescue of {webhook}{by} at {} is still in place. Once the webhook is mended, undo it:", minute(gap.from));
+            Some(Block::Item(WARNING, text, Some(self.commands.undo_rescue(webhook))))
+        })
     }
 
     fn incident_table(&self) -> Vec<Block> {
@@ -214,8 +230,9 @@ fn minute(time: Timestamp) -> String {
 }
 
 fn webhooks(incident: &Incident) -> String {
-    match incident.webhooks.len() {
-        0 => "all".into(),
+    match incident.webhooks.iter().join(", ") {
+        all if all.is_empty() => "all".into(),
+        all if all.len() <= 34 => all,
         _ => first_few(incident.webhooks.iter().map(|name| excerpt(name, 22)), 1),
     }
 }

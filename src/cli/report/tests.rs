@@ -6,7 +6,7 @@ use serde_json::json;
 use super::summary::Summary;
 use super::{details, document};
 use crate::admission::Operation;
-use crate::analysis::Severity;
+use crate::analysis::{Commands, Severity};
 use crate::audit::incidents::incidents;
 use crate::audit::outages::Outage;
 use crate::audit::report::{Gap, GapKind, OutageReport, Report};
@@ -119,6 +119,7 @@ fn the_morning_after() {
         incidents: &incidents(&report),
         recheck_command: Some("webhook-guard report --recheck".into()),
         shows_all: false,
+        commands: &Commands::default(),
     };
     let text = document::text(&summary.blocks());
     assert!(text.lines().count() <= 40, "{text}");

@@ -110,6 +110,11 @@ pub async fn run(args: Args) -> CommandResult {
     let verification = rescue.run().await?;
 
     let keys = rescue.keys()?;
+    if !args.dry_run && !verification.is_free_of(&rescue.names) {
+        say(
+            "\nNot finished: some of what the cluster needs is still blocked. The last lines say what to run.",
+        );
+    }
     say(&format!("\n{}", labelled("", &text::effect(&rescue.effect(&keys), &rescue.flags))));
     let objects = Vec::from_iter(keys.iter().map(Into::into));
     say(&format!("To undo: {}", rescue.criteria.commands.guard("rescue --undo", &objects)));
@@ -132,7 +137,10 @@ fn say_none_fails(rescue: &Rescue<'_>, report: &Report, tried: &Verification) ->
         matches!(code, Code::WebhookUnregistered | Code::DeniesEvictions | Code::WorkloadBlocked)
     };
     let others = Vec::from_iter(
-        report.findings.iter().filter(|it| it.severity == Severity::Error && blocks(it.code)),
+        report
+            .findings
+            .iter()
+            .filter(|found| found.severity == Severity::Error && blocks(found.code)),
     );
     others.iter().for_each(|finding| say(&format!("\n{}", block(std::slice::from_ref(finding)))));
     if !report.complete || !report.findings.is_empty() {

@@ -39,6 +39,10 @@ pub fn effect(effect: &Effect, flags: &Flags) -> String {
                 (!names.is_empty()).then(|| format!("{start} {names} count as critical too.")),
             );
         }
+        if !effect.starting.is_empty() {
+            let namespaces = first_few(&effect.starting, 30);
+            sentences.push(format!("So that the webhooks can start, the pods that controllers create in {namespaces} pass too."));
+        }
         sentences.push(match &effect.ordinary {
             Some(Ordinary { requests, example }) => format!(
                 "All other requests still need it, and stay blocked while it is down: {requests}. To free them, add {example} for one kind, or --everyone."
@@ -46,7 +50,7 @@ pub fn effect(effect: &Effect, flags: &Flags) -> String {
             None => "All other requests still need it.".into(),
         });
     }
-    sentences.push("If its owner reverts the change, pause the owner or install the guard.".into());
+    sentences.push("Helm, Argo CD or an operator may revert this change; unless a guard runs, pause that tool.".into());
     sentences.join(" ")
 }
 
@@ -70,8 +74,13 @@ pub fn verification(verification: &Verification, rescue: &Rescue<'_>) -> String 
     }
     let late = "not all pods are made yet; a controller that lost its election takes a minute";
     for (has_pods, text) in [(true, "each has its pods"), (false, late)] {
-        let names =
-            Vec::from_iter(verification.woken.iter().filter(|it| it.1 == has_pods).map(|it| &it.0));
+        let names = Vec::from_iter(
+            verification
+                .woken
+                .iter()
+                .filter(|(_, is_full)| *is_full == has_pods)
+                .map(|(name, _)| name),
+        );
         if !names.is_empty() {
             line("Woken:", format!("{}: {text}", first_few(names, 8)));
         }
@@ -90,7 +99,7 @@ fn next(step: &NextStep, rescue: &Rescue<'_>) -> String {
     match step {
         NextStep::RescueAgain { names, also } => {
             format!(
-                "To free the rest:\n  {}",
+                "This frees them too. With several names, every request in one's own namespace gets past the others:\n  {}",
                 commands.rescue(names.iter().map(String::as_str), also)
             )
         }

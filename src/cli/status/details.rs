@@ -56,8 +56,11 @@ pub fn of_replica(status: &Status, ledger: &Listing, now: Timestamp) -> String {
     let certificates = certificates
         .chain(own)
         .filter_map(|(name, problem)| Some(format!("{name}: {}", problem.as_ref()?.cause)));
-    let overrides = status.overrides.iter().map(|it| {
-        [it.name.clone(), format!("{}{}", it.expires, if it.expired { " (expired)" } else { "" })]
+    let overrides = status.overrides.iter().map(|lifting| {
+        [
+            lifting.name.clone(),
+            format!("{}{}", lifting.expires, if lifting.expired { " (expired)" } else { "" }),
+        ]
     });
     paragraphs([
         labelled("", &heading),

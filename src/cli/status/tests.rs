@@ -104,7 +104,7 @@ fn running(status: &Value) -> Stored {
 
 fn dead(failing: &[&str], is_complete: bool) -> Stored {
     let failing = failing.iter().map(ToString::to_string).collect();
-    let live_check = Some(LiveCheck { failing, is_complete });
+    let live_check = Some(LiveCheck { failing, bypassed: ["rescued".into()].into(), is_complete });
     Stored { live_check, ..stored(&healthy(&["gatekeeper", "other"]), ReplicaState::Silent, 750) }
 }
 
@@ -226,4 +226,41 @@ fn with_no_guard_running_only_a_complete_check_says_that_nothing_is_blocked() {
         (complete.worst(), complete.cold_start),
         (Some(Severity::Error), ColdStart::Unknown)
     );
+}
+
+#[test]
+fn after_a_rescue_the_cluster_is_no_longer_called_blocked_and_no_rescue_is_suggested() {
+    let mut status = ring(2);
+    status["cluster"]["protection"][0]["rescued"] = json!(["elsewhere", "kyverno"]);
+    assert!(matches!(running(&status).overview().blocked, Blocked::Yes(_)));
+    status["cluster"]["protection"][0]["rescued"] = json!(["policy-controller"]);
+    for stored in [running(&status), dead(&["rescued"], true)] {
+        let screen = screen(&stored);
+        assert!(screen.contains("Partly.") && !screen.contains("webhook-guard rescue"), "{screen}");
+    }
+    assert_eq!(
+        dead(&["rescued", "other"], true).overview().blocked,
+        Blocked::Yes(["other".into()].into())
+    );
+}
+
+#[test]
+fn it_claims_no_more_than_the_guard_has_looked_at() {
+    let route = "hook/validating/check.example.com";
+    let protection = |state: &str, lifeline: Value| json!([{"kind": "validating", "configuration": "hook", "state": state, "why": "", "warnings": [], "lifeline": lifeline}]);
+    for (key, value, expected) in [
+        ("stale", json!(true), "? Blocked now: Not known"),
+        ("stale", json!(true), "? Cold start:  Not known"),
+        ("excluded", json!(["other"]), "? Cold start:  Nothing that the guard sees"),
+        ("unseen", json!(["namespaces"]), "? Cold start:  Nothing that the guard sees"),
+        ("discoveryOff", json!(true), "? Cold start:  Nothing that the guard sees"),
+        ("apiserver", json!([{"route": route, "state": "failing"}]), "‼ Blocked now: Perhaps"),
+        ("protection", protection("pending", Value::Null), "? Cold start:  Not known"),
+        ("protection", protection("observed", false.into()), "would stop a cold start"),
+    ] {
+        let mut status = healthy(&["hook"]);
+        status["cluster"][key] = value;
+        let screen = screen(&running(&status));
+        assert!(screen.contains(expected) && !screen.contains("No problems."), "{key}:\n{screen}");
+    }
 }

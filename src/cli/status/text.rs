@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use crate::admin::Status;
 use crate::cli::output::{BAD, GOOD, UNKNOWN, WARNING, labelled, mark, paragraphs, titled};
-use crate::operations::status::overview::{Blocked, ColdStart, Health, Overview, Webhook};
+use crate::operations::status::overview::{Blocked, ColdStart, Overview, Webhook, WebhookHealth};
 use crate::operations::status::stored::Stored;
 use crate::text::{ago, counted, elapsed, excerpt, first_few};
 
@@ -45,12 +45,11 @@ pub fn of_replica(
 /// For a fleet's table.
 pub fn summary(overview: &Overview) -> String {
     let names = |names: &BTreeSet<String>| first_few(names, 2);
-    match (&overview.blocked, &overview.cold_start, overview.problems.first()) {
+    match (&overview.blocked, overview.problems.first()) {
         (Blocked::Yes(down), ..) => format!("BLOCKED by {}", names(down)),
         (Blocked::Partly(down), ..) => format!("Only critical requests get past {}", names(down)),
         (.., Some(problem)) => problem.text.lines().next().unwrap_or_default().into(),
-        (_, ColdStart::Blocked(by), _) => format!("A cold start would be stopped by {}", names(by)),
-        _ => format!("No problems with {}", counted(overview.webhooks.len(), "webhook")),
+        (.., None) => no_problems(overview),
     }
 }
 
@@ -64,15 +63,23 @@ fn render(overview: &Overview, guard: Answer, is_verbose: bool, now: Timestamp) 
         labelled(&format!("{mark} {question:13}"), &text)
     };
     let problems = overview.problems.iter();
-    let problems =
-        problems.map(|it| labelled(&format!("{} ", mark(Some(it.severity))), &it.to_string()));
+    let problems = problems.map(|problem| {
+        labelled(&format!("{} ", mark(Some(problem.severity))), &problem.to_string())
+    });
     let notes = overview.notes.iter().map(|note| labelled("- ", note));
     paragraphs([
         answers.map(answer).join("\n"),
         webhooks(&overview.webhooks, if is_verbose { usize::MAX } else { ROWS }, now),
-        section("Problems:", problems).unwrap_or("No problems.".into()),
+        section("Problems:", problems).unwrap_or(no_problems(overview) + "."),
         section("Notes:", notes).unwrap_or_default(),
     ])
+}
+
+fn no_problems(overview: &Overview) -> String {
+    match (&overview.blocked, &overview.cold_start) {
+        (Blocked::No, ColdStart::Recovers) => "No problems".into(),
+        _ => "No problems, as far as the guard can see".into(),
+    }
 }
 
 fn section(title: &str, mut items: impl Iterator<Item = String>) -> Option<String> {
@@ -82,7 +89,14 @@ fn section(title: &str, mut items: impl Iterator<Item = String>) -> Option<Strin
 
 fn blocked(blocked: &Blocked) -> Answer {
     match blocked {
-        Blocked::No => (GOOD, "No. No webhook is known to be failing.".into()),
+        Blocked::No => (GOOD, "No. No admission webhook is known to be refusing requests.".into()),
+        Blocked::Perhaps(faulty) => (
+            WARNING,
+            format!(
+                "Perhaps. Some of the apiserver's calls to {} fail, and those requests are refused.",
+                first_few(faulty, 3)
+            ),
+        ),
         Blocked::Partly(down) => (
             BAD,
             format!(
@@ -99,14 +113,20 @@ fn blocked(blocked: &Blocked) -> Answer {
 
 fn cold_start(cold_start: &ColdStart) -> Answer {
     match cold_start {
-        ColdStart::Recovers => (GOOD, "Recovers. If every pod were lost, no webhook would stop the restart.".into()),
-        ColdStart::RecoversPastNamed => (
+        ColdStart::Recovers => {
+            (GOOD, "Recovers. If every pod were lost, no webhook would stop the restart.".into())
+        }
+        ColdStart::RecoversAsFarAsSeen => (
             UNKNOWN,
-            "No webhook that is listed here would stop it. `webhook-guard drill` checks the others.".into(),
+            "Nothing that the guard sees would stop it. `webhook-guard drill` checks the rest."
+                .into(),
         ),
         ColdStart::Blocked(by) => (
             WARNING,
-            format!("Does NOT recover. If every pod were lost, {} would stop the restart.", first_few(by, 3)),
+            format!(
+                "Does NOT recover. If every pod were lost, {} would stop the restart.",
+                first_few(by, 3)
+            ),
         ),
         ColdStart::Unknown => (UNKNOWN, "Not known. `webhook-guard drill` checks that.".into()),
     }
@@ -118,19 +138,21 @@ fn subject(names: &BTreeSet<String>) -> String {
 
 fn webhooks(all: &[Webhook], limit: usize, now: Timestamp) -> String {
     let mark = |webhook: &Webhook| match webhook.health {
-        Health::Down(_) => BAD,
-        Health::SomeCallsFail | Health::SomePodsDown { .. } => WARNING,
-        Health::Up | Health::Unknown if webhook.falls_short => WARNING,
-        Health::Up | Health::Unknown => GOOD,
+        WebhookHealth::Down(_) => BAD,
+        WebhookHealth::SomeCallsFail | WebhookHealth::SomePodsDown { .. } => WARNING,
+        WebhookHealth::Up | WebhookHealth::Unknown if webhook.falls_short => WARNING,
+        WebhookHealth::Up | WebhookHealth::Unknown => GOOD,
     };
     let row = |webhook: &Webhook| {
         let health = match webhook.health {
-            Health::Down(Some(Reverse(since))) => format!("DOWN for {}", elapsed(since, now)),
-            Health::Down(None) => "DOWN".into(),
-            Health::SomeCallsFail => "some calls fail".into(),
-            Health::SomePodsDown { down, all } => format!("{} of {all} up", all - down),
-            Health::Up => "up".into(),
-            Health::Unknown => "-".into(),
+            WebhookHealth::Down(Some(Reverse(since))) => {
+                format!("DOWN for {}", elapsed(since, now))
+            }
+            WebhookHealth::Down(None) => "DOWN".into(),
+            WebhookHealth::SomeCallsFail => "some calls fail".into(),
+            WebhookHealth::SomePodsDown { down, all } => format!("{} of {all} up", all - down),
+            WebhookHealth::Up => "up".into(),
+            WebhookHealth::Unknown => "-".into(),
         };
         [
             format!("{} {}", mark(webhook), excerpt(&webhook.name, 50)),

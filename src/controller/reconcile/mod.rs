@@ -244,6 +244,11 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     status.released = is_released;
     status.gaps = gaps;
     status.discovery_off = config.cluster.discover.is_none();
+    if !status.discovery_off {
+        let excluded = originals.keys().filter(|key| !choices.contains_key(key));
+        status.excluded = excluded.map(|key| key.name.clone()).collect();
+    }
+    status.stale = inputs.cache_error.is_some() || inputs.services.watch_error.is_some();
     status.problems.extend(canary.problems);
     status.problems.extend(agreement.is_superseded.then(|| SUPERSEDED.into()));
     status

@@ -45,10 +45,13 @@ pub fn protection(
             .is_some_and(|live| live.entries.iter().any(conditions::has_condition));
         let twin_state = TwinState::of(cluster, &key);
         let rescued = twin_state.iter().flat_map(|state| &state.settings.scope.rescued);
-        let warning = |namespace| {
-            format!("`rescue` made the namespace {namespace} critical, until the webhook recovers")
-        };
-        protection.warnings.extend(rescued.map(warning));
+        protection.rescued = rescued.cloned().collect();
+        if !protection.rescued.is_empty() {
+            let namespaces = protection.rescued.iter().join(", ");
+            protection.warnings.push(format!(
+                "`rescue` made all requests in {namespaces} critical, until the webhook recovers"
+            ));
+        }
         let allowed = twin_state.iter().flat_map(|state| &state.settings.scope.allowed);
         let warning =
             |name| format!("`rescue` also lets through {name}, until the webhook recovers");

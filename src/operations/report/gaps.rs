@@ -45,6 +45,7 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
         Ok(names) => names,
         Err(error) => {
             for gap in gaps.iter_mut() {
+                gap.has_failed_list = true;
                 gap.unlisted.push(format!("namespaces other than kube-system: {error}"))
             }
             vec!["kube-system".into()]
@@ -81,7 +82,10 @@ pub async fn list_objects(client: &Client, cluster: &Configurations, gaps: &mut 
                 Some(Ok(all)) => gap.objects.extend(Vec::from_iter(all.iter().filter_map(made))),
                 // The cluster lacks that kind, or it has no namespaces.
                 Some(Err(ApiError::NotFound(_))) | None => {}
-                Some(Err(error)) => gap.unlisted.push(format!("{resource}: {error}")),
+                Some(Err(error)) => {
+                    gap.unlisted.push(format!("{resource}: {error}"));
+                    gap.has_failed_list = true;
+                }
             }
         }
         gap.unlisted.extend(wanted.passed_over.iter().map(|line| (*line).to_owned()));

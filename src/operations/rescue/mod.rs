@@ -78,6 +78,8 @@ pub struct Effect {
     pub is_rendered: bool,
     /// The namespaces that the rescue made critical, in addition to the rules.
     pub namespaces: BTreeSet<String>,
+    /// The webhooks' own namespaces, where controllers may start pods until those webhooks have one.
+    pub starting: BTreeSet<String>,
     pub platform_namespaces: BTreeSet<&'static str>,
     /// The names of the rules of `--allow`.
     pub allowed: BTreeSet<String>,
@@ -163,6 +165,9 @@ impl<'a> Rescue<'a> {
         let lives = keys.iter().filter_map(|key| self.session.cluster.get(key));
         Effect {
             namespaces: scopes().flat_map(|scope| scope.rescued.clone()).collect(),
+            starting: scopes()
+                .flat_map(|scope| scope.starting.values().flatten().cloned())
+                .collect(),
             platform_namespaces: PLATFORMS
                 .iter()
                 .flat_map(namespaces_of)

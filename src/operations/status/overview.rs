@@ -34,6 +34,8 @@ pub struct Overview {
 #[serde(rename_all = "kebab-case", tag = "answer", content = "webhooks")]
 pub enum Blocked {
     No,
+    /// Some calls to these fail, which a tenant can cause too.
+    Perhaps(BTreeSet<String>),
     /// These are down, and only critical requests get past them.
     Partly(BTreeSet<String>),
     /// These are down, and the guard does not get critical requests past them.
@@ -45,8 +47,8 @@ pub enum Blocked {
 #[serde(rename_all = "kebab-case", tag = "answer", content = "webhooks")]
 pub enum ColdStart {
     Recovers,
-    /// Discovery is off, and none of the named webhooks would stop it.
-    RecoversPastNamed,
+    /// No webhook that the guard looks at would stop it, but it does not look at everything.
+    RecoversAsFarAsSeen,
     Blocked(BTreeSet<String>),
     Unknown,
 }
@@ -54,7 +56,7 @@ pub enum ColdStart {
 /// A mutating and a validating configuration of one name, or a static route.
 pub struct Webhook {
     pub name: String,
-    pub health: Health,
+    pub health: WebhookHealth,
     pub protection: &'static str,
     /// Its protection is less than was asked for.
     pub falls_short: bool,
@@ -62,7 +64,7 @@ pub struct Webhook {
 
 /// From the best to the worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Health {
+pub enum WebhookHealth {
     /// Nothing of that name is called.
     Unknown,
     Up,
@@ -78,8 +80,12 @@ pub enum Health {
 /// What `doctor`'s checks find now.
 pub struct LiveCheck {
     pub failing: BTreeSet<String>,
+    /// The configurations whose twins take all critical requests, as after `rescue`.
+    pub bypassed: BTreeSet<String>,
     pub is_complete: bool,
 }
+
+const BYPASSED: &str = "critical requests bypass it while it fails";
 
 impl Overview {
     /// Where the replicas disagree, the worse view counts.
@@ -96,13 +102,20 @@ impl Overview {
         };
         let blocking = names(&|impact| impact.is_blocking());
         let refusing = names(&|impact| impact.is_refusing);
+        let faulty = names(&|impact| {
+            impact.fails_closed && impact.apiserver.is_some_and(|view| view.state == View::Failing)
+        });
+        let sees_all =
+            |status: &&Status| status.ready && status.cluster.iter().all(|cluster| !cluster.stale);
         let mut problems = Vec::new();
         let blocked = if !blocking.is_empty() {
             problems.push(problems::blocked(&blocking, suggestions));
             Blocked::Yes(blocking)
         } else if !refusing.is_empty() {
             Blocked::Partly(refusing)
-        } else if statuses.iter().any(|status| status.ready) {
+        } else if !faulty.is_empty() {
+            Blocked::Perhaps(faulty)
+        } else if statuses.iter().any(sees_all) {
             Blocked::No
         } else {
             Blocked::Unknown
@@ -123,21 +136,26 @@ impl Overview {
     /// Nothing that a dead replica stored is used, since it may no longer hold.
     pub fn without_guard(check: Option<&LiveCheck>, suggestions: &Suggestions) -> Self {
         let failing = check.map(|check| check.failing.clone()).unwrap_or_default();
+        let is_bypassed = |name: &String| check.is_some_and(|check| check.bypassed.contains(name));
+        let blocking =
+            BTreeSet::from_iter(failing.iter().filter(|name| !is_bypassed(name)).cloned());
+        let is_freed = !failing.is_empty() && blocking.is_empty();
         let row = |name: &String| Webhook {
             name: name.clone(),
-            health: Health::Down(None),
-            protection: "no guard is running",
+            health: WebhookHealth::Down(None),
+            protection: if is_bypassed(name) { BYPASSED } else { "no guard is running" },
             falls_short: true,
         };
         Self {
             webhooks: failing.iter().map(row).collect(),
             blocked: match check {
-                _ if !failing.is_empty() => Blocked::Yes(failing),
+                _ if !blocking.is_empty() => Blocked::Yes(blocking),
+                _ if is_freed => Blocked::Partly(failing),
                 Some(check) if check.is_complete => Blocked::No,
                 _ => Blocked::Unknown,
             },
             cold_start: ColdStart::Unknown,
-            problems: vec![problems::no_guard(suggestions)],
+            problems: vec![problems::no_guard(is_freed, suggestions)],
             notes: Vec::new(),
         }
     }
@@ -149,12 +167,13 @@ impl Overview {
 
 fn cold_start(statuses: &[&Status]) -> ColdStart {
     let mut blocking = BTreeSet::new();
-    let mut is_known = false;
-    for status in statuses {
+    let ready = Vec::from_iter(statuses.iter().filter(|status| status.ready));
+    let mut is_known = !ready.is_empty();
+    for status in ready {
         match impact::cold_start(status) {
-            impact::ColdStart::Recovers => is_known = true,
+            impact::ColdStart::Recovers => {}
             impact::ColdStart::Blocked(names) => blocking.extend(names.into_iter().map(Into::into)),
-            impact::ColdStart::Unknown => {}
+            impact::ColdStart::Unknown => is_known = false,
         }
     }
     let mut clusters = statuses.iter().flat_map(|status| &status.cluster);
@@ -162,8 +181,10 @@ fn cold_start(statuses: &[&Status]) -> ColdStart {
         ColdStart::Blocked(blocking)
     } else if !is_known {
         ColdStart::Unknown
-    } else if clusters.any(|cluster| cluster.discovery_off) {
-        ColdStart::RecoversPastNamed
+    } else if clusters.any(|cluster| {
+        cluster.discovery_off || !cluster.excluded.is_empty() || !cluster.unseen.is_empty()
+    }) {
+        ColdStart::RecoversAsFarAsSeen
     } else {
         ColdStart::Recovers
     }
@@ -180,31 +201,33 @@ fn webhooks(statuses: &[&Status], impacts: &[Impact<'_>]) -> Vec<Webhook> {
         Webhook { name: impact.name().into(), health: health(impact), protection, falls_short }
     });
     let protections =
-        statuses.iter().flat_map(|status| &status.cluster).flat_map(|it| &it.protection);
+        statuses.iter().flat_map(|status| &status.cluster).flat_map(|cluster| &cluster.protection);
     let listed = protections.map(|listed| {
         let (protection, falls_short) = describe(listed);
         Webhook {
             name: listed.configuration.clone(),
-            health: Health::Unknown,
+            health: WebhookHealth::Unknown,
             protection,
             falls_short,
         }
     });
     let mut rows = Vec::from_iter(called.chain(listed));
-    let rank = |row: &Webhook| (row.health.max(Health::Up), row.falls_short, row.health);
+    let rank = |row: &Webhook| (row.health.max(WebhookHealth::Up), row.falls_short, row.health);
     rows.sort_by(|a, b| rank(b).cmp(&rank(a)).then(a.name.cmp(&b.name)));
     rows.into_iter().unique_by(|row| row.name.clone()).collect()
 }
 
-fn health(impact: &Impact<'_>) -> Health {
+fn health(impact: &Impact<'_>) -> WebhookHealth {
     let route = impact.route;
     let down = route.endpoints.iter().filter(|endpoint| !endpoint.healthy).count();
     match impact.apiserver.map(|view| view.state) {
-        _ if impact.is_down && route.healthy => Health::Down(None),
-        _ if impact.is_down => Health::Down(Some(Reverse(route.since))),
-        Some(View::Failing) => Health::SomeCallsFail,
-        _ if route.healthy && down > 0 => Health::SomePodsDown { down, all: route.endpoints.len() },
-        _ => Health::Up,
+        _ if impact.is_down && route.healthy => WebhookHealth::Down(None),
+        _ if impact.is_down => WebhookHealth::Down(Some(Reverse(route.since))),
+        Some(View::Failing) => WebhookHealth::SomeCallsFail,
+        _ if route.healthy && down > 0 => {
+            WebhookHealth::SomePodsDown { down, all: route.endpoints.len() }
+        }
+        _ => WebhookHealth::Up,
     }
 }
 
@@ -216,9 +239,7 @@ fn describe(protection: &Protection) -> (&'static str, bool) {
         _ if protection.stage == Some(Stage::Skipped) => {
             ("critical requests skip it, even when it answers", true)
         }
-        state if protection.engaged => {
-            ("critical requests bypass it while it fails", state != State::Protected)
-        }
+        state if protection.engaged => (BYPASSED, state != State::Protected),
         State::Protected => ("protected", false),
         State::Partial => ("protected, but not in a cold start", true),
         State::Pending => ("being set up", false),

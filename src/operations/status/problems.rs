@@ -11,7 +11,7 @@ use crate::admin::impact::Impact;
 use crate::admin::{OverrideStatus, Status};
 use crate::analysis::{Commands, Severity};
 use crate::audit::Listing;
-use crate::backend::{BackendStatus, CutShort};
+use crate::backend::CutShort;
 use crate::controller::{ApiserverView, ClusterStatus, Protection, View};
 use crate::plan::State;
 use crate::shell::{program, shell_word};
@@ -74,19 +74,23 @@ impl Suggestions {
 
 pub(super) fn blocked(names: &BTreeSet<String>, suggestions: &Suggestions) -> Problem {
     let text = format!(
-        "The cluster cannot heal by itself, since critical requests are refused by {}. This lets them through, and also every request in those webhooks' own namespaces. Other requests stay blocked:",
+        "The cluster cannot heal by itself, since what it needs in order to recover is refused by {}. This lets critical requests through. With several names, it also lets through every request in each one's own namespace. Other requests stay blocked:",
         first_few(names, NAMED)
     );
     let command = suggestions.commands.rescue(names.iter().map(String::as_str), &BTreeSet::new());
     Problem::error(text, &command)
 }
 
-pub(super) fn no_guard(suggestions: &Suggestions) -> Problem {
-    Problem {
-        severity: Severity::Error,
-        text: "No replica of the guard is running. If a webhook keeps its pods or the CNI's from starting, the first command lets critical requests through. The second shows whether the guard is back:".into(),
-        commands: vec![suggestions.run("rescue --broken"), suggestions.list_guards.clone()],
-    }
+/// `is_freed` says that critical requests get past every webhook that is failing.
+pub(super) fn no_guard(is_freed: bool, suggestions: &Suggestions) -> Problem {
+    let mut commands = vec![suggestions.run("doctor"), suggestions.list_guards.clone()];
+    let text = if is_freed {
+        "No replica of the guard is running. Critical requests get through already, so its pods can start. These show why the webhooks are down, and whether the guard is back:"
+    } else {
+        commands.insert(0, suggestions.run("rescue --broken"));
+        "No replica of the guard is running. If a webhook keeps its pods or the CNI's from starting, the first command lets critical requests through. The others show why a webhook is down, and whether the guard is back:"
+    };
+    Problem { severity: Severity::Error, text: text.into(), commands }
 }
 
 /// A server's entries mostly fail together, so webhooks with the same problem share one text.
@@ -119,7 +123,7 @@ fn of_webhook(
 ) -> Vec<(Severity, String, Remedy)> {
     let route = impact.route;
     let kubectl = |words: &str| {
-        service_namespace(route).map(|namespace| suggestions.commands.kubectl(namespace, words))
+        impact.namespace().map(|namespace| suggestions.commands.kubectl(namespace, words))
     };
     let diagnose = || {
         Remedy::Paste(
@@ -161,7 +165,7 @@ fn of_webhook(
         found.push((
             Severity::Warning,
             text,
-            logs.map_or_else(diagnose, |it| Remedy::Paste(vec![it])),
+            logs.map_or_else(diagnose, |command| Remedy::Paste(vec![command])),
         ));
     }
     if let Some(CutShort { at, waited_seconds, took_seconds }) = &route.cut_short {
@@ -172,12 +176,6 @@ fn of_webhook(
         found.push((Severity::Warning, text, Remedy::Paste(vec![suggestions.run("report --all")])));
     }
     found
-}
-
-/// The apiserver calls a Service as `https://NAME.NAMESPACE.svc:PORT`.
-fn service_namespace(route: &BackendStatus) -> Option<&str> {
-    let host = route.webhook.strip_prefix("https://")?.split([':', '/']).next()?;
-    Some(host.strip_suffix(".svc")?.split_once('.')?.1)
 }
 
 pub(super) fn of_guard(status: &Status, suggestions: &Suggestions) -> Vec<Problem> {
@@ -289,6 +287,12 @@ fn of_cluster(status: &Status, cluster: &ClusterStatus, suggestions: &Suggestion
         let is_told = protection.is_fine()
             || *state == State::Pending
             || *state == State::Partial && is_in_ring;
+        if *state == State::Observed && protection.lifeline == Some(false) {
+            let text = format!(
+                "{configuration} is only watched, and would stop a cold start. This prints the values that protect it:"
+            );
+            problems.push(Problem::warning(text, &suggestions.run("drill")));
+        }
         let shortfall = (!is_told).then_some(why);
         for text in warnings.iter().chain(shortfall) {
             let text = format!("{configuration} ({}): {text}", state.as_ref());
@@ -306,10 +310,19 @@ pub(super) fn notes(statuses: &[&Status], ledger: &Listing) -> Vec<String> {
                 "Discovery is off, so a webhook that is not listed here is not protected.".into(),
             );
         }
-        let pending =
-            cluster.protection.iter().filter(|protection| protection.state == State::Pending);
+        if !cluster.excluded.is_empty() {
+            let names = first_few(&cluster.excluded, NAMED);
+            notes
+                .push(format!("These are excluded from discovery, and so not protected: {names}."));
+        }
+        let pending = cluster
+            .protection
+            .iter()
+            .filter(|protection| protection.state == State::Pending && !protection.engaged);
         notes
-            .extend(pending.map(|it| format!("{} is being set up: {}.", it.configuration, it.why)));
+            .extend(pending.map(|listed| {
+                format!("{} is being set up: {}.", listed.configuration, listed.why)
+            }));
         notes.extend(cluster.unseen.iter().map(|what| format!("The guard cannot see {what}.")));
     }
     let admitted = ledger.bypasses.iter().filter(|entry| !entry.dry_run);

@@ -1,8 +1,10 @@
 //! Every replica's status, as it is stored in the cluster.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::error::Error;
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -13,8 +15,12 @@ use crate::admin::replicas::{Replica, disagreements};
 use crate::audit::record::{Record, is_silent};
 use crate::audit::{Listing, report};
 use crate::config::Doctor;
-use crate::k8s::Access;
 use crate::k8s::snapshot::{Progress, Purpose};
+use crate::k8s::{Access, list_configurations};
+use crate::model::conditions::has_condition;
+use crate::model::stage::Stage;
+use crate::model::twin_state::TwinState;
+use crate::model::{Configuration, Configurations, annotations};
 use crate::operations::doctor::{self, Options, Via};
 use crate::operations::guards::{self, StoredState};
 
@@ -98,8 +104,12 @@ impl Stored {
             let timeout = defaults.timeout.0;
             let options = Options { via: Via::Auto, timeout, purpose: Purpose::Doctor, progress };
             let report = doctor::check_cluster(access, &criteria, &options).await.ok();
-            stored.live_check = report
-                .map(|report| LiveCheck { failing: report.broken(), is_complete: report.complete });
+            let bypassed = bypassed(&list_configurations(&client).await.unwrap_or_default());
+            stored.live_check = report.map(|report| LiveCheck {
+                failing: report.broken(),
+                bypassed,
+                is_complete: report.complete,
+            });
         }
         Ok(stored)
     }
@@ -144,6 +154,19 @@ impl Stored {
         overview.notes.extend(differences.map(|line| format!("The replicas disagree on {line}.")));
         overview
     }
+}
+
+/// The names whose mutating and validating configurations both send all critical requests to a twin.
+fn bypassed(cluster: &Configurations) -> BTreeSet<String> {
+    let is_bypassed = |live: &Configuration| {
+        live.entries.iter().any(has_condition)
+            && TwinState::of(cluster, &live.key)
+                .is_some_and(|twin| twin.position.stage != Stage::Resting)
+    };
+    let by_name = annotations::originals(cluster).into_group_map_by(|live| live.key.name.clone());
+    let bypassed =
+        by_name.into_iter().filter(|(_, both)| both.iter().all(|live| is_bypassed(live)));
+    bypassed.map(|(name, _)| name).collect()
 }
 
 impl ReplicaStatus {

@@ -28,11 +28,17 @@ fn await_condition(cluster: &Cluster, text: &str) {
 
 /// The canary goes out every few seconds, so two of them show that the guards have had their say.
 fn assert_steady(cluster: &Cluster) {
-    let before = cluster.versions();
+    // A witness from an earlier doubt is removed in its own time.
+    let versions = || {
+        Vec::from_iter(
+            cluster.versions().into_iter().filter(|version| !version.contains("-witness@")),
+        )
+    };
+    let before = versions();
     let canaries = || cluster.counter(&["apiserver_admission_webhook_request_total", "canary"]);
     let start = canaries();
     wait_until("more canaries have come back", || canaries() >= start + 3);
-    assert_eq!(cluster.versions(), before);
+    assert_eq!(versions(), before);
 }
 
 #[test]

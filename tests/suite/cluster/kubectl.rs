@@ -282,8 +282,8 @@ fn the_guard_retries_a_busy_apiserver_until_the_request_timeout() {
 #[test]
 #[ignore = "needs kube-apiserver, kubectl and openssl: run `make test`"]
 fn where_kubectl_fails_the_guard_names_the_cause_and_no_secret() {
-    let laptop = Laptop::new();
-    laptop.issue_certificate(&Ca::new("clients"));
+    // kubectl reads its client certificate only when the apiserver asks for one.
+    let laptop = Laptop::with_trusted_certificate();
     let home = &laptop.home;
     let port = laptop.cluster.address.port();
     let tunnel = Tunnel::to(laptop.cluster.address);

@@ -97,7 +97,10 @@ fn nothing_of_a_failed_call_a_recheck_or_an_override_holds_the_marker() {
         cluster.request(Some(("ann", &[])), "POST", path, &pod("o")).is_bypass()
     });
     wait_until("the record cannot be written", || guard.status()["record"]["problem"].is_string());
-    assert_clean(&guard.traces());
+    // The apiserver's own lease is denied too, and may be a denial loop by now.
+    let mut status = guard.status();
+    status["denialLoops"].take();
+    assert_clean(&(status.to_string() + &stored_and_logged(&cluster, &guard)));
 
     webhook.answer(|seen| {
         if seen.review()["request"]["resource"]["resource"] == "pods" {
@@ -113,7 +116,7 @@ fn nothing_of_a_failed_call_a_recheck_or_an_override_holds_the_marker() {
         pods.any(|it| it["recheck"]["detail"] == "hook.example.com answered with code 403")
     });
     let shown = cluster.run("admin", &["report", "--recheck"]).success().stdout;
-    assert_has(&shown, &[&format!("denied: {MARKER}")]);
+    assert_has(&crate::support::flowed(&shown), &[&format!("deny it: {MARKER}")]);
     assert_has(&cluster.get("/api/v1/events").text(), &["BypassDenied", "code 403"]);
     assert_clean(&(stored_and_logged(&cluster, &guard) + &guard.traces()));
 }

@@ -83,7 +83,7 @@ fn rescue_frees_a_stuck_cluster_a_guard_adopts_it_and_release_restores_it() {
         &[
             "created validatingwebhookconfiguration/hook--guard",
             "woke replicaset/dns",
-            "now pass whenever this webhook gives no verdict",
+            "now pass whenever this webhook fails to answer",
             "webhook-guard rescue --undo hook --kubeconfig",
         ],
     );

@@ -86,7 +86,7 @@ fn the_budgets_of_leases_and_nodes_shorten_nothing_else_and_every_cut_is_reporte
     ];
     assert_has(&guard.status().to_string(), &cuts);
     assert_has(&doctor(&cluster), &cuts);
-    assert!(!guard.status_text().contains("No problems"));
+    assert_has(&crate::support::flowed(&guard.status_text()), &cuts);
     // The twins' narrowed rules still cover what the conditions exclude.
     let node = json!({"metadata": {"name": "deny-0"}});
     assert!(cluster.as_kubelet("POST", "/api/v1/nodes", &node).is_denial());

@@ -143,6 +143,8 @@ fn a_clock_that_jumps_costs_neither_the_ca_nor_the_protection() {
             .unwrap()
             .success()
     );
+    // The image's build is static, and so would not load the shim.
+    setup.binary = env!("CARGO_BIN_EXE_webhook-guard").into();
     setup.prelude =
         format!("export LD_PRELOAD={shim} CLOCK_FILE={}", setup.folder.write("offset", "0"));
     let guard = setup.start();

@@ -38,7 +38,7 @@ fn behind_a_service_the_node_becomes_ready_and_the_mismatch_pages() {
         lab.wait("the mismatch alert fires", || !pages().is_empty());
         let page = pages().remove(0);
         assert_eq!(page["labels"]["side"], "backend");
-        assert_has(&page["annotations"].to_string(), &[GMSA, "Put the CA that signed it"]);
+        assert_has(&page["annotations"].to_string(), &[GMSA, "webhook-guard repair"]);
         assert!(!prometheus.firing("WebhookGuardBypassing").is_empty());
         vendor.webhook.cure();
         lab.wait("the alert resolves", || pages().is_empty());

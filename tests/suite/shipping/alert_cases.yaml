@@ -332,8 +332,8 @@ tests:
         exp_alerts:
           - exp_labels: {route: gmsa/validating/a.b.c, side: backend, severity: critical}
             exp_annotations:
-              summary: The apiserver does not trust the certificate of the webhook gmsa.
+              summary: The apiserver does not trust the certificate of the webhook "gmsa".
               description: >-
-                Tenants' requests that need the webhook are refused. Put the CA that signed it in the caBundle,
-                or restart the pod if it still serves an old one. `webhook-guard repair gmsa` does whichever is
-                needed. `webhook-guard status --cluster` names the cause, and says whether critical requests get through.
+                Tenants' requests that need the webhook are refused. Run `webhook-guard repair gmsa`. It adds the CA that
+                signed the certificate to the caBundle, or restarts a pod that still serves an old one.
+                `webhook-guard status --cluster` names the cause, and says whether critical requests get through.

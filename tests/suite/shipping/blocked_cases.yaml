@@ -28,8 +28,8 @@ tests:
             exp_annotations:
               summary: The cluster cannot heal by itself, since a broken admission webhook is refusing requests.
               description: >-
-                The apiserver cannot call a.example.com, b.example.com, and no guard gets critical requests through,
-                so system pods and nodes may be unable to start. Run `webhook-guard rescue --broken` now. It lets
+                The apiserver cannot call a.example.com, b.example.com, and no guard covers that,
+                so the pods that would bring it back may be refused too. Run `webhook-guard rescue --broken` now. It lets
                 critical requests (kube-system, the CNI, nodes) through, keeps tenants blocked, and needs nothing
                 running in the cluster. Then run `webhook-guard status --cluster` to see what is left to mend.
 

@@ -42,7 +42,6 @@ fn await_screen(cluster: &Cluster, text: &str, code: i32) -> String {
         screen.lines().count() <= 40 && !screen.lines().any(|line| is_too_wide(&line)),
         "{screen}"
     );
-    println!("{screen}");
     screen
 }
 
@@ -54,8 +53,7 @@ fn dashboard(prometheus: &Prometheus) -> [Value; 2] {
 /// Runs the first `rescue` that `text` suggests on a line of its own.
 fn paste_rescue(text: &str) {
     let line = text.lines().map(str::trim).find(|line| line.starts_with("webhook-guard rescue"));
-    let output = run(&Vec::from_iter(line.expect(text).split(' ').skip(1))).success();
-    println!("{}", output.stdout);
+    run(&Vec::from_iter(line.expect(text).split(' ').skip(1))).success();
 }
 
 fn default_install_beside_a_webhook(speed: i64) -> (Cluster, Replicas, [Guard; 2], Prometheus) {
@@ -111,10 +109,11 @@ fn a_ring_pages_once_and_the_pages_command_leads_to_one_that_frees_it() {
     assert_eq!(dashboard(&prometheus), ["2", "0"]);
 
     let first_try = cluster.run("admin", &["rescue", "--broken"]).stdout;
-    println!("{first_try}");
+    assert_has(&first_try, &["Not finished"]);
     paste_rescue(&first_try);
     wait_until("both can start", || starts() == [true; 2]);
     assert!(!cluster.try_controllers_pod("shop", "tenant").is_ok());
+    await_screen(&cluster, "Partly. ring-0, ring-1 are down", 1);
 }
 
 #[test]
@@ -141,4 +140,5 @@ fn a_power_loss_pages_once_with_every_guard_gone_and_status_shows_no_old_fact() 
     wait_until("the webhook's pod can start", || {
         cluster.try_controllers_pod("shop", "hook").is_ok()
     });
+    await_screen(&cluster, "Partly. first, second are down", 1);
 }

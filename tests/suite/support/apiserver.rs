@@ -36,7 +36,12 @@ impl Drop for Cluster {
 impl Cluster {
     /// With the tenant's namespace `shop`, and nothing else of any test's.
     pub fn start() -> Self {
-        let (plane, was_used) = ControlPlane::borrow();
+        Self::start_with_flags(&[])
+    }
+
+    /// As [`Self::start`], on an apiserver that tests with the same flags take turns on.
+    pub fn start_with_flags(flags: &[&str]) -> Self {
+        let (plane, was_used) = ControlPlane::borrow(flags);
         let cluster = Self::on(plane, Folder::new());
         if was_used {
             cluster.await_admission();

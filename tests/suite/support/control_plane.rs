@@ -30,7 +30,7 @@ const FLAGS: [&str; 8] = [
     "--enable-priority-and-fairness=false",
 ];
 
-/// Those with the usual flags that no test is using.
+/// Those that no test is using.
 static IDLE: Mutex<Vec<ControlPlane>> = Mutex::new(Vec::new());
 
 pub struct ControlPlane {
@@ -89,12 +89,21 @@ impl ControlPlane {
         plane
     }
 
-    /// One that holds nothing of an earlier test's, and whether there was such a test.
-    pub fn borrow() -> (Self, bool) {
-        if let Some(plane) = std::iter::from_fn(|| IDLE.lock().unwrap().pop()).find(Self::wipe) {
+    /// One with these flags that holds nothing of an earlier test's, and whether there was such a test.
+    pub fn borrow(more_flags: &[&str]) -> (Self, bool) {
+        let has_flags = |plane: &Self| {
+            let its_own = plane.command.rsplit(|flag| flag == FLAGS[FLAGS.len() - 1]).next();
+            its_own.is_some_and(|flags| flags == more_flags)
+        };
+        let take = || {
+            let mut idle = IDLE.lock().unwrap();
+            idle.iter().rposition(has_flags).map(|index| idle.remove(index))
+        };
+        if let Some(plane) = std::iter::from_fn(take).find(Self::wipe) {
             return (plane, true);
         }
-        let mut plane = Self::start("kube-apiserver", Vec::new());
+        let more_flags = more_flags.iter().map(ToString::to_string).collect();
+        let mut plane = Self::start("kube-apiserver", more_flags);
         wait_until("the apiserver has written its own objects", || {
             plane.baseline = plane.keys();
             let has = |end: &str| plane.baseline.iter().any(|(key, _)| key.ends_with(end));
@@ -117,7 +126,12 @@ impl ControlPlane {
     /// Keeps it for the next test, if it came from [`Self::borrow`] and was never stopped.
     pub fn give_back(self) {
         if self.janitor.is_some() && !std::thread::panicking() {
-            IDLE.lock().unwrap().push(self);
+            let mut idle = IDLE.lock().unwrap();
+            idle.push(self);
+            // Even an idle one costs CPU.
+            if idle.len() > 3 {
+                idle.remove(0);
+            }
         }
     }
 

@@ -11,7 +11,7 @@ use super::pki::Ca;
 use super::webhook::Webhook;
 use super::{Folder, Process, free_address, wait_for, wait_until};
 
-/// `make bench` names the image's build, so that the benchmarks themselves need no LTO.
+/// `make bench` and `.ci/run` name the image's build, so that the tests themselves need no LTO.
 pub const BINARY: &str = match option_env!("WEBHOOK_GUARD_BINARY") {
     Some(path) => path,
     None => env!("CARGO_BIN_EXE_webhook-guard"),

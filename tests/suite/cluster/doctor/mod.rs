@@ -74,7 +74,7 @@ impl Report {
 
 /// It dials endpoints itself, so it judges the same servers that doctor does.
 pub fn routing_cluster() -> Cluster {
-    let cluster = Cluster::with("kube-apiserver", |_| vec!["--enable-aggregator-routing".into()]);
+    let cluster = Cluster::start_with_flags(&["--enable-aggregator-routing"]);
     cluster.namespace("hooks");
     cluster
 }

@@ -195,7 +195,7 @@ impl World {
             wait_until("the guard has settled, and the webhook is asked", || {
                 let before = site.cluster.versions();
                 site.cluster.await_admission();
-                let state = guard.status()["cluster"]["protection"][0]["state"].take();
+                let state = guard.status()["cluster"]["protection"][0]["state"].clone();
                 let condition =
                     site.cluster.get(HOOK).json()["webhooks"][0]["matchConditions"].take();
                 let mut conditions = condition.as_array().into_iter().flatten();

@@ -84,6 +84,7 @@ fn a_replica_whose_clock_is_weeks_off_expires_nothing_and_writes_the_apiservers_
         }
         let report = crate::support::guard::run(&[
             "report",
+            "--all",
             "--kubeconfig",
             &valve.kubeconfig(&cluster, "admin"),
         ]);
@@ -165,7 +166,7 @@ fn what_was_made_under_a_rescue_or_a_dead_guard_is_rechecked_and_counted() {
         cluster.await_admission();
         assert_eq!(totals(&["--recheck"]), [made - 2, 1, 1, 0]);
         let text = crate::cluster::doctor::flowed(
-            &cluster.run("admin", &["report", "--recheck"]).success().stdout,
+            &cluster.run("admin", &["report", "--recheck", "--all"]).success().stdout,
         );
         assert_has(
             &text,

@@ -182,6 +182,12 @@ fn a_rescue_and_a_dead_guard_are_named_with_the_critical_objects_made_meanwhile(
             && !names(gap).contains(&json!("tenant"))
     );
 
+    let printed = flowed(&cluster.run("admin", &["report"]).success().stdout);
+    assert_has(
+        &printed,
+        &["rescue of hook by admin", "still in place", "webhook-guard rescue --undo hook"],
+    );
+
     // A guard that takes the twin over ends the rescue.
     cluster.grant_documented_rbac(&["hook"]);
     let guard = crate::support::guard::Setup::protecting(&cluster, &["hook"], "split").start();

@@ -33,7 +33,7 @@ fn it_merges_the_replicas_shows_where_they_disagree_and_works_once_they_are_dead
     cluster
         .run("admin", &["status", "--guard", "other"])
         .failure(&["configmap/other-status", "--namespace"]);
-    await_status(&cluster, "No problems.");
+    await_status(&cluster, "No problems");
 
     webhook.inject(Fault::Refused);
     cluster.create_as_alice("pods", &pod("past-the-first"));
