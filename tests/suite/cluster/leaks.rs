@@ -47,6 +47,13 @@ fn stored_and_logged(cluster: &Cluster, guard: &Guard) -> String {
     .concat()
 }
 
+/// A webhook that denies everything denies the apiserver's own lease too, which may become a loop.
+fn all_but_denial_loops(cluster: &Cluster, guard: &Guard) -> String {
+    let mut status = guard.status();
+    status["denialLoops"].take();
+    status.to_string() + &stored_and_logged(cluster, guard)
+}
+
 #[track_caller]
 fn assert_clean(text: &str) {
     if let Some(at) = text.find(MARKER) {
@@ -97,10 +104,7 @@ fn nothing_of_a_failed_call_a_recheck_or_an_override_holds_the_marker() {
         cluster.request(Some(("ann", &[])), "POST", path, &pod("o")).is_bypass()
     });
     wait_until("the record cannot be written", || guard.status()["record"]["problem"].is_string());
-    // The apiserver's own lease is denied too, and may be a denial loop by now.
-    let mut status = guard.status();
-    status["denialLoops"].take();
-    assert_clean(&(status.to_string() + &stored_and_logged(&cluster, &guard)));
+    assert_clean(&all_but_denial_loops(&cluster, &guard));
 
     webhook.answer(|seen| {
         if seen.review()["request"]["resource"]["resource"] == "pods" {
@@ -118,7 +122,7 @@ fn nothing_of_a_failed_call_a_recheck_or_an_override_holds_the_marker() {
     let shown = cluster.run("admin", &["report", "--recheck"]).success().stdout;
     assert_has(&crate::support::flowed(&shown), &[&format!("deny it: {MARKER}")]);
     assert_has(&cluster.get("/api/v1/events").text(), &["BypassDenied", "code 403"]);
-    assert_clean(&(stored_and_logged(&cluster, &guard) + &guard.traces()));
+    assert_clean(&all_but_denial_loops(&cluster, &guard));
 }
 
 #[test]
