@@ -123,7 +123,12 @@ fn a_refused_write_is_reported_for_as_long_as_it_is_due() {
     fresh.write_errors.insert(Canary::key("webhook-guard"), "forbidden".into());
     let outputs = fresh.pass(&self::cluster(&["hook"]));
     assert_eq!(states(&outputs), ["hook refused: forbidden"]);
-    assert_eq!(outputs.status.problems, ["the canary cannot be written: forbidden"]);
+    assert_eq!(
+        outputs.status.problems,
+        [
+            "the guard cannot write the webhook configuration in which its replicas share their state: forbidden"
+        ]
+    );
 }
 
 #[test]
@@ -134,7 +139,7 @@ fn a_canary_that_is_someone_elses_is_never_written() {
     let outputs = Replica::new().pass(&cluster);
     assert!(
         outputs.writes.is_empty()
-            && states(&outputs)[0].contains("refused: the canary's name is taken")
+            && states(&outputs)[0].contains("refused: the name of the guard's own")
     );
 }
 
