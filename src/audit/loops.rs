@@ -171,7 +171,15 @@ impl Loops {
 
     /// An allowed request ends its object's loops. A dry run changes nothing, so it ends none.
     pub fn allowed(&self, request: AuditedRequest<'_>) {
-        let table = &self.tables[request.lane];
+        self.end_loops(request, request.lane);
+        // A new rule may have made the request critical since its loop began.
+        if request.lane != Lane::Ordinary {
+            self.end_loops(request, Lane::Ordinary);
+        }
+    }
+
+    fn end_loops(&self, request: AuditedRequest<'_>, lane: Lane) {
+        let table = &self.tables[lane];
         if request.envelope.dry_run || table.lock().actors.is_empty() {
             return;
         }

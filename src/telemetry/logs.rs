@@ -31,8 +31,10 @@ pub fn init(format: Format) -> Flush {
         }
         _ => lines.json().flatten_event(true).boxed(),
     };
+    // A release has no lines at `trace`, and tracing would complain of that level in raw, coloured text.
+    let wanted = std::env::var("RUST_LOG").unwrap_or_default().replace("trace", "debug");
     let level =
-        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).parse_lossy(wanted);
     // At their finer levels, libraries log bodies and credentials.
     let own_only = filter_fn(|event| event.target().starts_with(env!("CARGO_CRATE_NAME")));
     tracing_subscriber::registry().with(level).with(own_only).with(lines).init();

@@ -79,7 +79,10 @@ pub async fn flagged_objects(
             command: String::new(),
         });
     }
-    flagged.sort_by_key(|object| (object.result != RecheckResult::Denied, object.time));
+    // An object can be both among the bypasses and in a gap, and only the first knows its user.
+    flagged.sort_by_key(|object| {
+        (object.result != RecheckResult::Denied, object.user.is_none(), object.time)
+    });
     let distinct = flagged.into_iter().unique_by(|object| {
         (object.resource.clone(), object.namespace.clone(), object.name.clone())
     });

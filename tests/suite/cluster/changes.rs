@@ -28,11 +28,9 @@ fn await_condition(cluster: &Cluster, text: &str) {
 
 /// The canary goes out every few seconds, so two of them show that the guards have had their say.
 fn assert_steady(cluster: &Cluster) {
-    // A witness from an earlier doubt is removed in its own time.
+    // The guard removes an old witness in its own time, and replicas check on each other through the canary.
     let versions = || {
-        Vec::from_iter(
-            cluster.versions().into_iter().filter(|version| !version.contains("-witness@")),
-        )
+        Vec::from_iter(cluster.versions().into_iter().filter(|version| !version.starts_with("0--")))
     };
     let before = versions();
     let canaries = || cluster.counter(&["apiserver_admission_webhook_request_total", "canary"]);
@@ -281,7 +279,7 @@ fn an_owner_that_fights_makes_it_contested_and_render_is_the_cure() {
         }
     };
     under_traffic(owner, || {
-        assert_has(&guard.await_state("contested"), &["webhook-guard render hook"]);
+        guard.await_reason("contested", &["webhook-guard render hook"]);
         wait_until("it stands by", || {
             cluster.stage(MUTATING, "hook").as_deref() == Some("resting")
         });
@@ -358,7 +356,7 @@ fn inline_takes_every_request_and_falls_back_to_split_for_an_injector() {
             cluster.configuration(kind, "hook").unwrap()["webhooks"][0]["clientConfig"] == theirs
         });
     }
-    assert_has(&guard.await_state("protected"), &["split, since someone else"]);
+    guard.await_reason("protected", &["split, since someone else"]);
     assert_steady(&cluster);
     drop(guard);
     assert!(cluster.try_pod("shop", "deny-me").is_denial());

@@ -67,7 +67,7 @@ fn a_platforms_own_webhook_is_observed_raises_nothing_and_stays_alive_in_a_drill
     )];
     cluster.create(MUTATING, &json!({"metadata": metadata, "webhooks": entries}));
     let guard = cluster.default_guard().start();
-    assert_has(&guard.await_state("observed"), &["the platform runs it"]);
+    guard.await_reason("observed", &["the platform runs it"]);
     wait_until("the apiserver's view excuses the guard's", || {
         guard.metric("apiserver_view", &[("state", "alone")]) == Some(1.0)
     });

@@ -99,7 +99,7 @@ fn rescue_frees_a_stuck_cluster_a_guard_adopts_it_and_release_restores_it() {
     assert_eq!((cluster.versions(), cluster.get(&workloads[0]).json()), rescued);
 
     let guard = Setup::protecting(&cluster, &["hook"], "split").start();
-    assert_has(&guard.await_state("protected"), &["go through the guard"]);
+    guard.await_reason("protected", &["go through the guard"]);
     wait_until("the guard serves the twins", || cluster.try_pod("kube-system", "cni").is_bypass());
     cluster.run("admin", &["rescue", "hook"]).success();
     wait_until("it takes them back", || cluster.try_pod("kube-system", "cni").is_bypass());
@@ -129,7 +129,7 @@ fn a_running_guard_honours_release_until_rescue_clears_it() {
     assert_eq!(cluster.versions(), before);
 
     cluster.run("admin", &["release", "hook"]).success();
-    assert_has(&guard.await_state("released"), &["webhook-guard/skip"]);
+    guard.await_reason("released", &["webhook-guard/skip"]);
     let released = cluster.configuration(VALIDATING, "hook").unwrap();
     assert_eq!(released["metadata"]["annotations"]["webhook-guard/skip"], "true");
     assert_eq!(released["webhooks"][0]["clientConfig"], webhook.client_config("/validate"));
@@ -140,7 +140,7 @@ fn a_running_guard_honours_release_until_rescue_clears_it() {
     assert_eq!(cluster.configuration(VALIDATING, "hook--guard"), None);
 
     cluster.run("admin", &["rescue", "hook"]).success();
-    assert_has(&guard.await_state("protected"), &["inline"]);
+    guard.await_reason("protected", &["inline"]);
 }
 
 #[test]

@@ -228,7 +228,7 @@ fn nothing_is_split_until_the_canary_has_come_back_and_a_later_loss_withdraws_no
     cluster.install("hook", &webhook, &json!({}));
     let nowhere = json!({"cluster": {"advertise": {"url": format!("https://{}", free_address())}}});
     let mut guard = Setup::protecting(&cluster, &["hook"], "split").with(nowhere.clone()).start();
-    assert_has(&guard.await_state("never-reached"), &["cluster.advertise"]);
+    guard.await_reason("never-reached", &["cluster.advertise"]);
     wait_until("it has a lifeline", || guard.metric("lifeline", &[]) == Some(2.0));
     assert_eq!(
         (guard.metric("reachable", &[]), cluster.is_proxied(VALIDATING, "hook", "")),

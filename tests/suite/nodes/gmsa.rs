@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::lab::{GMSA, Lab, Vendor, scenario};
 use crate::shipping::prometheus::Prometheus;
-use crate::support::assert_has;
 use crate::support::webhook::Fault;
+use crate::support::{assert_has, flowed};
 
 #[test]
 #[ignore = "needs root and real nodes: run `make e2e`"]
@@ -68,13 +68,13 @@ fn assert_a_node_can_join(lab: &Lab) {
     lab.join(2);
     lab.await_ready(2);
     lab.assert_tenants_are_refused();
-    let status = || lab.statuses("text").join("\n");
-    lab.wait("status shows both entries down", || status().matches(" DOWN ").count() == 2);
+    let status = || flowed(&lab.statuses("text").join("\n"));
+    lab.wait("status shows both entries down", || status().matches("NOT trusted (").count() == 2);
     let status = status();
     // The ledger shows that the guard admitted the pod, and not a twin that failed open.
     assert_has(&status, &["NOT trusted", "cni-agent", "daemon-set-controller"]);
     // Once, though both of the webhook's entries have the problem.
-    assert_eq!(status.matches("Cure: Add the CA").count(), 1);
+    assert_eq!(status.matches("Add the CA that signed").count(), 1);
 }
 
 /// Where the chart's metrics Service leads.

@@ -63,8 +63,9 @@ fn as_a_sidecar_it_admits_the_cni_past_a_dead_webhook() {
                 && !lab.try_pod("shop", "tenant").is_ok()
         });
         assert_only_the_cni_gets_through(lab);
-        let status =
-            lab.kubectl(&format!("-n gmsa exec {name} -c webhook-guard -- webhook-guard status"));
+        let status = lab.kubectl(&format!(
+            "-n gmsa exec {name} -c webhook-guard -- webhook-guard status --verbose"
+        ));
         assert_has(&status, &["Its certificate: trusted", "cni-agent"]);
     });
 }

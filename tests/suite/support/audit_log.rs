@@ -97,7 +97,7 @@ pub fn cluster_with_a_private_webhook() -> (Cluster, Webhook) {
     (Cluster::audited(|folder| flags_presenting(&user, folder)), webhook)
 }
 
-/// Whether each replica has settled, and no witness is left.
+/// Whether each replica has settled and has stored its status, and no witness is left.
 pub fn is_at_rest(cluster: &Cluster, guards: &[Guard]) -> bool {
     let has_no_witness = |kind| {
         let witnesses = cluster.configuration(kind, "0--webhook-guard-witness");
@@ -107,6 +107,11 @@ pub fn is_at_rest(cluster: &Cluster, guards: &[Guard]) -> bool {
         guard.metric("reachable", &[]) == Some(1.0)
             && guard.metric("protected", &[]).is_some()
             && guard.metric("protected", &[("state", "pending")]).is_none()
+            && guard.status()["record"]["savedAt"].is_string()
     };
-    guards.iter().all(has_settled) && [MUTATING, VALIDATING].into_iter().all(has_no_witness)
+    let stored =
+        cluster.get("/api/v1/namespaces/kube-system/configmaps/webhook-guard-status").json();
+    stored["data"].as_object().is_some_and(|statuses| statuses.len() >= guards.len())
+        && guards.iter().all(has_settled)
+        && [MUTATING, VALIDATING].into_iter().all(has_no_witness)
 }

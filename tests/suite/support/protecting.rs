@@ -270,6 +270,15 @@ impl Setup {
 }
 
 impl Guard {
+    /// A state can come before its final reason, as when the guard takes over a rescue.
+    #[track_caller]
+    pub fn await_reason(&self, state: &str, parts: &[&str]) {
+        wait_until(&format!("it is {state}, with {parts:?} in the reason"), || {
+            let why = self.await_state(state);
+            parts.iter().all(|part| why.contains(part))
+        });
+    }
+
     /// Waits until every listed configuration that has entries is in `state`, and returns why the first is.
     #[track_caller]
     pub fn await_state(&self, state: &str) -> String {

@@ -201,7 +201,7 @@ fn a_rendered_condition_is_served_even_where_the_config_would_only_observe() {
             &["patch", "validatingwebhookconfiguration", "hook", "--patch-file", &patch],
         )
         .success();
-    assert_has(&guard.await_state("protected"), &["relies on this guard"]);
+    guard.await_reason("protected", &["relies on this guard"]);
     site.cluster.delete(&format!("{HOOK}--guard"));
     site.cluster.await_admission();
     wait_until("the twin is back, and is served", || {

@@ -20,7 +20,7 @@ fn a_prune_gives_every_request_back_and_rescue_still_works_after_it() {
     assert!(site.is_asked() && guard.count("denied") == 1.0);
 
     site.cluster.delete(BINDING);
-    assert_has(&guard.await_state("refused"), &["binding is gone"]);
+    guard.await_reason("refused", &["binding is gone"]);
     assert!(site.is_asked() && guard.count("denied") == 1.0);
     site.sync(SPLIT);
     guard.await_state("protected");
@@ -148,7 +148,7 @@ fn a_release_holds_through_an_owners_sync_until_someone_takes_it_back() {
             overwrite();
             drop(guard);
             guard = site.start_guard();
-            assert_has(&guard.await_state("released"), &["release hook --undo"]);
+            guard.await_reason("released", &["release hook --undo"]);
             assert_eq!(site.cluster.condition(VALIDATING, "hook"), None);
             site.cluster.run("admin", &Vec::from_iter(take_back.split(' '))).success();
         }

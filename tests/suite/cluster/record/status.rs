@@ -60,7 +60,7 @@ fn it_merges_the_replicas_shows_where_they_disagree_and_works_once_they_are_dead
     second.process.signal("KILL");
     assert_has(
         &await_status(&cluster, "No replica of the guard is running"),
-        &["second silent", "s ago", "past-the-first", "is OLD", "rescue --broken"],
+        &["second silent", "s ago", "past-the-first", "is OLD", "webhook-guard doctor"],
     );
     let json: Value =
         serde_json::from_str(&cluster.run("nobody", &["status", "-o", "json"]).success().stdout)

@@ -157,7 +157,7 @@ fn a_policy_that_copies_the_condition_stays_in_force_and_doctor_names_one_that_k
     first.await_state("protected");
     copy();
     await_fallback(&first, "condition-copied", 1.0);
-    assert_has(&first.await_state("partial"), &["way open for the pods", "NotIn"]);
+    first.await_reason("partial", &["way open for the pods", "NotIn"]);
     wait_until("it has narrowed the condition", has_lifeline_without_pods);
     assert_has(&doctor(), &["ERROR condition-copied: ValidatingAdmissionPolicy copier"]);
     wait_until("the copy is a gap in the record", || gaps() == [true]);

@@ -89,7 +89,7 @@ fn real_opa_judges_a_persons_pod_in_kube_system_with_the_default_guard_dead() {
         &[entry("opa.example.com", opa.client_config(), everything())],
     );
     let guard = Setup::from_chart(&cluster, &cluster.grant_chart_rbac("lifeline=true")).start();
-    assert_has(&guard.await_state("protected"), &["lifeline"]);
+    guard.await_reason("protected", &["lifeline"]);
     drop(guard);
     cluster.await_admission();
     assert!(cluster.try_pod("kube-system", "deny-me").is_denial());

@@ -129,7 +129,7 @@ fn a_policy_that_would_refuse_the_engagement_is_named_before_any_outage() {
             &format!("{path}ybindings"),
             &json!({"metadata": {"name": "frozen"}, "spec": spec}),
         );
-        assert_has(&guard.await_state("refused"), &["could not engage", "'frozen'"]);
+        guard.await_reason("refused", &["could not engage", "'frozen'"]);
         wait_until("drill names it", || {
             cluster.run("admin", &["drill"]).stdout.contains("'frozen'")
         });

@@ -70,7 +70,7 @@ fn only_despite_denials_skips_a_webhook_that_answers_and_a_guard_honours_that_un
     cluster.run("admin", &["rescue", "hook"]).success();
     assert!(is_judged(&cluster));
     cluster.run("admin", &["rescue", "hook", "--despite-denials"]).success();
-    assert_has(&guard.await_state("partial"), &["even when it answers", "--undo"]);
+    guard.await_reason("partial", &["even when it answers", "--undo"]);
     assert!(!is_judged(&cluster) && cluster.try_pod("shop", "deny-me").is_denial());
     cluster.run("admin", &["rescue", "hook", "--undo"]).success();
     await_rest(&cluster);
