@@ -175,9 +175,15 @@ fn what_render_prints_applies_and_a_guard_serves_it_without_fighting_git() {
     let guard = setup.start();
     guard.await_state("protected");
     wait_until("the guard serves the twins", || cluster.try_pod("kube-system", "cni").is_bypass());
-    let served = contents(&cluster);
+    // The guard's own canary and witnesses go on changing while the webhook is down.
+    let pairs = || {
+        let mut all = contents(&cluster);
+        all.retain(|configuration| !configuration[0].as_str().unwrap().starts_with("0--"));
+        all
+    };
+    let served = pairs();
     sync();
-    assert_eq!(contents(&cluster), served);
+    assert_eq!(pairs(), served);
     assert_eq!(cluster.run("admin", &["render", "hook"]).success().stdout, rendered);
     assert_has(
         &cluster.run("admin", &["release", "hook"]).success().stdout,

@@ -55,10 +55,16 @@ fn each_configuration_gets_the_mode_that_its_reach_calls_for_and_leaves_nothing_
     assert_has(&first.status_text(), &["matches nothing", "with a lifeline", "limit of 64"]);
 
     // A replica that comes later agrees, and writes nothing.
-    let versions = cluster.versions();
+    // Witnesses come and go in their own time.
+    let versions = || {
+        Vec::from_iter(
+            cluster.versions().into_iter().filter(|version| !version.contains("-witness@")),
+        )
+    };
+    let before = versions();
     let second = Setup::from_chart(&cluster, &config).replica_of(&first).start();
     await_listing(&second, &expected);
-    assert_eq!(cluster.versions(), versions);
+    assert_eq!(versions(), before);
 
     cluster.patch(
         "/api/v1/namespaces/kube-public",

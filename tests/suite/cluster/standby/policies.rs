@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use crate::support::apiserver::{Cluster, MUTATING, MUTATING_POLICIES, VALIDATING, entry, pod};
 use crate::support::guard::merge;
 use crate::support::kopf::Kopf;
+use crate::support::wait_until;
 use crate::support::webhook::{Fault, Webhook};
-use crate::support::{assert_has, wait_until};
 
 fn policies(cluster: &Cluster) -> usize {
     cluster.get(MUTATING_POLICIES).ok().json()["items"].as_array().unwrap().len()
