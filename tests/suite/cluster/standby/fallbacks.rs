@@ -236,6 +236,10 @@ fn kube_system_recovers_from_kopf_being_killed_at_any_moment() {
             _ => {}
         }
         drop(running);
-        await_bypass(&cluster);
+        // It may pass by the guard or by a direct entry, and only the first leaves a warning.
+        wait_until(&format!("a critical pod is admitted, after a kill {moment}"), || {
+            !cluster.try_pod("shop", "tenant").is_ok()
+                && cluster.try_pod("kube-system", "cni").is_ok()
+        });
     }
 }
