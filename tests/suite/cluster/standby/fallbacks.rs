@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use webhook_guard::trust::Bundle;
 use webhook_guard::trust::tls::ClientAuth;
 
-use super::{await_bypass, await_enforcement, await_rest, await_view, setup};
+use super::{await_enforcement, await_rest, await_view, setup};
 use crate::support::apiserver::{Cluster, VALIDATING, flags_presenting, pod};
 use crate::support::client::Reply;
 use crate::support::guard::{Guard, Setup};
