@@ -52,6 +52,8 @@ pub struct GuardOnlyFailure {
     pub why: String,
     /// Only real requests show it.
     pub is_hidden_from_probes: bool,
+    /// It is not a webhook in a crash loop, which was up between two of the guard's probes.
+    pub is_confirmed: bool,
 }
 
 /// A run of the guard's own failures.
@@ -63,6 +65,8 @@ pub struct FailureStreak {
     stale_label: Option<String>,
     /// When the first fresh success began.
     witnessed: Option<Instant>,
+    /// When the guard's first failed probe after that success began.
+    failed_again: Option<Instant>,
 }
 
 /// How long a webhook that the guard has lost may wait for a witness.
@@ -100,8 +104,11 @@ pub fn combine(sources: &Sources<'_>, failing: &mut Option<FailureStreak>) -> Ev
             if success.is_some_and(|result| fares_better(&result.outcome, *refusal)) =>
         {
             let why = format!("it gets HTTP {}", refusal.status);
-            evidence.guard_only_failure =
-                Some(GuardOnlyFailure { why, is_hidden_from_probes: refusal.is_real });
+            evidence.guard_only_failure = Some(GuardOnlyFailure {
+                why,
+                is_hidden_from_probes: refusal.is_real,
+                is_confirmed: true,
+            });
         }
         (Reachability::Rejected(refusal), Some(witness)) if witness.last_result.is_none() => {
             evidence.health = undecided(witness, &format!("it gets HTTP {}", refusal.status));
@@ -136,10 +143,15 @@ pub fn combine(sources: &Sources<'_>, failing: &mut Option<FailureStreak>) -> Ev
                 reason: *reason,
                 stale_label: witness.label.map(str::to_owned),
                 witnessed: None,
+                failed_again: None,
             });
             let started =
                 success.filter(|result| run.is_fresh(result, witness)).map(|result| result.started);
             run.witnessed = started.map(|started| run.witnessed.unwrap_or(started));
+            run.failed_again = match run.witnessed {
+                Some(witnessed) if *since > witnessed => run.failed_again.or(Some(*since)),
+                _ => None,
+            };
             evidence.is_witnessed = started.is_some();
             evidence.probes_fail_since = Some(run.first_probe);
             evidence.wants_refresh = witness.can_refresh
@@ -149,9 +161,12 @@ pub fn combine(sources: &Sources<'_>, failing: &mut Option<FailureStreak>) -> Ev
                 // The guard failed both before and after the apiserver succeeded, so only the
                 // guard's path is broken. If the webhook demands a client certificate, do not wait
                 // for the next probe, which may be an hour away.
-                Some(witnessed) if *since > witnessed || *wants_certificate => {
-                    evidence.guard_only_failure =
-                        Some(GuardOnlyFailure { why: why.clone(), is_hidden_from_probes: false })
+                Some(_) if run.failed_again.is_some() || *wants_certificate => {
+                    evidence.guard_only_failure = Some(GuardOnlyFailure {
+                        why: why.clone(),
+                        is_hidden_from_probes: false,
+                        is_confirmed: *wants_certificate || started > run.failed_again,
+                    })
                 }
                 None if *has_ever_reached && now >= run.since + PATIENCE => {
                     evidence.health = Health::Suspected(why.clone(), now)

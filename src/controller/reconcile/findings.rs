@@ -9,7 +9,7 @@ use super::Inputs;
 use super::evidence::Evidence;
 use crate::model::Configuration;
 use crate::model::standby::{Fallback, FallbackReason as Reason};
-use crate::plan::Access;
+use crate::plan::{Access, Health};
 
 /// This replica's part in dropping a `cannot-call`, which another replica may have found.
 #[derive(Default)]
@@ -60,6 +60,7 @@ pub fn next(
         fingerprint: fingerprint.into(),
         hidden_from_probes: false,
         entry: None,
+        unconfirmed: false,
         doubted: false,
     };
 
@@ -78,6 +79,11 @@ pub fn next(
                 && (!fallback.hidden_from_probes || is_current(fallback))
         };
         let found = match case.stored.iter().copied().find(is_about_entry) {
+            // It is stored at once, so that no request skips a working webhook. If the apiserver's
+            // next call fails, though, the webhook was up only for a moment.
+            Some(stored) if stored.unconfirmed && matches!(evidence.health, Health::Failing(_)) => {
+                return None;
+            }
             Some(stored) => {
                 let removal = removals
                     .entry(name.clone())
@@ -89,6 +95,7 @@ pub fn next(
                 let hidden_from_probes = guard_only_failure.is_hidden_from_probes;
                 Fallback {
                     hidden_from_probes,
+                    unconfirmed: !guard_only_failure.is_confirmed,
                     ..new(Reason::CannotCall, guard_only_failure.why.clone())
                 }
             }
@@ -125,6 +132,11 @@ impl FallbackRemoval {
             _ => stored.doubted && evidence.guard_only_failure.is_none(),
         };
         self.was_vetoed &= can_call;
-        Some(Fallback { doubted, ..stored.clone() })
+        let is_confirmed = evidence.guard_only_failure.iter().any(|found| found.is_confirmed);
+        Some(Fallback {
+            doubted,
+            unconfirmed: stored.unconfirmed && !is_confirmed,
+            ..stored.clone()
+        })
     }
 }

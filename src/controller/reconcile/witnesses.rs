@@ -242,7 +242,8 @@ impl PhaseWitnesses {
 fn needs_witness(evidence: &Evidence) -> bool {
     let awaits_witness =
         matches!(evidence.health, Health::Unknown(_)) && evidence.access != Access::Untried;
-    evidence.health.is_faulty() || awaits_witness
+    let awaits_confirmation = evidence.guard_only_failure.iter().any(|found| !found.is_confirmed);
+    evidence.health.is_faulty() || awaits_witness || awaits_confirmation
 }
 
 /// When a call to each server last failed. All of a server's entries are suspected together,

@@ -1,5 +1,6 @@
 //! Replicas against a cluster in memory, in which every write lands at once.
 
+mod cannot_call;
 mod detection;
 mod passes;
 mod replicas;

@@ -1,4 +1,4 @@
-//! Engaging, stepping back, the fallbacks and discovery.
+//! Engaging, stepping back, owners and discovery.
 
 use super::*;
 use crate::controller::tasks::witness::{WitnessOutcome, WitnessResult};
@@ -8,7 +8,7 @@ use crate::model::twin_state::Maker;
 use crate::telemetry::Reason;
 
 pub(super) const ENGAGE: [&str; 2] = ["Create hook--guard", "Update hook"];
-const STEP_BACK: [&str; 3] = ["Update hook--guard", "Update hook", "Delete hook--guard"];
+pub(super) const STEP_BACK: [&str; 3] = ["Update hook--guard", "Update hook", "Delete hook--guard"];
 const REFRESH: &str = "Update 0--webhook-guard-witness";
 pub(super) const SHARE: &str = "Update 0--webhook-guard-canary";
 pub(super) const NOTHING: [&str; 0] = [];
@@ -67,16 +67,6 @@ impl Replica {
 
     pub(super) fn suspect(&mut self) {
         self.published.suspicions.add(Phase::Validating, "e", self.now);
-    }
-
-    /// The guard fails before and after a fresh witness succeeds.
-    fn lose_path(&mut self, cluster: &mut Configurations) -> Vec<String> {
-        self.fail_probe(true);
-        let mut made = self.after(0, cluster);
-        self.answer_witnesses(WitnessOutcome::Routed, cluster);
-        made.extend(self.after(0, cluster));
-        self.fail_probe(true);
-        [made, self.after(0, cluster)].concat()
     }
 }
 
@@ -183,71 +173,6 @@ fn a_success_on_an_old_connection_does_not_count_against_the_guards_failure() {
     assert_eq!(replica.after(0, &mut cluster), [REFRESH]);
     replica.fail_probe(true);
     assert!(replica.after(3, &mut cluster) == ENGAGE && !calls_guard(&cluster));
-}
-
-#[test]
-fn a_webhook_that_has_just_come_back_is_no_case_of_cannot_call() {
-    let (mut replica, mut cluster) = running("split");
-    replica.fail_probe(true);
-    replica.after(0, &mut cluster);
-    replica.answer_witnesses(WitnessOutcome::Routed, &mut cluster);
-    assert_eq!(replica.after(1, &mut cluster), NOTHING);
-}
-
-#[test]
-fn where_the_guard_cannot_call_the_twin_stays_direct_even_in_an_outage() {
-    let (mut replica, mut cluster) = running("split");
-    assert_eq!(replica.lose_path(&mut cluster), [&[SHARE][..], &STEP_BACK].concat());
-    let reported = protection(&mut replica, &cluster);
-    assert_eq!(reported.state, State::Protected);
-    assert_eq!(reported.fallbacks, [FallbackReason::CannotCall]);
-    replica.suspect();
-    replica.answer_witnesses(failed(), &mut cluster);
-    assert!(replica.after(1, &mut cluster) == ENGAGE && !calls_guard(&cluster));
-    replica.after(1, &mut cluster);
-    replica.answer_witnesses(WitnessOutcome::Routed, &mut cluster);
-    replica.after(0, &mut cluster);
-    replica.fail_probe(true);
-    assert_eq!(replica.after(120, &mut cluster), STEP_BACK);
-
-    replica.reachability = reaches(None);
-    assert_eq!(replica.after(1, &mut cluster), [SHARE]);
-    assert_eq!(replica.after(5, &mut cluster), [&[SHARE][..], &ENGAGE].concat());
-}
-
-#[test]
-fn a_replica_that_can_call_never_splits_over_one_that_cannot() {
-    let (mut cut_off, mut cluster) = running("split");
-    let mut reaching = cut_off.peer();
-    cut_off.lose_path(&mut cluster);
-    let mut made = Vec::new();
-    for _ in 0..600 {
-        made.extend([reaching.after(1, &mut cluster), cut_off.after(1, &mut cluster)].concat())
-    }
-    assert!(made.iter().all(|write| write == SHARE) && made.len() <= 22, "{made:?}");
-}
-
-#[test]
-fn a_guard_that_is_unauthorized_falls_back_only_if_the_apiserver_is_not() {
-    for (status, is_real, outcome, falls_back) in [
-        (403, false, WitnessOutcome::Routed, true),
-        (403, false, WitnessOutcome::Answered, false),
-        (403, true, WitnessOutcome::Answered, true),
-        (401, false, WitnessOutcome::Answered, true),
-        (401, true, WitnessOutcome::Unauthorized, false),
-    ] {
-        let (mut replica, mut cluster) = running("split");
-        replica.reachability =
-            Reachability::Rejected(crate::backend::AuthRejection { status, is_real });
-        replica.answer_witnesses(outcome, &mut cluster);
-        replica.settle(&mut cluster);
-        assert_eq!(cluster.contains_key(&key("hook--guard")), !falls_back);
-
-        // Its probes show a new process nothing of what only real requests showed.
-        let mut restarted = replica.peer();
-        (0..3).for_each(|_| drop(restarted.after(10, &mut cluster)));
-        assert_eq!(cluster.contains_key(&key("hook--guard")), !(falls_back && is_real));
-    }
 }
 
 #[test]

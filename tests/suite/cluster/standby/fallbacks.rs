@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use webhook_guard::trust::Bundle;
 use webhook_guard::trust::tls::ClientAuth;
 
-use super::{await_enforcement, await_rest, await_view, setup};
-use crate::support::apiserver::{Cluster, VALIDATING, flags_presenting, pod};
+use super::{await_bypass, await_enforcement, await_rest, await_view, setup};
+use crate::support::apiserver::{Cluster, VALIDATING, entry, flags_presenting, pod};
 use crate::support::client::Reply;
 use crate::support::guard::{Guard, Setup};
 use crate::support::kopf::Kopf;
@@ -107,17 +107,40 @@ fn so_does_one_that_demands_its_token() {
 
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
+fn a_webhook_in_a_crash_loop_is_not_taken_for_one_that_only_the_apiserver_can_call() {
+    let (cluster, mut webhook) = (Cluster::start(), Webhook::start());
+    cluster.grant_documented_rbac(&["hook"]);
+    cluster.configure(VALIDATING, "hook", &[entry("a.b.c", webhook.client_config("/"), json!({}))]);
+    // Only a failed request then causes a probe, so the guard misses the moment of health.
+    let rare_probes = json!({"cluster": {"protect": [{"probe": {"interval": "10m"}}]}});
+    let guard = setup(&cluster, "split", "10m").with(rare_probes).start();
+    guard.await_state("protected");
+    let is_viewed = |state| guard.metric("apiserver_view", &[("state", state)]) == Some(1.0);
+    let crash = |webhook: &mut Webhook| {
+        webhook.inject(Fault::Refused);
+        wait_until("the witness fails", || {
+            cluster.try_pod("kube-system", "cni").is_ok() && is_viewed("unreachable")
+        });
+    };
+    crash(&mut webhook);
+    for _ in 0..3 {
+        webhook.cure();
+        wait_until("the witness succeeds", || !is_viewed("unreachable"));
+        crash(&mut webhook);
+        wait_until("no fallback is left", || guard.metric("fallback", &[]).is_none());
+        await_bypass(&cluster);
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
 fn a_policy_that_copies_the_condition_stays_in_force_and_doctor_names_one_that_keeps_a_copy() {
     let (cluster, mut webhook) = (Cluster::start(), Webhook::start());
     cluster.grant_documented_rbac(&["hook"]);
     cluster.configure(
         VALIDATING,
         "hook",
-        &[crate::support::apiserver::entry(
-            "hook.example.com",
-            webhook.client_config("/"),
-            json!({}),
-        )],
+        &[entry("hook.example.com", webhook.client_config("/"), json!({}))],
     );
     let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}]);
     let spec = json!({"matchConstraints": {"resourceRules": rules}, "validations": [{"expression": "object.metadata.name != 'against-policy'"}]});
@@ -236,10 +259,6 @@ fn kube_system_recovers_from_kopf_being_killed_at_any_moment() {
             _ => {}
         }
         drop(running);
-        // It may pass by the guard or by a direct entry, and only the first leaves a warning.
-        wait_until(&format!("a critical pod is admitted, after a kill {moment}"), || {
-            !cluster.try_pod("shop", "tenant").is_ok()
-                && cluster.try_pod("kube-system", "cni").is_ok()
-        });
+        await_bypass(&cluster);
     }
 }
