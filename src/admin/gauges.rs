@@ -61,7 +61,7 @@ pub fn gather(status: &Status) -> prometheus::Result<Vec<MetricFamily>> {
     let covered = gauge("covered", help, &["route", "name"])?;
     for impact in impacts(status) {
         let labels = [impact.route.name.as_str(), impact.route.name.entry()];
-        set(&refusing, &labels, Some(impact.is_refusing));
+        set(&refusing, &labels, Some(impact.is_refusing()));
         set(&covered, &labels, Some(impact.is_covered));
     }
     let recovers = match cold_start(status) {

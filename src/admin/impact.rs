@@ -19,8 +19,6 @@ pub struct Impact<'a> {
     pub is_down: bool,
     /// It is an admission webhook with `failurePolicy: Fail`, as far as the guard knows.
     pub fails_closed: bool,
-    /// It is down, and the apiserver refuses the requests that it matches.
-    pub is_refusing: bool,
     /// Critical requests get past it if it fails, or it matches none.
     pub is_covered: bool,
 }
@@ -54,8 +52,9 @@ pub fn impacts(status: &Status) -> Vec<Impact<'_>> {
     // until `rescue` makes one's namespace critical at another.
     for ring in status.cluster.iter().flat_map(|cluster| &cluster.cycles) {
         let is_member = |impact: &Impact<'_>| ring.configurations.contains(impact.name());
-        let down =
-            Vec::from_iter(impacts.iter().filter(|impact| impact.is_refusing && is_member(impact)));
+        let down = Vec::from_iter(
+            impacts.iter().filter(|impact| impact.is_refusing() && is_member(impact)),
+        );
         let is_freed = down.iter().cartesian_product(&down).any(|(gate, member)| {
             let mut opened = gate.protection.iter().flat_map(|protection| &protection.rescued);
             gate.name() != member.name()
@@ -95,15 +94,7 @@ impl<'a> Impact<'a> {
                 || protection.engaged && protection.state != State::Refused
                 || is_protected(protection) && (is_in_path || !is_down)
         });
-        Self {
-            route,
-            apiserver,
-            protection,
-            is_down,
-            fails_closed,
-            is_refusing: is_down && fails_closed,
-            is_covered,
-        }
+        Self { route, apiserver, protection, is_down, fails_closed, is_covered }
     }
 
     /// Its configuration's name, or a static route's.
@@ -117,9 +108,14 @@ impl<'a> Impact<'a> {
         Some(host.strip_suffix(".svc")?.split_once('.')?.1)
     }
 
+    /// It is down, and the apiserver refuses the requests that it matches.
+    pub fn is_refusing(&self) -> bool {
+        self.is_down && self.fails_closed
+    }
+
     /// The cluster cannot heal by itself.
     pub fn is_blocking(&self) -> bool {
-        self.is_refusing && !self.is_covered
+        self.is_refusing() && !self.is_covered
     }
 }
 

@@ -163,7 +163,7 @@ impl Hook {
     }
 
     pub fn fails_closed(&self) -> bool {
-        self.entry.failure_policy.as_deref() != Some("Ignore")
+        !self.entry.fails_open()
     }
 
     pub fn has_rules(&self) -> bool {

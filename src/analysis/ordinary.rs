@@ -17,8 +17,7 @@ pub struct Ordinary {
 impl Ordinary {
     /// `None` where none of these can refuse a request.
     pub fn at<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Option<Self> {
-        let closed =
-            entries.into_iter().filter(|entry| entry.failure_policy.as_deref() != Some("Ignore"));
+        let closed = entries.into_iter().filter(|entry| !entry.fails_open());
         let rules = Vec::from_iter(closed.flat_map(|entry| entry.matcher().rules));
         let spelled = Vec::from_iter(rules.iter().map(OperationRule::spelled_out));
         let line = |(operations, resources): &(&[String], Vec<String>)| {

@@ -140,6 +140,16 @@ pub fn paragraphs(blocks: impl IntoIterator<Item = String>) -> String {
     blocks.into_iter().filter(|block| !block.is_empty()).join("\n\n")
 }
 
+/// A title above its items. Empty where there are none.
+pub fn section(title: &str, items: impl Iterator<Item = String>) -> String {
+    let items = items.unique().join("\n");
+    if items.is_empty() { items } else { format!("{title}\n{items}") }
+}
+
+pub fn bullet(text: &str) -> String {
+    labelled("- ", text)
+}
+
 pub fn wrap(label: &str, text: &str, breaks_words: bool) -> String {
     let indent = label.chars().count();
     let text = with_program(text);

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use kube::Client;
 use tokio::sync::{Notify, mpsc};
 
-use crate::admission::message;
 use crate::k8s::ApiError;
 use crate::k8s::write::{Effect, apply, may_update};
 use crate::model::{Configuration, Configurations, Key, annotations};
@@ -52,13 +51,9 @@ const TWIN_GRACE: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(1);
 const RETRY_REFUSED: Duration = Duration::from_secs(3);
 
-/// A policy's message may quote the object or its parameters, and this is logged and stored.
-fn without_policy_text(error: &ApiError) -> String {
-    let text = error.to_string();
-    match message::denying_policy(&text) {
-        Some(policy) => format!("the admission policy '{policy}' denies the write"),
-        None => text,
-    }
+/// The text that is logged and stored.
+fn describe(error: &ApiError) -> String {
+    error.policy_denial().unwrap_or_else(|| error.to_string())
 }
 
 impl Writer {
@@ -70,7 +65,7 @@ impl Writer {
         let mut results = WriteResults::default();
         while let Ok((key, write, result)) = self.results.1.try_recv() {
             if let Err(error @ (ApiError::Forbidden(_) | ApiError::Refused(_))) = &result {
-                results.refusals.insert(key.clone(), without_policy_text(error));
+                results.refusals.insert(key.clone(), describe(error));
             }
             let slot = self.slots.entry(key).or_default();
             if result.is_ok() {
@@ -87,9 +82,7 @@ impl Writer {
         }
         for (key, slot) in &self.slots {
             results.in_flight.extend(slot.is_busy.then(|| key.clone()));
-            results
-                .errors
-                .extend(slot.error.iter().map(|error| (key.clone(), without_policy_text(error))));
+            results.errors.extend(slot.error.iter().map(|error| (key.clone(), describe(error))));
         }
         results
     }

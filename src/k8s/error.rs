@@ -46,6 +46,14 @@ impl ApiError {
             other => other.to_string(),
         }
     }
+
+    /// Names the admission policy that denied a write, if one did. The policy's own message is left
+    /// out, since it may quote the object or its parameters.
+    pub fn policy_denial(&self) -> Option<String> {
+        let text = self.to_string();
+        let policy = message::denying_policy(&text)?;
+        Some(format!("the admission policy '{policy}' denies the write"))
+    }
 }
 
 impl From<kube::Error> for ApiError {

@@ -230,6 +230,11 @@ impl Entry {
         self.timeout_seconds.unwrap_or(10)
     }
 
+    /// Whether the apiserver admits a request when the call fails. The default is `Fail`.
+    pub fn fails_open(&self) -> bool {
+        self.failure_policy.as_deref() == Some("Ignore")
+    }
+
     /// The host and port that it calls.
     pub fn server(&self) -> Option<String> {
         self.client_config.destination().ok().map(|url| url.authority)

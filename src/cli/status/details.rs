@@ -7,7 +7,7 @@ use crate::admin::Status;
 use crate::audit::{Entry, Listing};
 use crate::backend::BackendStatus;
 use crate::cli::bypasses::{verdict, webhook};
-use crate::cli::output::{labelled, paragraphs, titled};
+use crate::cli::output::{bullet, labelled, paragraphs, section, titled};
 use crate::controller::{Protection, View};
 use crate::operations::status::stored::{ReplicaStatus, Stored};
 use crate::text::ago;
@@ -48,14 +48,14 @@ pub fn of_replica(status: &Status, ledger: &Listing, now: Timestamp) -> String {
         [configuration.clone(), kind.into(), state.as_ref().into(), why.clone()]
     };
     let waits = protections().flat_map(|Protection { configuration, waits, .. }| {
-        waits.iter().map(move |wait| format!("{configuration}: {wait}"))
+        waits.iter().map(move |wait| bullet(&format!("{configuration}: {wait}")))
     });
     let own = status.certificate.checks.iter().map(|check| (check.source.as_str(), &check.problem));
     let certificates =
         status.routes.iter().map(|route| (route.name.as_str(), &route.certificate.problem));
-    let certificates = certificates
-        .chain(own)
-        .filter_map(|(name, problem)| Some(format!("{name}: {}", problem.as_ref()?.cause)));
+    let certificates = certificates.chain(own).filter_map(|(name, problem)| {
+        Some(bullet(&format!("{name}: {}", problem.as_ref()?.cause)))
+    });
     let overrides = status.overrides.iter().map(|lifting| {
         [
             lifting.name.clone(),
@@ -65,17 +65,12 @@ pub fn of_replica(status: &Status, ledger: &Listing, now: Timestamp) -> String {
     paragraphs([
         labelled("", &heading),
         routes(status, now),
-        list("Certificates that are not trusted:", certificates),
+        section("Certificates that are not trusted:", certificates),
         titled(["CONFIGURATION", "KIND", "STATE", "DETAIL"], protections().map(protection)),
-        list("Shortened waits:", waits),
+        section("Shortened waits:", waits),
         titled(["OVERRIDE", "EXPIRES"], overrides),
         bypasses(ledger, now),
     ])
-}
-
-fn list(title: &str, items: impl Iterator<Item = String>) -> String {
-    let items = items.unique().map(|item| labelled("- ", &item)).join("\n");
-    if items.is_empty() { items } else { format!("{title}\n{items}") }
 }
 
 fn routes(status: &Status, now: Timestamp) -> String {

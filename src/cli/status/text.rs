@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use itertools::Itertools;
 use jiff::Timestamp;
 
 use crate::admin::Status;
-use crate::cli::output::{BAD, GOOD, UNKNOWN, WARNING, labelled, mark, paragraphs, titled};
+use crate::cli::output::{
+    BAD, GOOD, UNKNOWN, WARNING, bullet, labelled, mark, paragraphs, section, titled,
+};
 use crate::operations::status::overview::{Blocked, ColdStart, Overview, Webhook, WebhookHealth};
 use crate::operations::status::stored::Stored;
 use crate::text::{ago, counted, elapsed, excerpt, first_few};
@@ -66,12 +67,16 @@ fn render(overview: &Overview, guard: Answer, is_verbose: bool, now: Timestamp) 
     let problems = problems.map(|problem| {
         labelled(&format!("{} ", mark(Some(problem.severity))), &problem.to_string())
     });
-    let notes = overview.notes.iter().map(|note| labelled("- ", note));
+    let problems = if overview.problems.is_empty() {
+        no_problems(overview) + "."
+    } else {
+        section("Problems:", problems)
+    };
     paragraphs([
         answers.map(answer).join("\n"),
         webhooks(&overview.webhooks, if is_verbose { usize::MAX } else { ROWS }, now),
-        section("Problems:", problems).unwrap_or(no_problems(overview) + "."),
-        section("Notes:", notes).unwrap_or_default(),
+        problems,
+        section("Notes:", overview.notes.iter().map(|note| bullet(note))),
     ])
 }
 
@@ -80,11 +85,6 @@ fn no_problems(overview: &Overview) -> String {
         (Blocked::No, ColdStart::Recovers) => "No problems".into(),
         _ => "No problems, as far as the guard can see".into(),
     }
-}
-
-fn section(title: &str, mut items: impl Iterator<Item = String>) -> Option<String> {
-    let items = items.join("\n");
-    (!items.is_empty()).then(|| format!("{title}\n{items}"))
 }
 
 fn blocked(blocked: &Blocked) -> Answer {

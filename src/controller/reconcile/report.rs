@@ -73,7 +73,7 @@ pub fn protection(
         protection.harmless = inputs.published.surveyed.of.configurations.contains_key(&key)
             && !survey.risky.contains(&key);
         let entries = cluster.get(&key).into_iter().flat_map(|live| &live.entries);
-        let fail_open = entries.filter(|entry| entry.failure_policy.as_deref() == Some("Ignore"));
+        let fail_open = entries.filter(|entry| entry.fails_open());
         protection.fail_open = fail_open.map(|entry| entry.name.clone()).collect();
         protection.engaged =
             is_conditioned && twin_state.is_some_and(|state| state.position.stage.is_engaged());

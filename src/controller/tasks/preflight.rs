@@ -9,7 +9,6 @@ use itertools::Itertools;
 use tokio::time::timeout;
 
 use super::Context;
-use crate::admission::message;
 use crate::k8s::ApiError;
 use crate::k8s::write::{Effect, apply};
 use crate::model::stage::{Mark, Path, Position, Reason, Stage};
@@ -72,7 +71,7 @@ impl Context {
                 Ok(()) => None,
                 Err(
                     error @ (ApiError::Forbidden(_) | ApiError::Refused(_) | ApiError::Webhook(_)),
-                ) => Some(without_its_text(&error)),
+                ) => Some(describe(&error)),
                 Err(_) => continue,
             };
             self.published.send_if_modified(|published| {
@@ -91,13 +90,12 @@ impl Context {
     }
 }
 
-/// A policy's message may quote the object or its parameters, and this is stored.
-fn without_its_text(error: &ApiError) -> String {
-    match (message::denying_policy(&error.to_string()), error) {
-        (Some(policy), _) => format!("the admission policy '{policy}' denies the write"),
-        (None, ApiError::Forbidden(_)) => "the write is forbidden; check the guard's RBAC".into(),
-        (None, _) => "the apiserver refuses the write".into(),
-    }
+/// The text that is stored. It quotes nothing, since any admission plugin may repeat the object.
+fn describe(error: &ApiError) -> String {
+    error.policy_denial().unwrap_or_else(|| match error {
+        ApiError::Forbidden(_) => "the write is forbidden; check the guard's RBAC".into(),
+        _ => "the apiserver refuses the write".into(),
+    })
 }
 
 /// The first writes to the twin and to the original that the guard would make if every entry

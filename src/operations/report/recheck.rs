@@ -237,11 +237,7 @@ fn webhook<'a>(
     let is_twinned = has_condition(entry)
         && twin.as_ref().is_none_or(|twin| twin.in_force().rules.within.is_none());
     let path = twin.map_or(Path::Nowhere, |twin| twin.path(&entry.name));
-    let fails_open = if is_twinned {
-        path == Path::Direct
-    } else {
-        entry.failure_policy.as_deref() == Some("Ignore")
-    };
+    let fails_open = if is_twinned { path == Path::Direct } else { entry.fails_open() };
     if !entry.matcher().meets(Some(&subject.resource), subject.operation) {
         Err("its webhook no longer covers such requests")
     } else if is_twinned

@@ -101,7 +101,7 @@ impl Overview {
             BTreeSet::from_iter(matching.map(|impact| impact.name().to_owned()))
         };
         let blocking = names(&|impact| impact.is_blocking());
-        let refusing = names(&|impact| impact.is_refusing);
+        let refusing = names(&|impact| impact.is_refusing());
         let faulty = names(&|impact| {
             impact.fails_closed && impact.apiserver.is_some_and(|view| view.state == View::Failing)
         });
