@@ -111,25 +111,28 @@ fn a_webhook_in_a_crash_loop_is_not_taken_for_one_that_only_the_apiserver_can_ca
     let (cluster, mut webhook) = (Cluster::start(), Webhook::start());
     cluster.grant_documented_rbac(&["hook"]);
     cluster.configure(VALIDATING, "hook", &[entry("a.b.c", webhook.client_config("/"), json!({}))]);
-    // Only a failed request then causes a probe, so the guard misses the moment of health.
-    let rare_probes = json!({"cluster": {"protect": [{"probe": {"interval": "10m"}}]}});
+    // Probes are rarer than the witness's calls, so they tend to miss a moment of health.
+    let rare_probes = json!({"cluster": {"protect": [{"probe": {"interval": "5s"}}]}});
     let guard = setup(&cluster, "split", "10m").with(rare_probes).start();
     guard.await_state("protected");
-    let is_viewed = |state| guard.metric("apiserver_view", &[("state", state)]) == Some(1.0);
-    let crash = |webhook: &mut Webhook| {
-        webhook.inject(Fault::Refused);
-        wait_until("the witness fails", || {
-            cluster.try_pod("kube-system", "cni").is_ok() && is_viewed("unreachable")
-        });
-    };
-    crash(&mut webhook);
-    for _ in 0..3 {
+    let is_unreachable = || guard.metric("apiserver_view", &[("state", "unreachable")]).is_some();
+    let has_fallback = || guard.metric("fallback", &[("reason", "cannot-call")]).is_some();
+    webhook.inject(Fault::Refused);
+    await_view(&guard, "unreachable");
+    let is_misled = (0..10).any(|_| {
         webhook.cure();
-        wait_until("the witness succeeds", || !is_viewed("unreachable"));
-        crash(&mut webhook);
-        wait_until("no fallback is left", || guard.metric("fallback", &[]).is_none());
-        await_bypass(&cluster);
-    }
+        wait_until("the witness succeeds", || !is_unreachable());
+        webhook.inject(Fault::Refused);
+        wait_until("the guard sees the crash", || has_fallback() || is_unreachable());
+        has_fallback()
+    });
+    assert!(is_misled, "a probe saw every moment of health");
+
+    wait_until("no fallback is left", || {
+        cluster.try_pod("kube-system", "cni").is_ok() && !has_fallback()
+    });
+    // Only a request that goes through the guard gets the warning of a bypass.
+    await_bypass(&cluster);
 }
 
 #[test]
