@@ -51,9 +51,6 @@ pub struct Fallback {
     /// Probes did not show the failure, so only an answer to a real request can clear it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub hidden_from_probes: bool,
-    /// The apiserver has reached the webhook only once, so it may have been up for just that moment.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub unconfirmed: bool,
     /// A replica can call the webhook, and will drop this unless another objects.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub doubted: bool,

@@ -52,7 +52,8 @@ pub struct GuardOnlyFailure {
     pub why: String,
     /// Only real requests show it.
     pub is_hidden_from_probes: bool,
-    /// It is not a webhook in a crash loop, which was up between two of the guard's probes.
+    /// A crash loop is ruled out: the witness succeeded again after the guard's probe had failed, or
+    /// the webhook demands a credential.
     pub is_confirmed: bool,
 }
 

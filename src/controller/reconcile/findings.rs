@@ -17,6 +17,8 @@ pub struct FallbackRemoval {
     /// Whether some replica has proposed to drop the stored one (its `doubted` key), and since when that has been so.
     seen: Option<(bool, Instant)>,
     was_vetoed: bool,
+    /// This replica stored it, and has not yet ruled out a crash loop.
+    is_provisional: bool,
 }
 
 pub struct Case<'a> {
@@ -60,7 +62,6 @@ pub fn next(
         fingerprint: fingerprint.into(),
         hidden_from_probes: false,
         entry: None,
-        unconfirmed: false,
         doubted: false,
     };
 
@@ -79,11 +80,6 @@ pub fn next(
                 && (!fallback.hidden_from_probes || is_current(fallback))
         };
         let found = match case.stored.iter().copied().find(is_about_entry) {
-            // It is stored at once, so that no request skips a working webhook. If the apiserver's
-            // next call fails, though, the webhook was up only for a moment.
-            Some(stored) if stored.unconfirmed && matches!(evidence.health, Health::Failing(_)) => {
-                return None;
-            }
             Some(stored) => {
                 let removal = removals
                     .entry(name.clone())
@@ -92,10 +88,13 @@ pub fn next(
             }
             None => {
                 let guard_only_failure = evidence.guard_only_failure.as_ref()?;
+                // Store it without waiting for confirmation, or requests would skip a working webhook.
+                let is_provisional = !guard_only_failure.is_confirmed;
+                removals
+                    .insert(name.clone(), FallbackRemoval { is_provisional, ..Default::default() });
                 let hidden_from_probes = guard_only_failure.is_hidden_from_probes;
                 Fallback {
                     hidden_from_probes,
-                    unconfirmed: !guard_only_failure.is_confirmed,
                     ..new(Reason::CannotCall, guard_only_failure.why.clone())
                 }
             }
@@ -117,6 +116,12 @@ impl FallbackRemoval {
         evidence: &Evidence,
         now: Instant,
     ) -> Option<Fallback> {
+        self.is_provisional &= !evidence.guard_only_failure.iter().any(|found| found.is_confirmed);
+        // The webhook was up only for a moment. Other replicas may not conclude that, since the
+        // failure that they hold may be older than this replica's success.
+        if self.is_provisional && matches!(evidence.health, Health::Failing(_)) {
+            return None;
+        }
         if let Some((was_doubted, _)) = self.seen.take_if(|(was, _)| *was != stored.doubted) {
             self.was_vetoed = was_doubted;
         }
@@ -132,11 +137,6 @@ impl FallbackRemoval {
             _ => stored.doubted && evidence.guard_only_failure.is_none(),
         };
         self.was_vetoed &= can_call;
-        let is_confirmed = evidence.guard_only_failure.iter().any(|found| found.is_confirmed);
-        Some(Fallback {
-            doubted,
-            unconfirmed: stored.unconfirmed && !is_confirmed,
-            ..stored.clone()
-        })
+        Some(Fallback { doubted, ..stored.clone() })
     }
 }

@@ -21,7 +21,7 @@ impl Replica {
         let made = self.fail_around_a_success(cluster);
         self.now += Duration::from_secs(1);
         self.answer_witnesses(WitnessOutcome::Routed, cluster);
-        assert_eq!(self.after(0, cluster), [SHARE]);
+        assert_eq!(self.after(0, cluster), NOTHING);
         assert!(self.pass(cluster).requests.witness_requests.is_empty());
         made
     }
@@ -30,22 +30,52 @@ impl Replica {
 #[test]
 fn a_webhook_that_was_up_only_between_two_probes_goes_through_the_guard_again() {
     for mode in ["standby", "split"] {
-        for restarts in [false, true] {
-            let (mut replica, mut cluster) = running(mode);
-            replica.fail_around_a_success(&mut cluster);
-            assert_eq!(protection(&mut replica, &cluster).fallbacks, [FallbackReason::CannotCall]);
-            if restarts {
-                replica = replica.peer();
-                replica.published.witness_statuses.clear();
-                replica.fail_probe(false);
-            }
-            replica.after(1, &mut cluster);
-            replica.answer_witnesses(failed(), &mut cluster);
-            replica.after(0, &mut cluster);
-            assert!(protection(&mut replica, &cluster).fallbacks.is_empty(), "{mode} {restarts}");
-            assert!(calls_guard(&cluster), "{mode} {restarts}");
+        let (mut replica, mut cluster) = running(mode);
+        replica.fail_around_a_success(&mut cluster);
+        assert_eq!(protection(&mut replica, &cluster).fallbacks, [FallbackReason::CannotCall]);
+        replica.after(1, &mut cluster);
+        replica.answer_witnesses(failed(), &mut cluster);
+        replica.after(0, &mut cluster);
+        assert!(protection(&mut replica, &cluster).fallbacks.is_empty(), "{mode}");
+        assert!(calls_guard(&cluster), "{mode}");
+    }
+}
+
+#[test]
+fn a_replica_with_an_older_failure_leaves_the_fallback_that_another_has_just_found() {
+    for mode in ["standby", "split"] {
+        let (mut finder, mut cluster) = running(mode);
+        let mut behind = finder.peer();
+        behind.fail_probe(true);
+        behind.after(0, &mut cluster);
+        behind.answer_witnesses(failed(), &mut cluster);
+        behind.after(0, &mut cluster);
+        finder.fail_around_a_success(&mut cluster);
+        for _ in 0..3 {
+            behind.after(0, &mut cluster);
+            assert!(!calls_guard(&cluster), "{mode}");
+            assert_eq!(protection(&mut behind, &cluster).fallbacks, [FallbackReason::CannotCall]);
+            finder.after(0, &mut cluster);
         }
     }
+}
+
+#[test]
+fn a_replica_withdraws_its_finding_once_and_does_not_fight_one_that_stores_it_again() {
+    let (mut first, mut cluster) = running("split");
+    let mut second = first.peer();
+    first.fail_around_a_success(&mut cluster);
+    second.fail_around_a_success(&mut cluster);
+    first.answer_witnesses(failed(), &mut cluster);
+    first.after(0, &mut cluster);
+    second.after(0, &mut cluster);
+    let turn = |_| [first.after(0, &mut cluster), second.after(0, &mut cluster)].concat();
+    let made = Vec::from_iter((0..10).flat_map(turn));
+    assert!(!made.iter().any(|write| write == SHARE), "{made:?}");
+
+    second.answer_witnesses(failed(), &mut cluster);
+    second.after(0, &mut cluster);
+    assert!(protection(&mut first, &cluster).fallbacks.is_empty() && calls_guard(&cluster));
 }
 
 #[test]
