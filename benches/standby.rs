@@ -258,9 +258,6 @@ fn churn() {
         });
     }
     println!("  the guard's memory: {:.0} MiB", guard.process.peak_mib());
-    let status = cluster.run("admin", &["status", "--cluster"]).stdout;
-    let listed = (1..500).filter(|at| status.contains(&format!("other-{at}/"))).count();
-    println!("  status --cluster has the routes of {listed} of the 499 other configurations");
 }
 
 fn scale() {
