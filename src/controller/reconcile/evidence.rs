@@ -160,8 +160,9 @@ pub fn combine(sources: &Sources<'_>, failing: &mut Option<FailureStreak>) -> Ev
                 && witness.label.is_some_and(|label| run.stale_label.as_deref() == Some(label));
             match run.witnessed {
                 // The guard failed both before and after the apiserver succeeded, so only the
-                // guard's path is broken. If the webhook demands a client certificate, do not wait
-                // for the next probe, which may be an hour away.
+                // guard's path is broken, unless the webhook is in a crash loop. If the webhook
+                // demands a client certificate, do not wait for the next probe, which may be an
+                // hour away.
                 Some(_) if run.failed_again.is_some() || *wants_certificate => {
                     evidence.guard_only_failure = Some(GuardOnlyFailure {
                         why: why.clone(),

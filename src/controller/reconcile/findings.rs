@@ -17,7 +17,7 @@ pub struct FallbackRemoval {
     /// Whether some replica has proposed to drop the stored one (its `doubted` key), and since when that has been so.
     seen: Option<(bool, Instant)>,
     was_vetoed: bool,
-    /// This replica stored it, and has not yet ruled out a crash loop.
+    /// This replica stored the fallback, and has not yet ruled out a crash loop.
     is_provisional: bool,
 }
 
@@ -117,8 +117,8 @@ impl FallbackRemoval {
         now: Instant,
     ) -> Option<Fallback> {
         self.is_provisional &= !evidence.guard_only_failure.iter().any(|found| found.is_confirmed);
-        // The webhook was up only for a moment. Other replicas may not conclude that, since the
-        // failure that they hold may be older than this replica's success.
+        // The webhook was up only for a moment. Only the replica that stored the fallback can tell,
+        // because another replica's failure may date from before that moment.
         if self.is_provisional && matches!(evidence.health, Health::Failing(_)) {
             return None;
         }
