@@ -178,14 +178,19 @@ pub fn parse_versioned<T: serde::de::DeserializeOwned>(
     text: &str,
     newest: u32,
 ) -> Result<T, Unreadable> {
+    match format(text) {
+        Some(format) if format > newest => Err(Unreadable::Newer),
+        _ => serde_json::from_str(text).map_err(|_| Unreadable::Damaged),
+    }
+}
+
+/// The `format` that this JSON declares.
+pub fn format(text: &str) -> Option<u32> {
     #[derive(Deserialize)]
     struct Versioned {
         format: u32,
     }
-    match serde_json::from_str::<Versioned>(text) {
-        Ok(Versioned { format }) if format > newest => Err(Unreadable::Newer),
-        _ => serde_json::from_str(text).map_err(|_| Unreadable::Damaged),
-    }
+    serde_json::from_str(text).ok().map(|Versioned { format }| format)
 }
 
 pub fn write(configuration: &mut Configuration, annotation: &str, value: &impl Serialize) {

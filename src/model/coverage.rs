@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::annotations::{self, COVERAGE, Canary};
-use super::twin_state::{Maker, Mode, Scope, TwinState};
+use super::twin_state::{Mode, Scope};
 use super::{Configuration, Configurations};
 use crate::admission::Operation::{Create, Update};
 use crate::policy::installed::SYSTEM_NAMESPACES;
@@ -207,13 +207,6 @@ impl Default for Coverage {
             discover: None,
         }
     }
-}
-
-/// Whether `rescue` made its twin, and was given its name.
-pub fn is_rescued(cluster: &Configurations, original: &Configuration) -> bool {
-    TwinState::of(cluster, &original.key).is_some_and(|twin_state| {
-        twin_state.made_by == Maker::Rescue && twin_state.settings.scope.own_namespace
-    })
 }
 
 /// The item with the exact name, or else with the longest prefix.

@@ -14,9 +14,13 @@ pub struct Ownership<'a> {
 }
 
 impl<'a> Ownership<'a> {
-    pub fn of(cluster: &Configurations, live: &'a Configuration) -> Self {
+    /// `twin_state` is that of the twin of `live`.
+    pub fn of(
+        cluster: &Configurations,
+        live: &'a Configuration,
+        twin_state: Option<&TwinState>,
+    ) -> Self {
         let twin = cluster.get(&annotations::twin_key(&live.key));
-        let twin_state = TwinState::of(cluster, &live.key);
         Self {
             live,
             has_rendered_twin: twin_state

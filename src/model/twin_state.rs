@@ -15,6 +15,9 @@ use crate::policy::{Rule, Rules, allowance, cel, lifeline, waits};
 /// A release that reads only format 1 would delete a lifeline, so it must leave these alone.
 pub const FORMAT: u32 = 2;
 
+/// By the original's key.
+pub type TwinStates = BTreeMap<Key, TwinState>;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TwinState {
@@ -147,9 +150,10 @@ impl TwinState {
         }
     }
 
-    /// Whether the twin stores just this state, in today's format.
-    pub fn is_stored_on(&self, twin: &Configuration) -> bool {
-        annotations::text(twin, TWIN_STATE).and_then(Self::parse).as_ref() == Ok(self)
+    /// Whether the twin stores its state in a format that [`Self::read`] has to migrate.
+    pub fn is_outdated(twin: &Configuration) -> bool {
+        let format = annotations::text(twin, TWIN_STATE).ok().and_then(annotations::format);
+        format.is_some_and(|format| format < FORMAT)
     }
 
     fn parse(text: &str) -> Result<Self, Unreadable> {
@@ -159,6 +163,17 @@ impl TwinState {
     /// The state of the twin of `original`, if there is a twin and it can be read.
     pub fn of(cluster: &Configurations, original: &Key) -> Option<Self> {
         Self::read(cluster.get(&annotations::twin_key(original))?).ok()
+    }
+
+    /// Every state that can be read.
+    pub fn all(cluster: &Configurations) -> TwinStates {
+        let with_state = |key| Self::of(cluster, &key).map(|twin_state| (key, twin_state));
+        annotations::twinned(cluster).filter_map(with_state).collect()
+    }
+
+    /// Whether `rescue` made the twin, and was given the original's name.
+    pub fn is_rescued_by_name(&self) -> bool {
+        self.made_by == Maker::Rescue && self.settings.scope.own_namespace
     }
 
     /// The requests that the original leaves to the twin at this stage.

@@ -25,16 +25,17 @@ enum Traffic {
 }
 
 /// Shortens timeouts until each resource's budget holds. The result does not depend on their order.
-pub fn fit(twins: &mut [&mut Configuration]) -> Vec<Overrun> {
+pub fn fit<'a>(
+    twins: impl Iterator<Item = (&'a mut Configuration, Option<&'a TwinState>)>,
+) -> Vec<Overrun> {
     let mut entries = Vec::new();
-    for twin in twins.iter_mut().map(|twin| &mut **twin) {
-        let twin_state = TwinState::read(twin).ok();
+    for (twin, twin_state) in twins {
         let Configuration { key, entries: own, .. } = twin;
         let parts: BTreeSet<_> = own.iter().map(|entry| entry.name.clone()).collect();
         for entry in own {
             let traffic = match Part::of(&entry.name) {
                 Some((Part::Main, name))
-                    if twin_state.as_ref().is_some_and(|state| !state.is_budgeted(name)) =>
+                    if twin_state.is_some_and(|state| !state.is_budgeted(name)) =>
                 {
                     continue;
                 }
@@ -119,7 +120,7 @@ mod tests {
             ..Configuration::new(Key { phase: *phase, name: at.to_string() })
         };
         let mut twins: Vec<_> = phases.iter().enumerate().map(twin).collect();
-        let overruns = fit(&mut twins.iter_mut().collect::<Vec<_>>());
+        let overruns = fit(twins.iter_mut().map(|twin| (twin, None)));
         (twins.iter().map(|twin| twin.entries[0].timeout()).collect(), overruns)
     }
 
@@ -151,7 +152,7 @@ mod tests {
             let key = Key { phase: Mutating, name: group.into() };
             Configuration { entries: vec![serde_json::from_value(entry).unwrap()], ..Configuration::new(key) }
         });
-        fit(&mut twins.each_mut());
+        fit(twins.iter_mut().map(|twin| (twin, None)));
         assert_eq!(twins.map(|twin| twin.entries[0].timeout()), [12, 12]);
     }
 

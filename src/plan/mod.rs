@@ -100,22 +100,25 @@ pub fn plan(cluster: &Configurations, desired: &Desired) -> Vec<Planned> {
         DesiredPair::new(cluster, desired.intents.get(&key).unwrap_or(&Intent::Keep), key, desired)
     };
     let mut pairs: Vec<_> = keys.into_iter().map(pair_for).collect();
-    let mut twins: Vec<_> = pairs.iter_mut().filter_map(|pair| pair.twin.as_mut()).collect();
-    let overruns = budget::fit(&mut twins);
+    let state_of = |pair: &DesiredPair| TwinState::read(pair.twin.as_ref()?).ok();
+    let twin_states: Vec<_> = pairs.iter().map(state_of).collect();
+    let twins = pairs.iter_mut().zip(&twin_states);
+    let overruns = budget::fit(
+        twins.filter_map(|(pair, twin_state)| Some((pair.twin.as_mut()?, twin_state.as_ref()))),
+    );
 
-    pairs.retain(|pair| desired.intents.contains_key(&pair.key));
-    for pair in &mut pairs {
+    for (pair, twin_state) in pairs.iter_mut().zip(&twin_states) {
         let twin = annotations::twin_key(&pair.key);
         let own = overruns.iter().filter(|overrun| overrun.twins.contains(&twin));
         pair.warnings.extend(own.map(|overrun| overrun.text.clone()));
-        if let (Some(original), Some(twin), State::Protected) =
-            (&pair.original, &pair.twin, pair.status.state)
-            && let Ok(twin_state) = TwinState::read(twin)
+        if let (Some(original), Some(twin), Some(twin_state), State::Protected) =
+            (&pair.original, &pair.twin, twin_state, pair.status.state)
         {
-            let cuts = timeouts::cuts(original, twin, &twin_state);
+            let cuts = timeouts::cuts(original, twin, twin_state);
             pair.waits.extend(cuts.iter().map(ToString::to_string));
         }
     }
+    pairs.retain(|pair| desired.intents.contains_key(&pair.key));
     pairs.into_iter().map(|pair| pair.next_step(cluster, desired)).collect()
 }
 

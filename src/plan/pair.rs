@@ -70,7 +70,7 @@ impl DesiredPair {
         match usable {
             Ok((twin, stored)) => {
                 let restored = inline::restore(live, stored.as_ref());
-                let ownership = Ownership::of(cluster, live);
+                let ownership = Ownership::of(cluster, live, stored.as_ref());
                 let mut pair =
                     LivePair { live, twin, stored, restored, ownership, desired }.toward(intent);
                 if live.entries.is_empty() && pair.status.state == Protected {

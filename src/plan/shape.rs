@@ -145,7 +145,7 @@ impl LivePair<'_> {
             Maker::Render => {
                 stored.settings.scope.installation != twin_state.settings.scope.installation
             }
-            Maker::Guard | Maker::Rescue => !twin_state.is_stored_on(&next),
+            Maker::Guard | Maker::Rescue => stored != twin_state || TwinState::is_outdated(&next),
         };
         if self.stored.as_ref().is_none_or(is_due) {
             annotations::write(&mut next, TWIN_STATE, twin_state);

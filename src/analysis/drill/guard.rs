@@ -6,7 +6,7 @@ use std::time::Instant;
 use crate::analysis::Survey;
 use crate::analysis::hook::Hook;
 use crate::model::annotations::{Canary, INLINED};
-use crate::model::coverage::{self, Coverage};
+use crate::model::coverage::Coverage;
 use crate::model::ownership::Ownership;
 use crate::model::standby::{FallbackReason, Shared, is_released};
 use crate::model::twin_state::{Maker, Mode, Scope, Settings, TwinState};
@@ -55,8 +55,10 @@ impl Guard {
         let installed = &snapshot.installed;
         let coverage = given.cloned().or(stored).unwrap_or_default();
         let originals = Vec::from_iter(snapshot.originals());
-        let webhook_namespaces = coverage
-            .webhook_namespaces(&originals, |original| coverage::is_rescued(cluster, original));
+        let twin_states = TwinState::all(cluster);
+        let webhook_namespaces = coverage.webhook_namespaces(&originals, |original| {
+            twin_states.get(&original.key).is_some_and(TwinState::is_rescued_by_name)
+        });
         let fallbacks = Vec::from_iter(Shared::all(cluster).flat_map(|shared| shared.fallbacks));
 
         let refused = BTreeMap::from_iter(Shared::all(cluster).flat_map(|shared| shared.refused));
@@ -85,13 +87,14 @@ impl Guard {
                 guard: canary
                     .as_ref()
                     .map(|canary| canary.guard.clone())
-                    .or_else(|| TwinState::of(cluster, key)?.guard),
+                    .or_else(|| twin_states.get(key)?.guard.clone()),
                 stamp: i64::MAX,
                 settings: Settings { mode, max_wait_ms: u64::MAX, address: None, scope, lifeline },
                 position: Default::default(),
             };
             let facts = Facts {
-                is_shipped: Ownership::of(cluster, original).ships_the_split(),
+                is_shipped: Ownership::of(cluster, original, twin_states.get(key))
+                    .ships_the_split(),
                 is_contested: has(FallbackReason::Contested),
                 is_copied: spec.settings.lifeline.is_copied,
                 ..Facts::new(mode, BTreeMap::new())

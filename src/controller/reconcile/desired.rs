@@ -36,7 +36,9 @@ pub struct DesiredMemory {
 
 pub struct Sources<'a> {
     pub choices: &'a Choices,
+    /// Those that this guard answers for.
     pub twin_states: &'a TwinStates,
+    pub all_twin_states: &'a TwinStates,
     pub surveyed: &'a SurveyResult,
     pub evidence: &'a BTreeMap<Key, BTreeMap<String, Evidence>>,
     pub shared: &'a Shared,
@@ -74,7 +76,8 @@ pub fn decide(
             .iter()
             .map(|(key, twin_state)| (key.clone(), unlisted(twin_state, sources.stamp))),
     );
-    let strays = strays(inputs).filter(|key| sources.stamp.is_some() && !specs.contains_key(key));
+    let strays = strays(inputs, sources.all_twin_states)
+        .filter(|key| sources.stamp.is_some() && !specs.contains_key(key));
     intents.extend(strays.map(|key| (key, Intent::Release(Skip::Leave))));
     memory.current.retain(|key, _| specs.contains_key(key));
     memory.removals.retain(|key, _| specs.contains_key(key));
@@ -127,7 +130,9 @@ impl Case<'_> {
     ) -> Intent {
         let key = &self.live.key;
         let now = self.inputs.now;
-        let is_shipped = Ownership::of(&self.inputs.configurations, self.live).ships_the_split();
+        let any_twin_state = self.sources.all_twin_states.get(key);
+        let is_shipped =
+            Ownership::of(&self.inputs.configurations, self.live, any_twin_state).ships_the_split();
         let fallbacks = self.fallbacks(is_shipped, memory, &mut decisions.to_store);
         let facts = self.facts(&spec.settings.scope, is_shipped, &fallbacks);
         decisions.in_force.insert(key.clone(), fallbacks);
@@ -311,11 +316,10 @@ fn unlisted(twin_state: &TwinState, stamp: Option<i64>) -> Intent {
 }
 
 /// Originals with a condition of this guard's and no twin that can be read, as a restore leaves them.
-fn strays(inputs: &Inputs<'_>) -> impl Iterator<Item = Key> {
-    let cluster = &inputs.configurations;
-    annotations::originals(cluster)
+fn strays(inputs: &Inputs<'_>, all_twin_states: &TwinStates) -> impl Iterator<Item = Key> {
+    annotations::originals(&inputs.configurations)
         .filter(|live| Installation::is_asked_about(live, CONDITION, &inputs.config.cluster.name))
-        .filter(|live| TwinState::of(cluster, &live.key).is_none())
+        .filter(|live| !all_twin_states.contains_key(&live.key))
         .map(|live| live.key.clone())
 }
 

@@ -48,7 +48,7 @@ use crate::backend::Reachability;
 use crate::k8s::{ApiError, ServiceName, Services, Wanted, Watched};
 use crate::model::annotations::Canary;
 use crate::model::stage::Stage;
-use crate::model::twin_state::TwinState;
+use crate::model::twin_state::{TwinState, TwinStates};
 use crate::model::{Configurations, Key, Route, conditions};
 use crate::plan::{self, Action, Desired, Health, Planned, State, Write};
 use crate::route_name::RouteName;
@@ -118,9 +118,6 @@ pub struct Outputs {
     pub reverted: Vec<Key>,
 }
 
-/// The twins that this guard answers for, by their originals' keys.
-type TwinStates = BTreeMap<Key, TwinState>;
-
 const SUPERSEDED: &str = "another replica has loaded a newer config, which is in force; restart this one if that is wrong";
 
 pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
@@ -143,11 +140,13 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     // What to protect, and by whose config.
     let stored = Stored::read(inputs, &mut memory.shared);
     let installed = &stored.shared.installed.clone().unwrap_or_default();
-    let originals = selection::originals(cluster);
+    // Parsing these is the dearest part of a pass, so it is done here and not by each user.
+    let all_twin_states = TwinState::all(cluster);
+    let originals = selection::originals(cluster, &all_twin_states);
     let (wanted, next_survey) = survey::next(inputs, &originals, installed);
     let surveyed = &*inputs.published.surveyed;
-    let choices = selection::choose(inputs, &originals, surveyed);
-    let twin_states = selection::own_twin_states(inputs, &choices);
+    let choices = selection::choose(inputs, &originals, &all_twin_states, surveyed);
+    let twin_states = selection::own_twin_states(inputs, &choices, &all_twin_states);
     let last_stamp = memory.revision.stamp;
     memory.revision.advance(inputs, stored.claim.as_ref(), &twin_states);
     if memory.revision.stamp != last_stamp {
@@ -165,7 +164,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         is_released,
         &mut memory.signer,
     );
-    let specs = specs::of(inputs, &originals, (&choices, &twin_states), installed, stamp);
+    let specs =
+        specs::of(inputs, &originals, (&choices, &twin_states, &all_twin_states), installed, stamp);
     let seed = &stored.shared.seed;
     let sources = routes::Sources {
         originals: &originals,
@@ -182,7 +182,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let healths =
         || witness_round.evidence.values().flat_map(BTreeMap::values).map(|entry| &entry.health);
     memory.revision.is_needed = healths().any(Health::is_faulty);
-    outputs.reverted = reverts::observe(&mut memory.desired.reverts, inputs, specs.keys());
+    outputs.reverted =
+        reverts::observe(&mut memory.desired.reverts, inputs, &all_twin_states, specs.keys());
     let write_error = inputs.writes.errors.get(&Canary::key(&config.cluster.name));
     let is_unsettled = stamp.is_none() || agreement.hold.is_some();
     let refusal =
@@ -190,6 +191,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let sources = desired::Sources {
         choices: &choices,
         twin_states: &twin_states,
+        all_twin_states: &all_twin_states,
         surveyed,
         evidence: &witness_round.evidence,
         shared: &stored.shared,
@@ -236,8 +238,13 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
 
     let wake = wake(inputs, &planned, &decisions, &witness_round.evidence, &twin_states);
     let status = &mut outputs.status;
-    status.protection =
-        report::protection(inputs, planned, &originals, &choices, (&decisions, &surveyed.survey));
+    status.protection = report::protection(
+        inputs,
+        planned,
+        (&originals, &all_twin_states),
+        &choices,
+        (&decisions, &surveyed.survey),
+    );
     status.unseen = report::unseen(inputs, witness_round.unavailable);
     status.apiserver = [witness_round.views, routing.views].concat();
     status.cycles = surveyed.cycles.clone();

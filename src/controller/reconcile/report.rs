@@ -2,9 +2,9 @@
 
 use itertools::Itertools;
 
-use super::Inputs;
 use super::desired::Decisions;
 use super::selection::{self, Choices};
+use super::{Inputs, TwinStates};
 use crate::analysis::Survey;
 use crate::controller::Protection;
 use crate::k8s::installation::OwnInstallation;
@@ -21,7 +21,7 @@ use crate::shell::shell_word;
 pub fn protection(
     inputs: &Inputs<'_>,
     mut steps: Vec<Planned>,
-    originals: &Configurations,
+    (originals, all_twin_states): (&Configurations, &TwinStates),
     choices: &Choices,
     (decisions, survey): (&Decisions, &Survey),
 ) -> Vec<Protection> {
@@ -38,12 +38,13 @@ pub fn protection(
             .into_iter()
             .flatten()
             .unique_by(|fallback| fallback.reason as u8);
-        let is_shipped =
-            cluster.get(&key).is_some_and(|live| Ownership::of(cluster, live).ships_the_split());
+        let twin_state = all_twin_states.get(&key);
+        let is_shipped = cluster
+            .get(&key)
+            .is_some_and(|live| Ownership::of(cluster, live, twin_state).ships_the_split());
         let is_conditioned = cluster
             .get(&key)
             .is_some_and(|live| live.entries.iter().any(conditions::has_condition));
-        let twin_state = TwinState::of(cluster, &key);
         let rescued = twin_state.iter().flat_map(|state| &state.settings.scope.rescued);
         protection.rescued = rescued.cloned().collect();
         if !protection.rescued.is_empty() {
@@ -63,12 +64,10 @@ pub fn protection(
             ));
         }
         protection.stage = twin_state
-            .as_ref()
             .map(|twin_state| twin_state.position.stage)
             .or(decisions.stages.get(&key).copied());
-        protection.lifeline = cluster
-            .get(&key)
-            .and_then(|live| has_lifeline(inputs, live, twin_state.as_ref(), survey));
+        protection.lifeline =
+            cluster.get(&key).and_then(|live| has_lifeline(inputs, live, twin_state, survey));
         protection.mode = choice.map(|choice| choice.mode);
         protection.harmless = inputs.published.surveyed.of.configurations.contains_key(&key)
             && !survey.risky.contains(&key);

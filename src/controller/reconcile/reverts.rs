@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::Inputs;
+use super::{Inputs, TwinStates};
 use crate::model::annotations::{self, SKIP};
 use crate::model::conditions::{CONDITION, RENDERED};
 use crate::model::twin_state::TwinState;
@@ -35,6 +35,7 @@ const MAX_GAP: Duration = Duration::from_secs(60);
 pub fn observe<'a>(
     all: &mut BTreeMap<Key, Reverts>,
     inputs: &Inputs<'_>,
+    all_twin_states: &TwinStates,
     keys: impl Iterator<Item = &'a Key>,
 ) -> Vec<Key> {
     let Inputs { configurations: cluster, writes, now, .. } = inputs;
@@ -43,8 +44,8 @@ pub fn observe<'a>(
     });
     let mut is_reverted = |live: &Configuration| {
         let reverts = all.entry(live.key.clone()).or_default();
-        let twin_state = TwinState::of(cluster, &live.key);
-        if let Some(scope) = twin_state.as_ref().map(TwinState::in_force) {
+        let twin_state = all_twin_states.get(&live.key);
+        if let Some(scope) = twin_state.map(TwinState::in_force) {
             // The twin says beforehand which conditions a guard is about to remove.
             reverts
                 .conditions

@@ -30,15 +30,20 @@ const RENDERED_FOR_US: &str =
     "the config does not protect it, but what was rendered for it relies on this guard";
 
 /// Other people's configurations, with whatever `inline` did undone.
-pub fn originals(cluster: &Configurations) -> Configurations {
+pub fn originals(cluster: &Configurations, all_twin_states: &TwinStates) -> Configurations {
     let restored = |live: &Configuration| {
-        let twin_state = TwinState::of(cluster, &live.key);
-        (live.key.clone(), Arc::new(inline::restore(live, twin_state.as_ref()).original))
+        let twin_state = all_twin_states.get(&live.key);
+        (live.key.clone(), Arc::new(inline::restore(live, twin_state).original))
     };
     annotations::originals(cluster).map(restored).collect()
 }
 
-pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, surveyed: &SurveyResult) -> Choices {
+pub fn choose(
+    inputs: &Inputs<'_>,
+    originals: &Configurations,
+    all_twin_states: &TwinStates,
+    surveyed: &SurveyResult,
+) -> Choices {
     let cluster = &inputs.config.cluster;
     let plain = |mode| Choice { mode, note: None, is_undecided: false };
     let exact = cluster.protect.iter().filter(|protect| !protect.name.ends_with('*'));
@@ -61,8 +66,10 @@ pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, surveyed: &Survey
             cluster.listed(&key.name).map(|protect| Choice { is_undecided, ..plain(protect.mode) });
         choices.extend(listed.or(discovered).map(|choice| (key.clone(), choice)));
     }
-    for live in originals.values().filter(|live| relies_on_this_guard(inputs, live)) {
-        if choices.get(&live.key).is_none_or(|choice| choice.mode == Mode::Observe) {
+    for live in originals.values() {
+        if choices.get(&live.key).is_none_or(|choice| choice.mode == Mode::Observe)
+            && relies_on_this_guard(inputs, live, all_twin_states.get(&live.key))
+        {
             choices.insert(
                 live.key.clone(),
                 Choice { note: Some(RENDERED_FOR_US), ..plain(Mode::Standby) },
@@ -73,28 +80,27 @@ pub fn choose(inputs: &Inputs<'_>, originals: &Configurations, surveyed: &Survey
 }
 
 /// The twins that this guard answers for.
-pub fn own_twin_states(inputs: &Inputs<'_>, choices: &Choices) -> TwinStates {
-    let cluster = &inputs.configurations;
+pub fn own_twin_states(inputs: &Inputs<'_>, choices: &Choices, all: &TwinStates) -> TwinStates {
     let is_own = |key: &Key, twin_state: &TwinState| match twin_state.made_by {
         Maker::Guard => twin_state.guard.as_ref() == Some(&inputs.config.cluster.name),
         Maker::Rescue | Maker::Render => choices
             .get(key)
             .is_some_and(|choice| choice.mode != Mode::Observe && !choice.is_undecided),
     };
-    let own = |key| {
-        TwinState::of(cluster, &key)
-            .filter(|twin_state| is_own(&key, twin_state))
-            .map(|twin_state| (key, twin_state))
-    };
-    annotations::twinned(cluster).filter_map(own).collect()
+    let mut own = all.clone();
+    own.retain(|key, twin_state| is_own(key, twin_state));
+    own
 }
 
 /// Whether a rendered twin or condition depends on this guard. If the guard only observed such a
 /// webhook, critical requests would always skip it.
-fn relies_on_this_guard(inputs: &Inputs<'_>, live: &Configuration) -> bool {
+fn relies_on_this_guard(
+    inputs: &Inputs<'_>,
+    live: &Configuration,
+    twin_state: Option<&TwinState>,
+) -> bool {
     let cluster = &inputs.config.cluster;
-    let twin = TwinState::of(&inputs.configurations, &live.key)
-        .filter(|state| state.made_by == Maker::Render);
+    let twin = twin_state.filter(|state| state.made_by == Maker::Render);
     cluster.advertise.is_some()
         && (Installation::is_asked_about(live, RENDERED, &cluster.name)
             || twin.is_some_and(|state| state.settings.address == cluster.address()))

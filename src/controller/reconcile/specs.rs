@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::selection::{Choice, Choices};
 use super::{Inputs, TwinStates, survey};
 use crate::k8s::installation::OwnInstallation;
-use crate::model::coverage::{self, PEERS};
+use crate::model::coverage::PEERS;
 use crate::model::installation::Installation;
 use crate::model::twin_state::{Maker, Mode, Scope, Settings, TwinState};
 use crate::model::{Configuration, Configurations, Key};
@@ -18,14 +18,16 @@ use crate::policy::Installed;
 pub fn of(
     inputs: &Inputs<'_>,
     originals: &Configurations,
-    (choices, twin_states): (&Choices, &TwinStates),
+    (choices, twin_states, all_twin_states): (&Choices, &TwinStates, &TwinStates),
     installed: &Installed,
     stamp: Option<i64>,
 ) -> BTreeMap<Key, TwinSpec> {
     let survey = &inputs.published.surveyed.survey;
     let bound = survey::bound(inputs);
     let coverage = inputs.config.coverage();
-    let is_rescued = |original: &_| coverage::is_rescued(&inputs.configurations, original);
+    let is_rescued = |original: &Configuration| {
+        all_twin_states.get(&original.key).is_some_and(TwinState::is_rescued_by_name)
+    };
     let webhook_namespaces =
         coverage.webhook_namespaces(originals.values().map(|original| &**original), is_rescued);
     let exists = |namespace: &String| {

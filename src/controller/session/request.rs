@@ -12,7 +12,7 @@ use crate::k8s::ApiError;
 use crate::k8s::detect;
 use crate::model::annotations::{self, Canary};
 use crate::model::conditions::{CONDITION, RENDERED};
-use crate::model::coverage::{Coverage, is_rescued};
+use crate::model::coverage::Coverage;
 use crate::model::stage::{Position, Stage};
 use crate::model::standby::Shared;
 use crate::model::twin_state::{Lifeline, Maker, Mode, Scope, Settings, Starting, TwinState};
@@ -72,7 +72,9 @@ impl Session {
             RequestKind::Render => false,
             RequestKind::Rescue { starting, .. } => {
                 starting.is_none() && keys.contains(&original.key)
-                    || is_rescued(&self.cluster, original)
+                    || self
+                        .twin_state(&original.key)
+                        .is_some_and(|state| state.is_rescued_by_name())
             }
         };
         let restored = |live: &Configuration| {

@@ -175,7 +175,11 @@ impl Replica {
         loop {
             let (wanted, input) = self.with_inputs(cluster, |inputs| {
                 let shared = crate::model::standby::Shared::installed(cluster);
-                survey::next(inputs, &selection::originals(cluster), &shared)
+                survey::next(
+                    inputs,
+                    &selection::originals(cluster, &TwinState::all(cluster)),
+                    &shared,
+                )
             });
             let is_new = |input: &SurveyInput| *input != *self.published.surveyed.of;
             match input.filter(is_new) {
