@@ -1,6 +1,7 @@
 //! The names and prefixes that rules match against.
 
 use std::fmt;
+use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,10 @@ pub struct Pattern(String);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(try_from = "Vec<Pattern>")]
-pub struct Patterns(Vec<Pattern>);
+pub struct Patterns(
+    // Shared, because every configuration and route holds copies of the same few rules.
+    Arc<[Pattern]>,
+);
 
 impl Pattern {
     pub fn as_str(&self) -> &str {
@@ -61,15 +65,13 @@ impl Patterns {
             .ok()
     }
 
-    pub(super) fn into_upper_case(mut self) -> Self {
-        self.0.iter_mut().for_each(|pattern| pattern.0.make_ascii_uppercase());
-        self
+    pub(super) fn into_upper_case(self) -> Self {
+        Self(self.iter().map(|pattern| Pattern(pattern.0.to_ascii_uppercase())).collect())
     }
 
     pub(super) fn add(&mut self, more: &Self) {
-        let new: Vec<_> =
-            more.iter().unique().filter(|pattern| !self.0.contains(pattern)).cloned().collect();
-        self.0.extend(new);
+        let new = more.iter().unique().filter(|pattern| !self.0.contains(pattern));
+        self.0 = self.iter().chain(new).cloned().collect();
     }
 
     /// Drops any name that would be read as a prefix. Returns `None` if none is left.
@@ -102,7 +104,7 @@ impl TryFrom<Vec<Pattern>> for Patterns {
         if patterns.is_empty() {
             Err("the list is empty; add a name, or remove the key to match anything")
         } else {
-            Ok(Self(patterns))
+            Ok(Self(patterns.into()))
         }
     }
 }
