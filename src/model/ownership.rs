@@ -2,8 +2,7 @@
 
 use super::conditions::{self, RENDERED};
 use super::twin_state::{Maker, TwinState};
-use super::{Configuration, Configurations, Entry, annotations};
-use crate::policy::cel;
+use super::{Configuration, Configurations, Entry, annotations, migration};
 
 /// The one answer to "does the owner ship this condition?"
 pub struct Ownership<'a> {
@@ -31,12 +30,11 @@ impl<'a> Ownership<'a> {
 
     /// Whether the owner ships the condition that has the guard's own name.
     ///
-    /// Release 164ce1d rendered its condition under that name, unsigned, and owners still have it
-    /// in Git. Any other text that replaces a condition of ours is an edit, which the guard undoes.
+    /// Removing such a condition would be unsafe, since the owner would put it back with no twin.
+    /// But where someone has replaced a condition of ours, that is an edit, which the guard undoes.
     pub fn holds_our_name(&self, entry: &Entry) -> bool {
         let Some(text) = conditions::unsigned_condition(entry) else { return false };
-        let looks_rendered = conditions::excluded_by(text).starts_with(&cel::opening());
-        let is_edit = self.was_ours && !looks_rendered;
+        let is_edit = self.was_ours && !migration::is_old_rendering(text);
         self.has_rendered_twin || self.live.foreign_conditions.contains(&entry.name) && !is_edit
     }
 

@@ -27,12 +27,9 @@ pub fn critical(rules: &Rules) -> String {
     }
     let expression = confined(rules, expression);
     // CEL has no `let`: `[value].exists(name, …)` stands in for it.
-    format!("{}\n[{USER}].exists(user,\n{expression})))", opening())
-}
-
-/// How each expression from [`critical`] starts.
-pub fn opening() -> String {
-    format!("[{RESOURCE}].exists(resource,\n[{NAMESPACE}].exists(ns,")
+    format!(
+        "[{RESOURCE}].exists(resource,\n[{NAMESPACE}].exists(ns,\n[{USER}].exists(user,\n{expression})))"
+    )
 }
 
 /// A cheaper form of [`critical`], exact only for the requests that an entry's rules match. For any

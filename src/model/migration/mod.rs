@@ -1,7 +1,7 @@
-//! The one migration of stored data: a twin's state, from format 1 to format 2.
+//! All that the code knows about the forms that earlier releases stored.
 //!
-//! It is applied whenever a state is read, so no other code knows format 1. Everything else that a
-//! release has stored opens as it is, since each key that was added later has a default.
+//! A twin's state is migrated from format 1 whenever it is read. Everything else opens as it is,
+//! since each key that was added later has a default.
 
 #[cfg(test)]
 mod tests;
@@ -30,4 +30,12 @@ pub fn twin_state_from_format_1(text: &str) -> Result<String, Unreadable> {
     state.insert("stage".into(), stage.into());
     state.insert("format".into(), 2.into());
     Ok(Value::Object(state).to_string())
+}
+
+/// Whether an unsigned condition has the form that `render` printed in release 164ce1d.
+///
+/// That release gave it the same name as a guard's own. It cannot be migrated, because owners keep
+/// it in Git.
+pub fn is_old_rendering(condition: &str) -> bool {
+    condition.trim_start().starts_with("!([request.resource.resource + ")
 }

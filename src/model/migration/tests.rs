@@ -80,3 +80,16 @@ fn a_damaged_state_stays_damaged() {
         assert_eq!(TwinState::read(&twin(text)), Err(Unreadable::Damaged), "{text}");
     }
 }
+
+#[test]
+fn the_old_rendering_is_told_from_an_edit() {
+    let rendered = include_str!("../../../tests/suite/released/164ce1d/rendered.yaml");
+    let [_twin, patch]: [Value; 2] =
+        serde_saphyr::from_multiple(rendered).unwrap().try_into().unwrap();
+    let condition = patch["webhooks"][0]["matchConditions"][0]["expression"].as_str().unwrap();
+    assert!(super::is_old_rendering(condition));
+    for edit in ["true", "!(request.namespace == 'kube-system')", &format!("false && {condition}")]
+    {
+        assert!(!super::is_old_rendering(edit), "{edit}");
+    }
+}
