@@ -135,7 +135,7 @@ impl Recorder {
         }
     }
 
-    /// Says whether an outage has begun, changed or ended.
+    /// Says whether an outage has begun, changed or ended, or the run has ended.
     fn observe(&self, watch: &mut FaultWatch) -> bool {
         let backends = self.guard.proxy.router.backends();
         let now = clock::now();
@@ -158,7 +158,11 @@ impl Recorder {
             run.outages.observe(FaultWatch::webhooks(down, &servers, cluster, now), now)
                 | run.unreached.observe(unreached.into_iter().collect(), now)
                 | run.failed_open.observe(failed_open.collect(), now)
-                | run.copied.observe(copied.collect(), now);
+                | run.copied.observe(copied.collect(), now)
+                | (run.ended != cluster.released);
+        // An uninstall takes away the right to write before the replica stops, so its run ends
+        // with `release --all`.
+        run.ended = cluster.released;
         run.revision += u64::from(has_changed);
         has_changed
     }

@@ -56,7 +56,7 @@ pub struct Run {
     pub started: Timestamp,
     /// When it was last known to be alive.
     pub seen: Timestamp,
-    /// It stopped in good order, and wrote all that it had.
+    /// It stopped in good order or was released, and wrote all that it had.
     pub ended: bool,
     /// When its writes to the record began to fail.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -208,6 +208,20 @@ impl Record {
                 _ => {}
             }
         }
+    }
+
+    /// Notes a `release --all` that began at `began`. It deletes the replicas' liveness, so this
+    /// takes that in.
+    pub fn note_release(
+        &mut self,
+        liveness: &BTreeMap<String, Liveness>,
+        began: Timestamp,
+        now: Timestamp,
+    ) {
+        self.note_seen(liveness);
+        // If a replica lived to see the release, there was no time without a guard before it.
+        let last_seen = self.runs.iter().map(|run| run.seen).max();
+        self.released = Some(last_seen.filter(|seen| *seen >= began).unwrap_or(now));
     }
 
     /// Takes the rescues in force, with their namespaces. New ones began at `from`.

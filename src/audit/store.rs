@@ -151,14 +151,6 @@ impl GuardId {
         }
     }
 
-    pub async fn note_release(&self, client: &Client) -> Result<(), Error> {
-        let change = |record: &mut Record| {
-            record.released = Some(clock::now());
-            !record.runs.is_empty()
-        };
-        self.update_record(client, change).await.map(drop)
-    }
-
     /// Opens a span for each rescue that began at `from`, and closes those that are over.
     /// `request` is what a person has just asked for these configurations.
     pub async fn note_rescues(

@@ -8,10 +8,11 @@ use http::header::DATE;
 use itertools::Itertools;
 use jiff::Timestamp;
 use kube::Client;
+use tokio::time::{Instant, sleep};
 
 use super::{Notice, Notifier};
 use crate::admin::replicas::Replica;
-use crate::audit::record::{Record, RescueInvocation};
+use crate::audit::record::{Liveness, Record, RescueInvocation};
 use crate::audit::store::{self, GuardId};
 use crate::clock;
 use crate::config::Cluster;
@@ -32,6 +33,8 @@ pub struct StoredState {
 
 /// A dead webhook that was not rescued may hang the write, and `rescue` must not wait for that.
 const NOTE_LIMIT: Duration = Duration::from_secs(5);
+/// A replica that has not ended its run by then is taken for dead.
+const LAST_WRITES_LIMIT: Duration = Duration::from_secs(10);
 
 /// Finds the guard that is meant. It goes by the guard's own webhook configuration, which only an
 /// administrator can write; anyone could label a ConfigMap.
@@ -93,11 +96,36 @@ pub async fn read(client: &Client, guard_id: &GuardId) -> Result<StoredState, Ap
     let stored = Replica::all(&status?.data).into_iter();
     let replicas = BTreeMap::from_iter(stored.map(|(id, replica)| (id, replica.unpacked())));
     if let Ok(Some(record)) = &mut record {
-        record.note_seen(
-            &replicas.iter().map(|(id, replica)| (id.clone(), replica.heartbeat.clone())).collect(),
-        );
+        record.note_seen(&liveness(&replicas));
     }
     Ok(StoredState { record, replicas, now })
+}
+
+fn liveness(replicas: &BTreeMap<String, Replica>) -> BTreeMap<String, Liveness> {
+    replicas.iter().map(|(id, replica)| (id.clone(), replica.heartbeat.clone())).collect()
+}
+
+/// Notes in the record a `release --all` that began at `began`, once the running replicas have
+/// made their last writes.
+pub async fn note_release(
+    client: &Client,
+    guard_id: &GuardId,
+    began: Timestamp,
+) -> Result<(), store::Error> {
+    let deadline = Instant::now() + LAST_WRITES_LIMIT;
+    let replicas = loop {
+        let StoredState { record, replicas, now } = read(client, guard_id).await?;
+        let Some(record) = record? else { return Ok(()) };
+        if !record.runs.iter().any(|run| run.is_alive(now)) || Instant::now() >= deadline {
+            break replicas;
+        }
+        sleep(Duration::from_millis(250)).await;
+    };
+    let change = |record: &mut Record| {
+        record.note_release(&liveness(&replicas), began, clock::now());
+        !record.runs.is_empty()
+    };
+    guard_id.update_record(client, change).await.map(drop)
 }
 
 /// Asks this cluster for its time. `clock::now` follows whichever apiserver answered last, which

@@ -1,6 +1,8 @@
 //! `release`: undoes the guard's changes to other people's configurations.
 
-use super::guards::{guard_ids, note_rescues};
+use jiff::Timestamp;
+
+use super::guards::{guard_ids, note_release, note_rescues};
 use super::notice::notify_warnings;
 use super::{Notice, Notifier, wake};
 use crate::admission::Phase;
@@ -100,6 +102,7 @@ impl<'a> Release<'a> {
         let guard_ids = guard_ids(&self.session.cluster, guard, namespace);
         let mut desired = self.session.release(self.session.touched(guard), Skip::Clear);
         self.session.preflight(&desired).await?;
+        let began = clock::now();
         self.session.stop_guards(guard).await?;
         for guard_id in &guard_ids {
             self.delete_policies(guard_id).await;
@@ -122,7 +125,7 @@ impl<'a> Release<'a> {
         }
         for guard_id in &guard_ids {
             self.delete_ca(guard_id).await;
-            self.settle_record(guard_id, deletes_record).await;
+            self.settle_record(guard_id, began, deletes_record).await;
         }
         self.converge(&desired).await?;
         self.session.delete_canaries(guard).await?.iter().for_each(|write| self.tell_wrote(write));
@@ -190,7 +193,11 @@ impl<'a> Release<'a> {
     }
 
     /// Deletes the stored status, and the record if that is wanted.
-    async fn settle_record(&mut self, guard_id: &GuardId, deletes_record: bool) {
+    async fn settle_record(&mut self, guard_id: &GuardId, began: Timestamp, deletes_record: bool) {
+        if !self.session.is_dry_run {
+            // If this fails, `report` only shows a longer gap than there was.
+            let _ = note_release(&self.session.client, guard_id, began).await;
+        }
         let record = format!(
             "{}: the record of outages and bypasses",
             guard_id.shown(&guard_id.record_name())
@@ -202,18 +209,10 @@ impl<'a> Release<'a> {
             let deleted = self.delete_stored(guard_id, guard_id.record_name()).await;
             return self.note_deletion(guard_id, &record, deleted);
         }
-        if !guard_id
-            .read(&self.session.client, guard_id.record_name())
-            .await
-            .is_ok_and(|stored| stored.exists())
-        {
-            return;
+        let stored = guard_id.read(&self.session.client, guard_id.record_name()).await;
+        if stored.is_ok_and(|stored| stored.exists()) {
+            self.kept_records.push(guard_id.clone());
         }
-        if !self.session.is_dry_run {
-            // If this fails, `report` only shows a longer gap than there was.
-            let _ = guard_id.note_release(&self.session.client).await;
-        }
-        self.kept_records.push(guard_id.clone());
     }
 
     async fn delete_stored(&self, guard_id: &GuardId, name: String) -> Result<bool, ApiError> {

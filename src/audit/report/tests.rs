@@ -105,3 +105,23 @@ fn a_replica_that_lives_but_cannot_write_is_a_gap_from_its_last_write() {
     let expected = [(GapKind::Unsaved, at(20), Some(at(215))), (GapKind::Unsaved, at(150), None)];
     assert_eq!(spans(&Report::of(&record, at(0), at(500))), expected);
 }
+
+#[test]
+fn a_release_leaves_gaps_only_for_replicas_that_did_not_live_to_see_it() {
+    let after_release = |runs, seen| {
+        let mut record = Record { runs, ..Record::new(at(0)) };
+        let liveness = Liveness { pod: "one".into(), seen: at(seen), unsaved: None };
+        record.note_release(&[("one".into(), liveness)].into(), at(300), at(308));
+        spans(&Report::of(&record, at(0), at(900)))
+    };
+    let released = Run { ended: true, ..run("two", (0, 302), Vec::new()) };
+    assert_eq!(after_release(vec![released.clone()], 290), []);
+
+    let killed = run("one", (0, 1), Vec::new());
+    let lost = (GapKind::ReplicaLost, at(285), Some(at(305)));
+    assert_eq!(after_release(vec![killed.clone(), released], 290), [lost]);
+    assert_eq!(
+        after_release(vec![killed], 290),
+        [lost, (GapKind::GuardDown, at(290), Some(at(308)))]
+    );
+}

@@ -1,9 +1,10 @@
 //! Neither Helm, a wrong clock nor a second outage takes anything out of the record.
 
+use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::{RECORD, items, on, stop};
+use super::{RECORD, STATUS, items, on, stop};
 use crate::shipping::repository;
 use crate::support::apiserver::{Cluster, pod};
 use crate::support::guard::Setup;
@@ -176,5 +177,31 @@ fn what_was_made_under_a_rescue_or_a_dead_guard_is_rechecked_and_counted() {
             cluster.get("/api/v1/namespaces/kube-system/events?fieldSelector=reason=BypassDenied");
         assert_has(&events.text(), &["deny-privileged"]);
         assert!(!(events.text() + &cluster.stored(RECORD)).contains("the policy says no"));
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn an_uninstall_leaves_a_gap_only_if_the_guard_was_dead_before_it() {
+    for is_dead in [false, true] {
+        let (cluster, _webhook, guard) = protected("standby", &on(&["pods"]));
+        wait_until("both are stored", || {
+            cluster.get(RECORD).is_ok() && cluster.get(STATUS).is_ok()
+        });
+        if is_dead {
+            guard.process.signal("KILL");
+        }
+        cluster.run("admin", &["release", "--all"]).success();
+        // An uninstall takes the guard's rights away, so it makes no write as it stops.
+        drop(guard);
+
+        let expected = if is_dead { &["guard-down", "replica-lost"][..] } else { &[] };
+        let record = cluster.stored(RECORD);
+        assert_eq!(record.contains(r#"\"ended\":true"#), !is_dead, "{record}");
+        wait_until("the report has just these gaps", || {
+            let gaps = cluster.report(&[])["gaps"].as_array().unwrap().clone();
+            let kinds = gaps.iter().map(|gap| gap["kind"].as_str().unwrap());
+            kinds.filter(|kind| *kind != "before-record").sorted().eq(expected.iter().copied())
+        });
     }
 }
