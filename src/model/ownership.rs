@@ -31,7 +31,8 @@ impl<'a> Ownership<'a> {
     /// Whether the owner ships the condition that has the guard's own name.
     ///
     /// Removing such a condition would be unsafe, since the owner would put it back with no twin.
-    /// But where someone has replaced a condition of ours, that is an edit, which the guard undoes.
+    /// A text that replaces a condition of ours is an edit, which the guard undoes, unless an old
+    /// `render` printed it.
     pub fn holds_our_name(&self, entry: &Entry) -> bool {
         let Some(text) = conditions::unsigned_condition(entry) else { return false };
         let is_edit = self.was_ours && !migration::is_old_rendering(text);

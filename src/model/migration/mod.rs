@@ -9,6 +9,7 @@ mod tests;
 use serde_json::{Map, Value};
 
 use super::annotations::Unreadable;
+use super::conditions;
 
 /// Takes the JSON of a twin's state in format 1, and returns the same state in format 2.
 ///
@@ -37,5 +38,7 @@ pub fn twin_state_from_format_1(text: &str) -> Result<String, Unreadable> {
 /// That release gave it the same name as a guard's own. It cannot be migrated, because owners keep
 /// it in Git.
 pub fn is_old_rendering(condition: &str) -> bool {
-    condition.trim_start().starts_with("!([request.resource.resource + ")
+    const OPENING: &str = r#"[request.resource.resource + (request.resource.group == "" ? "" : "." + request.resource.group) + (has(request.subResource) && request.subResource != "" ? "/" + request.subResource : "")].exists(resource,
+[has(request.namespace) && !(request.resource.group == "" && request.resource.resource == "namespaces") ? request.namespace : ""].exists(ns,"#;
+    conditions::excluded_by(condition).starts_with(OPENING)
 }

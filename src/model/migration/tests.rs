@@ -88,8 +88,8 @@ fn the_old_rendering_is_told_from_an_edit() {
         serde_saphyr::from_multiple(rendered).unwrap().try_into().unwrap();
     let condition = patch["webhooks"][0]["matchConditions"][0]["expression"].as_str().unwrap();
     assert!(super::is_old_rendering(condition));
-    for edit in ["true", "!(request.namespace == 'kube-system')", &format!("false && {condition}")]
+    for edit in ["true", "!(request.name == \"x\")", "false && IT", "IT && false", "IT\n// a note"]
     {
-        assert!(!super::is_old_rendering(edit), "{edit}");
+        assert!(!super::is_old_rendering(&edit.replace("IT", condition)), "{edit}");
     }
 }
