@@ -171,7 +171,7 @@ impl TwinState {
         annotations::twinned(cluster).filter_map(with_state).collect()
     }
 
-    /// Whether `rescue` made the twin, and was given the original's name.
+    /// Whether the twin comes from `rescue NAME`, which opens the webhook's own namespace.
     pub fn is_rescued_by_name(&self) -> bool {
         self.made_by == Maker::Rescue && self.settings.scope.own_namespace
     }

@@ -101,13 +101,13 @@ pub fn plan(cluster: &Configurations, desired: &Desired) -> Vec<Planned> {
     };
     let mut pairs: Vec<_> = keys.into_iter().map(pair_for).collect();
     let state_of = |pair: &DesiredPair| TwinState::read(pair.twin.as_ref()?).ok();
-    let twin_states: Vec<_> = pairs.iter().map(state_of).collect();
-    let twins = pairs.iter_mut().zip(&twin_states);
+    let desired_states: Vec<_> = pairs.iter().map(state_of).collect();
+    let twins = pairs.iter_mut().zip(&desired_states);
     let overruns = budget::fit(
         twins.filter_map(|(pair, twin_state)| Some((pair.twin.as_mut()?, twin_state.as_ref()))),
     );
 
-    for (pair, twin_state) in pairs.iter_mut().zip(&twin_states) {
+    for (pair, twin_state) in pairs.iter_mut().zip(&desired_states) {
         let twin = annotations::twin_key(&pair.key);
         let own = overruns.iter().filter(|overrun| overrun.twins.contains(&twin));
         pair.warnings.extend(own.map(|overrun| overrun.text.clone()));

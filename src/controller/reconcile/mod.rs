@@ -140,15 +140,15 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     // What to protect, and by whose config.
     let stored = Stored::read(inputs, &mut memory.shared);
     let installed = &stored.shared.installed.clone().unwrap_or_default();
-    // Parsing these is the dearest part of a pass, so it is done here and not by each user.
+    // Parsing is costly, so the steps below share this result.
     let all_twin_states = TwinState::all(cluster);
     let originals = selection::originals(cluster, &all_twin_states);
     let (wanted, next_survey) = survey::next(inputs, &originals, installed);
     let surveyed = &*inputs.published.surveyed;
     let choices = selection::choose(inputs, &originals, &all_twin_states, surveyed);
-    let twin_states = selection::own_twin_states(inputs, &choices, &all_twin_states);
+    let own_twin_states = selection::own_twin_states(inputs, &choices, &all_twin_states);
     let last_stamp = memory.revision.stamp;
-    memory.revision.advance(inputs, stored.claim.as_ref(), &twin_states);
+    memory.revision.advance(inputs, stored.claim.as_ref(), &own_twin_states);
     if memory.revision.stamp != last_stamp {
         // With a new config, try again to split a configuration whose owner kept removing the
         // condition.
@@ -160,17 +160,23 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let canary = canary::plan(
         inputs,
         (&stored, agreement.claim.as_ref()),
-        &twin_states,
+        &own_twin_states,
         is_released,
         &mut memory.signer,
     );
-    let specs =
-        specs::of(inputs, &originals, (&choices, &twin_states, &all_twin_states), installed, stamp);
+    let specs = specs::of(
+        inputs,
+        &originals,
+        (&choices, &own_twin_states),
+        &all_twin_states,
+        installed,
+        stamp,
+    );
     let seed = &stored.shared.seed;
     let sources = routes::Sources {
         originals: &originals,
         choices: &choices,
-        twin_states: &twin_states,
+        twin_states: &own_twin_states,
         specs: &specs,
         seed,
     };
@@ -190,7 +196,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         if is_unsettled { write_error.map(|why| State::Refused.because(why)) } else { None };
     let sources = desired::Sources {
         choices: &choices,
-        twin_states: &twin_states,
+        twin_states: &own_twin_states,
         all_twin_states: &all_twin_states,
         surveyed,
         evidence: &witness_round.evidence,
@@ -201,7 +207,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         route_holds: &routing.holds,
     };
     let mut decisions = desired::decide(inputs, &sources, specs, &mut memory.desired);
-    let may_exit = memory.hand_over.plan(inputs, &twin_states, &mut decisions.desired.intents)
+    let may_exit = memory.hand_over.plan(inputs, &own_twin_states, &mut decisions.desired.intents)
         || is_released && inputs.is_stopping;
 
     // The writes.
@@ -213,7 +219,8 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         ..std::mem::take(&mut decisions.desired)
     };
     let mut planned = plan::plan(cluster, &desired);
-    let gaps = memory.gaps.observe(inputs, &twin_states, &witness_round.evidence, &routing.routes);
+    let gaps =
+        memory.gaps.observe(inputs, &own_twin_states, &witness_round.evidence, &routing.routes);
     let is_any_engaged = decisions.stages.values().any(|stage| stage.is_engaged());
     let is_under_way = is_any_engaged
         || inputs.is_stopping
@@ -236,7 +243,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     let mut writes = in_order(canary_write.into_iter().chain(witnesses), &mut planned, cluster);
     writes.retain(|(key, write)| is_due(inputs, &decisions, &memory.desired, key, write));
 
-    let wake = wake(inputs, &planned, &decisions, &witness_round.evidence, &twin_states);
+    let wake = wake(inputs, &planned, &decisions, &witness_round.evidence, &own_twin_states);
     let status = &mut outputs.status;
     status.protection = report::protection(
         inputs,
@@ -278,7 +285,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
         signing: canary.signing,
         requests: Requests {
             ca_validity: keeps_ca.then_some(config.cluster.ca_validity.0),
-            canary_urgency: canary_urgency(&decisions, &witness_round.evidence, &twin_states),
+            canary_urgency: canary_urgency(&decisions, &witness_round.evidence, &own_twin_states),
             binding_count: inputs
                 .watched
                 .bindings

@@ -18,7 +18,8 @@ use crate::policy::Installed;
 pub fn of(
     inputs: &Inputs<'_>,
     originals: &Configurations,
-    (choices, twin_states, all_twin_states): (&Choices, &TwinStates, &TwinStates),
+    (choices, own_twin_states): (&Choices, &TwinStates),
+    all_twin_states: &TwinStates,
     installed: &Installed,
     stamp: Option<i64>,
 ) -> BTreeMap<Key, TwinSpec> {
@@ -39,7 +40,7 @@ pub fn of(
     };
     let spec = |(key, choice): (&Key, &Choice)| {
         let original = originals.get(key);
-        let stored = twin_states.get(key).map(|twin_state| &twin_state.settings.scope);
+        let stored = own_twin_states.get(key).map(|twin_state| &twin_state.settings.scope);
         let rule = stored.and_then(|scope| scope.rules.list.iter().find(|rule| rule.name == PEERS));
         // A replica that has just started must not take away what another has seen.
         let was_critical = |name: &str| {
@@ -66,7 +67,7 @@ pub fn of(
         let mut scope =
             Scope { per_entry: true, installation, ..coverage.scope(&key.name, installed, &peers) };
         if let Some(original) = original {
-            scope.rescued = twin_states
+            scope.rescued = own_twin_states
                 .get(key)
                 .map(|twin_state| rescued(twin_state, original, &scope))
                 .unwrap_or_default();
