@@ -33,8 +33,8 @@ pub struct StoredState {
 
 /// A dead webhook that was not rescued may hang the write, and `rescue` must not wait for that.
 const NOTE_LIMIT: Duration = Duration::from_secs(5);
-/// A replica that has not ended its run by then is taken for dead.
-const LAST_WRITES_LIMIT: Duration = Duration::from_secs(10);
+/// A running replica stores its news within this time.
+const REPLICA_WRITE_LIMIT: Duration = Duration::from_secs(10);
 
 /// Finds the guard that is meant. It goes by the guard's own webhook configuration, which only an
 /// administrator can write; anyone could label a ConfigMap.
@@ -101,6 +101,29 @@ pub async fn read(client: &Client, guard_id: &GuardId) -> Result<StoredState, Ap
     Ok(StoredState { record, replicas, now })
 }
 
+/// Waits for something that a running replica is about to write. If none does, this returns the
+/// state as it is.
+pub async fn read_until(
+    client: &Client,
+    guard_id: &GuardId,
+    is_written: impl Fn(&StoredState) -> bool,
+) -> Result<StoredState, ApiError> {
+    let deadline = Instant::now() + REPLICA_WRITE_LIMIT;
+    loop {
+        let stored = read(client, guard_id).await?;
+        if is_written(&stored) || Instant::now() >= deadline {
+            return Ok(stored);
+        }
+        sleep(Duration::from_millis(250)).await;
+    }
+}
+
+/// Whether this guard has started, and `release --all` has not stopped it since.
+pub async fn has_started(client: &Client, guard_id: &GuardId) -> bool {
+    let cluster = list_configurations(client).await.unwrap_or_default();
+    Canary::all(&cluster).any(|(canary, _)| canary.guard == guard_id.guard && !canary.released)
+}
+
 fn liveness(replicas: &BTreeMap<String, Replica>) -> BTreeMap<String, Liveness> {
     replicas.iter().map(|(id, replica)| (id.clone(), replica.heartbeat.clone())).collect()
 }
@@ -112,15 +135,12 @@ pub async fn note_release(
     guard_id: &GuardId,
     began: Timestamp,
 ) -> Result<(), store::Error> {
-    let deadline = Instant::now() + LAST_WRITES_LIMIT;
-    let replicas = loop {
-        let StoredState { record, replicas, now } = read(client, guard_id).await?;
-        let Some(record) = record? else { return Ok(()) };
-        if !record.runs.iter().any(|run| run.is_alive(now)) || Instant::now() >= deadline {
-            break replicas;
-        }
-        sleep(Duration::from_millis(250)).await;
+    let is_running = |stored: &StoredState| {
+        let mut runs = stored.record.iter().flatten().flat_map(|record| &record.runs);
+        runs.any(|run| run.is_alive(stored.now))
     };
+    let StoredState { replicas, .. } =
+        read_until(client, guard_id, |stored| !is_running(stored)).await?;
     let change = |record: &mut Record| {
         record.note_release(&liveness(&replicas), began, clock::now());
         !record.runs.is_empty()

@@ -65,7 +65,14 @@ impl Stored {
     ) -> Result<Self, Box<dyn Error>> {
         let client = access.connect().await?;
         let guard_id = guards::resolve(&client, guard, namespace).await?;
-        let StoredState { record, replicas, now } = guards::read(&client, &guard_id).await?;
+        let has_status = |state: &StoredState| !state.replicas.is_empty();
+        let mut state = guards::read(&client, &guard_id).await?;
+        // A replica is ready, and `helm install --wait` returns, before its first status is stored.
+        if !has_status(&state) && guards::has_started(&client, &guard_id).await {
+            progress("waiting for the guard's first status");
+            state = guards::read_until(&client, &guard_id, has_status).await?;
+        }
+        let StoredState { record, replicas, now } = state;
         let record_error = record.as_ref().err().map(|error| {
             format!("{} cannot be read: {error}", guard_id.shown(&guard_id.record_name()))
         });
@@ -94,7 +101,7 @@ impl Stored {
         if stored.views().is_empty() {
             let shown = guard_id.shown(&guard_id.status_name());
             return Err(if record.is_some() {
-                format!("{shown} holds no status, as after `release --all`; `webhook-guard report` still reads the record")
+                format!("{shown} holds no status, as after `release --all` or before a new guard has started; `webhook-guard report` still reads the record")
             } else {
                 format!("{shown} holds no status that this release can read; if a guard runs under another name or namespace, give --guard and --namespace, and if it keeps no record, use `kubectl exec … -- webhook-guard status`. With no guard installed, use `webhook-guard doctor`")
             }

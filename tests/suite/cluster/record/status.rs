@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{on, replica, stop};
-use crate::support::apiserver::{Cluster, pod};
+use crate::support::apiserver::{Cluster, MUTATING, pod};
 use crate::support::guard::Setup;
 use crate::support::protecting::protected;
 use crate::support::webhook::{Fault, Webhook};
@@ -106,4 +106,16 @@ fn an_override_that_can_never_apply_in_its_mode_is_reported() {
             mode != "inline"
         );
     }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver: run `make test`"]
+fn it_works_as_soon_as_a_new_guard_is_ready() {
+    let (cluster, webhook) = (Cluster::start(), Webhook::start());
+    cluster.install("hook", &webhook, &on(&["pods"]));
+    let _guard = cluster.default_guard().start();
+    wait_until("it has made its canary", || {
+        cluster.configuration(MUTATING, "0--webhook-guard-canary").is_some()
+    });
+    assert_has(&cluster.run("admin", &["status"]).success().stdout, &["1 replica running"]);
 }
