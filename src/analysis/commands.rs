@@ -86,16 +86,23 @@ impl Commands {
 
     /// A JSON patch of a cluster-scoped object.
     pub fn patch(&self, object: &Object, patch: &serde_json::Value) -> String {
-        let name = named(object.kind, &object.name);
-        let patch = shell_word(&patch.to_string());
-        self.kubectl("", &format!("patch {name} --type json -p {patch}"))
+        self.patch_by("json", object, patch)
     }
 
     /// A merge patch, which replaces each list that it names.
     pub fn merge(&self, object: &Object, patch: &serde_json::Value) -> String {
+        self.patch_by("merge", object, patch)
+    }
+
+    /// A strategic merge patch, which leaves the entries that it does not name.
+    pub fn strategic_merge(&self, object: &Object, patch: &serde_json::Value) -> String {
+        self.patch_by("strategic", object, patch)
+    }
+
+    fn patch_by(&self, patch_type: &str, object: &Object, patch: &serde_json::Value) -> String {
         let name = named(object.kind, &object.name);
         let patch = shell_word(&patch.to_string());
-        self.kubectl("", &format!("patch {name} --type merge -p {patch}"))
+        self.kubectl("", &format!("patch {name} --type {patch_type} -p {patch}"))
     }
 
     /// The command saves a copy of the object first, and deletes it only if that worked.

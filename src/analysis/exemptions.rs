@@ -14,7 +14,7 @@ use crate::model::selector::not_named;
 use crate::model::{Key, Snapshot, kind};
 
 /// A strategic merge patch for each configuration that needs one.
-pub fn patches(snapshot: &Snapshot, criteria: &Criteria) -> Vec<Value> {
+pub fn patches(snapshot: &Snapshot, criteria: &Criteria) -> BTreeMap<Key, Value> {
     let context = Context::new(snapshot, criteria);
     let coverage = Coverage { policy: criteria.policy.clone(), ..Coverage::default() };
     let risky = Survey::of(snapshot, &coverage).risky;
@@ -34,7 +34,15 @@ pub fn patches(snapshot: &Snapshot, criteria: &Criteria) -> Vec<Value> {
         }
     }
     entries.retain(|_, entries| !entries.is_empty());
-    let patch = |(key, entries): (Key, Vec<Value>)| json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind(key.phase), "metadata": {"name": key.name}, "webhooks": entries});
+    let patch = |(key, entries): (Key, Vec<Value>)| {
+        let patch = json!({
+            "apiVersion": "admissionregistration.k8s.io/v1",
+            "kind": kind(key.phase),
+            "metadata": {"name": key.name},
+            "webhooks": entries,
+        });
+        (key, patch)
+    };
     entries.into_iter().map(patch).collect()
 }
 

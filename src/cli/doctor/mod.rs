@@ -64,7 +64,7 @@ enum Output {
 
 const PATCH_NOTE: &str = "\
 # What this exempts skips each webhook always, also while that works. Exempt no namespace in which tenants write.
-# List it under `patches` in a kustomization, or use: kubectl apply --server-side --force-conflicts -f FILE";
+# List it under `patches` in a kustomization, or run the command above each patch.";
 
 const EXAMPLES: &str = "\
 Examples:
@@ -129,8 +129,11 @@ impl Args {
         }
         let patches = exemptions::patches(&snapshot, criteria);
         say(if patches.is_empty() { "# No webhook needs a patch." } else { PATCH_NOTE });
-        for patch in patches {
-            say(&format!("---\n{}", serde_saphyr::to_string(&patch)?.trim_end()));
+        for (key, patch) in patches {
+            // Not `kubectl apply`, which would try to remove the fields that a patch leaves out.
+            let change = serde_json::json!({"webhooks": patch["webhooks"]});
+            let command = criteria.commands.strategic_merge(&(&key).into(), &change);
+            say(&format!("---\n# {command}\n{}", serde_saphyr::to_string(&patch)?.trim_end()));
         }
         Ok(true)
     }

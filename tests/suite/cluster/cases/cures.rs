@@ -194,6 +194,17 @@ fn the_printed_selectors_make_a_cluster_safe_with_no_guard() {
         "namespaceSelector": {"matchExpressions": [{"key": "skip", "operator": "DoesNotExist"}]},
     });
     cluster.install("wide", &webhook, &wide);
+    // One that kubectl applied, with a second entry that needs no patch.
+    let entries = [
+        entry("pods.example.com", webhook.client_config("/"), json!({})),
+        crate::cluster::doctor::harmless(webhook.client_config("/")),
+    ];
+    let applied = json!({
+        "apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration",
+        "metadata": {"name": "applied"}, "webhooks": entries,
+    });
+    let file = cluster.folder.write("applied.json", applied.to_string());
+    cluster.tool("kubectl", &["apply", "--server-side", "-f", &file]).success();
     cluster.configure(
         VALIDATING,
         "narrow",
@@ -201,10 +212,10 @@ fn the_printed_selectors_make_a_cluster_safe_with_no_guard() {
     );
     let patch = cluster.run("admin", &["doctor", "-o", "patch"]).success().stdout;
     assert!(!patch.contains("narrow"), "{patch}");
-    let file = cluster.folder.write("patch.yaml", patch);
-    cluster
-        .tool("kubectl", &["apply", "--server-side", "--force-conflicts", "-f", &file])
-        .success();
+    let comments = patch.lines().filter_map(|line| line.strip_prefix("# "));
+    for command in comments.filter(|comment| comment.starts_with("kubectl ")) {
+        cluster.paste(command);
+    }
     cluster.await_admission();
     Report::of(&cluster, "admin", &["--ignore", "blocks-maintenance"]).assert_is(&[]);
     cluster.run("admin", &["drill"]).success();
@@ -220,6 +231,8 @@ fn the_printed_selectors_make_a_cluster_safe_with_no_guard() {
         .ok();
     assert!(!cluster.try_pod("shop", "p").is_ok());
     assert_has(&cluster.configuration(MUTATING, "wide").unwrap().to_string(), &["DoesNotExist"]);
+    let patched = cluster.configuration(VALIDATING, "applied").unwrap();
+    assert_eq!(patched["webhooks"].as_array().unwrap().len(), 2);
 }
 
 #[test]
