@@ -100,7 +100,7 @@ impl Watch {
     }
 }
 
-/// `None` where the server answered, with whatever status.
+/// `None` where the request reached the server, whatever that then did.
 async fn proxy(client: &Client, path: &str, limit: Duration) -> Option<DialResult> {
     let asking = async {
         let request =
@@ -128,17 +128,6 @@ async fn proxy(client: &Client, path: &str, limit: Duration) -> Option<DialResul
     }
 }
 
-/// How Go's client says that a server took the connection and then gave no proper answer.
-const HANG_UPS: [&str; 7] = [
-    "EOF",
-    "reset by peer",
-    "broken pipe",
-    "server closed",
-    "malformed HTTP",
-    "stream error",
-    "GOAWAY",
-];
-
 /// Reads the message of a Status. The apiserver reports why its dial failed only as this text.
 fn interpret(message: &str) -> Option<DialResult> {
     let has = |parts: &[&str]| parts.iter().any(|part| message.contains(part));
@@ -146,7 +135,11 @@ fn interpret(message: &str) -> Option<DialResult> {
         // The proxy shows no client certificate, and a webhook may want one.
         Some(_) if has(&["tls: "]) => None,
         // A healthy server may hang up on a request that is no review.
-        Some(_) if has(&HANG_UPS) => None,
+        Some(_) if has(&["EOF", "reset by peer", "stream error"]) => None,
+        // These may come from such a server too, or from a tunnel on the way to it.
+        Some((_, why)) if has(&["broken pipe", "server closed", "GOAWAY"]) => {
+            Some(DialResult::Unknown(format!("its proxy lost the connection: {why}")))
+        }
         Some((_, why)) if has(&["timeout", "timed out"]) => Some(DialResult::Hung(why.into())),
         Some((_, why)) if !has(&["not allowed"]) => Some(DialResult::Down(why.into())),
         // A webhook that is built as an apiserver answers in the same form.
@@ -164,19 +157,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_server_is_down_only_if_the_proxy_got_no_connection() {
+    fn a_server_that_hangs_up_is_not_taken_for_down() {
         let result = |why| interpret(&format!("error trying to reach service: {why}"));
         for why in [
             "EOF",
             "stream error: stream ID 1; INTERNAL_ERROR; received from peer",
-            "http2: server sent GOAWAY and closed the connection; LastStreamID=1, ErrCode=NO_ERROR",
-            "net/http: HTTP/1.x transport connection broken: malformed HTTP response \"no\"",
             "read tcp 192.0.2.1:4000->10.244.1.2:8443: read: connection reset by peer",
             "remote error: tls: certificate required",
         ] {
             assert!(result(why).is_none(), "{why}");
         }
-        for why in ["dial tcp 10.244.1.2:8443: connect: connection refused", "No agent available"] {
+        for why in ["http2: server sent GOAWAY and closed the connection", "write: broken pipe"] {
+            assert!(matches!(result(why), Some(DialResult::Unknown(_))), "{why}");
+        }
+        for why in [
+            "dial tcp 10.244.1.2:8443: connect: connection refused",
+            "No agent available",
+            "malformed HTTP response",
+        ] {
             assert!(matches!(result(why), Some(DialResult::Down(_))), "{why}");
         }
         let dropped = result("dial tcp 10.244.1.2:8443: i/o timeout");
