@@ -153,16 +153,20 @@ impl Recorder {
         let gap = |name: &String, since| Fault::span(name, since);
         let failed_open = cluster.gaps.failed_open.iter().map(|(name, since)| gap(name, *since));
         let copied = cluster.gaps.copied.iter().map(|policy| gap(policy, earlier(now, 2 * TICK)));
+        // An uninstall takes away the right to write before it stops the replica. So the run ends
+        // as soon as `release --all` has left it nothing to bypass.
+        let mut routes = backends.iter().map(|backend| backend.route());
+        let has_static_route =
+            routes.any(|route| route.name.phase().is_none() && !route.mounts.is_empty());
+        let has_ended = cluster.released && !cluster.has_twins && !has_static_route;
         let mut run = self.run.lock();
         let has_changed =
             run.outages.observe(FaultWatch::webhooks(down, &servers, cluster, now), now)
                 | run.unreached.observe(unreached.into_iter().collect(), now)
                 | run.failed_open.observe(failed_open.collect(), now)
                 | run.copied.observe(copied.collect(), now)
-                | (run.ended != cluster.released);
-        // An uninstall takes away the right to write before the replica stops, so its run ends
-        // with `release --all`.
-        run.ended = cluster.released;
+                | (run.ended != has_ended);
+        run.ended = has_ended;
         run.revision += u64::from(has_changed);
         has_changed
     }

@@ -56,7 +56,7 @@ pub struct Run {
     pub started: Timestamp,
     /// When it was last known to be alive.
     pub seen: Timestamp,
-    /// It stopped in good order or was released, and wrote all that it had.
+    /// It stopped in good order, or `release --all` left it nothing to serve. It wrote all that it had.
     pub ended: bool,
     /// When its writes to the record began to fail.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -187,7 +187,12 @@ impl Record {
     fn put(&mut self, mut run: Run) {
         run.bypasses.iter_mut().for_each(|entry| entry.cause = excerpt(&entry.cause, MAX_CAUSE));
         if let Some(at) = self.runs.iter().position(|stored| stored.id == run.id) {
-            run.carry_over(self.runs.remove(at).bypasses);
+            let stored = self.runs.remove(at);
+            // A released replica protects again once it gets a new config.
+            if stored.ended && !run.ended {
+                self.released = None;
+            }
+            run.carry_over(stored.bypasses);
         }
         self.since = self.since.min(run.started);
         self.runs.push(run);
@@ -210,18 +215,19 @@ impl Record {
         }
     }
 
-    /// Notes a `release --all` that began at `began`. It deletes the replicas' liveness, so this
-    /// takes that in.
+    /// Notes a `release --all`, and copies in each replica's liveness, which the command then
+    /// deletes. It deletes the canary last, so one that finds none may only repeat an earlier one.
     pub fn note_release(
         &mut self,
         liveness: &BTreeMap<String, Liveness>,
-        began: Timestamp,
+        found_canary: bool,
         now: Timestamp,
     ) {
         self.note_seen(liveness);
-        // If a replica lived to see the release, there was no time without a guard before it.
-        let last_seen = self.runs.iter().map(|run| run.seen).max();
-        self.released = Some(last_seen.filter(|seen| *seen >= began).unwrap_or(now));
+        let is_after_all_runs = |released| self.runs.iter().all(|run| run.started <= released);
+        if found_canary || !self.released.is_some_and(is_after_all_runs) {
+            self.released = Some(now);
+        }
     }
 
     /// Takes the rescues in force, with their namespaces. New ones began at `from`.

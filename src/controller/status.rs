@@ -47,6 +47,9 @@ pub struct ClusterStatus {
     /// For the record.
     #[serde(skip)]
     pub gaps: OpenGaps,
+    /// For the record: this guard answers for at least one twin.
+    #[serde(skip)]
+    pub has_twins: bool,
 }
 
 /// Where requests may be getting in unseen just now.

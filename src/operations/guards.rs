@@ -27,13 +27,23 @@ pub struct StoredState {
     pub record: Result<Option<Record>, store::Error>,
     /// By run.
     pub replicas: BTreeMap<String, Replica>,
+    /// The status ConfigMap exists, as it does from the moment that Helm installs the guard.
+    pub has_status_map: bool,
     /// By this cluster's apiserver.
     pub now: Timestamp,
 }
 
+impl StoredState {
+    /// Whether the record has a run that is still going on.
+    pub fn has_live_run(&self) -> bool {
+        let mut runs = self.record.iter().flatten().flat_map(|record| &record.runs);
+        runs.any(|run| run.is_alive(self.now))
+    }
+}
+
 /// A dead webhook that was not rescued may hang the write, and `rescue` must not wait for that.
 const NOTE_LIMIT: Duration = Duration::from_secs(5);
-/// A running replica stores its news within this time.
+/// How long to wait for a running replica's next write.
 const REPLICA_WRITE_LIMIT: Duration = Duration::from_secs(10);
 
 /// Finds the guard that is meant. It goes by the guard's own webhook configuration, which only an
@@ -93,12 +103,13 @@ pub async fn read(client: &Client, guard_id: &GuardId) -> Result<StoredState, Ap
         guard_id.read(client, guard_id.status_name()),
         apiserver_time(client)
     );
-    let stored = Replica::all(&status?.data).into_iter();
+    let status = status?;
+    let stored = Replica::all(&status.data).into_iter();
     let replicas = BTreeMap::from_iter(stored.map(|(id, replica)| (id, replica.unpacked())));
     if let Ok(Some(record)) = &mut record {
         record.note_seen(&liveness(&replicas));
     }
-    Ok(StoredState { record, replicas, now })
+    Ok(StoredState { record, replicas, has_status_map: status.exists(), now })
 }
 
 /// Waits for something that a running replica is about to write. If none does, this returns the
@@ -128,21 +139,16 @@ fn liveness(replicas: &BTreeMap<String, Replica>) -> BTreeMap<String, Liveness> 
     replicas.iter().map(|(id, replica)| (id.clone(), replica.heartbeat.clone())).collect()
 }
 
-/// Notes in the record a `release --all` that began at `began`, once the running replicas have
-/// made their last writes.
+/// Notes `release --all` in the record.
 pub async fn note_release(
     client: &Client,
     guard_id: &GuardId,
-    began: Timestamp,
+    found_canary: bool,
 ) -> Result<(), store::Error> {
-    let is_running = |stored: &StoredState| {
-        let mut runs = stored.record.iter().flatten().flat_map(|record| &record.runs);
-        runs.any(|run| run.is_alive(stored.now))
-    };
-    let StoredState { replicas, .. } =
-        read_until(client, guard_id, |stored| !is_running(stored)).await?;
+    let status = guard_id.read(client, guard_id.status_name()).await;
+    let replicas = status.map(|status| Replica::all(&status.data)).unwrap_or_default();
     let change = |record: &mut Record| {
-        record.note_release(&liveness(&replicas), began, clock::now());
+        record.note_release(&liveness(&replicas), found_canary, clock::now());
         !record.runs.is_empty()
     };
     guard_id.update_record(client, change).await.map(drop)

@@ -1,8 +1,6 @@
 //! `release`: undoes the guard's changes to other people's configurations.
 
-use jiff::Timestamp;
-
-use super::guards::{guard_ids, note_release, note_rescues};
+use super::guards::{guard_ids, note_release, note_rescues, read_until};
 use super::notice::notify_warnings;
 use super::{Notice, Notifier, wake};
 use crate::admission::Phase;
@@ -102,7 +100,6 @@ impl<'a> Release<'a> {
         let guard_ids = guard_ids(&self.session.cluster, guard, namespace);
         let mut desired = self.session.release(self.session.touched(guard), Skip::Clear);
         self.session.preflight(&desired).await?;
-        let began = clock::now();
         self.session.stop_guards(guard).await?;
         for guard_id in &guard_ids {
             self.delete_policies(guard_id).await;
@@ -125,9 +122,12 @@ impl<'a> Release<'a> {
         }
         for guard_id in &guard_ids {
             self.delete_ca(guard_id).await;
-            self.settle_record(guard_id, began, deletes_record).await;
+            self.settle_record(guard_id, deletes_record).await;
         }
         self.converge(&desired).await?;
+        if !self.session.is_dry_run {
+            self.await_last_writes().await;
+        }
         self.session.delete_canaries(guard).await?.iter().for_each(|write| self.tell_wrote(write));
         for key in self.session.leftovers(&desired, guard) {
             self.left(&format!("{key} has come back; stop the guard, and run this again"));
@@ -143,6 +143,19 @@ impl<'a> Release<'a> {
         };
         notify_warnings(&session.converge(desired, wrote).await?, self.notify);
         Ok(())
+    }
+
+    /// With its twins gone, a replica ends its run in the record. An uninstall takes away its right
+    /// to do so as soon as this command returns.
+    async fn await_last_writes(&self) {
+        for guard_id in self.kept_records.iter().filter(|guard_id| self.has_canary(guard_id)) {
+            // If this fails, `report` may say that a replica was killed.
+            let _ = read_until(&self.session.client, guard_id, |state| !state.has_live_run()).await;
+        }
+    }
+
+    fn has_canary(&self, guard_id: &GuardId) -> bool {
+        self.session.cluster.contains_key(&Canary::key(&guard_id.guard))
     }
 
     async fn note_end_of_rescues(&mut self, desired: &Desired) {
@@ -193,10 +206,10 @@ impl<'a> Release<'a> {
     }
 
     /// Deletes the stored status, and the record if that is wanted.
-    async fn settle_record(&mut self, guard_id: &GuardId, began: Timestamp, deletes_record: bool) {
-        if !self.session.is_dry_run {
+    async fn settle_record(&mut self, guard_id: &GuardId, deletes_record: bool) {
+        if !self.session.is_dry_run && !deletes_record {
             // If this fails, `report` only shows a longer gap than there was.
-            let _ = note_release(&self.session.client, guard_id, began).await;
+            let _ = note_release(&self.session.client, guard_id, self.has_canary(guard_id)).await;
         }
         let record = format!(
             "{}: the record of outages and bypasses",
@@ -247,7 +260,7 @@ impl<'a> Release<'a> {
     }
 
     fn note_deletion(&mut self, guard_id: &GuardId, what: &str, existed: Result<bool, ApiError>) {
-        let was_there = self.session.cluster.contains_key(&Canary::key(&guard_id.guard));
+        let was_there = self.has_canary(guard_id);
         match existed {
             Ok(false) => {}
             Ok(true) => self.tell_deleted(what),

@@ -106,22 +106,45 @@ fn a_replica_that_lives_but_cannot_write_is_a_gap_from_its_last_write() {
     assert_eq!(spans(&Report::of(&record, at(0), at(500))), expected);
 }
 
-#[test]
-fn a_release_leaves_gaps_only_for_replicas_that_did_not_live_to_see_it() {
-    let after_release = |runs, seen| {
-        let mut record = Record { runs, ..Record::new(at(0)) };
-        let liveness = Liveness { pod: "one".into(), seen: at(seen), unsaved: None };
-        record.note_release(&[("one".into(), liveness)].into(), at(300), at(308));
-        spans(&Report::of(&record, at(0), at(900)))
-    };
-    let released = Run { ended: true, ..run("two", (0, 302), Vec::new()) };
-    assert_eq!(after_release(vec![released.clone()], 290), []);
+/// A replica that last wrote the record at 1, and showed that it was alive at 290, and a release at 300.
+fn released() -> Record {
+    let mut record = Record { runs: vec![run("one", (0, 1), Vec::new())], ..Record::new(at(0)) };
+    let liveness = Liveness { pod: "one".into(), seen: at(290), unsaved: None };
+    record.note_release(&[("one".into(), liveness)].into(), true, at(300));
+    record
+}
 
-    let killed = run("one", (0, 1), Vec::new());
+fn write(record: &mut Record, seen: i64, ended: bool) {
+    record.refresh(Run { ended, ..run("one", (0, seen), Vec::new()) }, &[].into(), at(-100_000));
+}
+
+fn gaps_in(record: &Record) -> Vec<(GapKind, Timestamp, Option<Timestamp>)> {
+    spans(&Report::of(record, at(0), at(900)))
+}
+
+#[test]
+fn a_release_leaves_gaps_only_if_the_replica_did_not_live_to_see_it() {
+    let mut record = released();
     let lost = (GapKind::ReplicaLost, at(285), Some(at(305)));
-    assert_eq!(after_release(vec![killed.clone(), released], 290), [lost]);
-    assert_eq!(
-        after_release(vec![killed], 290),
-        [lost, (GapKind::GuardDown, at(290), Some(at(308)))]
-    );
+    assert_eq!(gaps_in(&record), [lost, (GapKind::GuardDown, at(290), Some(at(300)))]);
+    write(&mut record, 303, true);
+    assert_eq!(gaps_in(&record), []);
+}
+
+#[test]
+fn a_second_release_opens_a_gap_only_if_the_first_was_unfinished() {
+    let mut record = released();
+    write(&mut record, 303, true);
+    record.note_release(&[].into(), false, at(500));
+    assert_eq!(gaps_in(&record), []);
+    record.note_release(&[].into(), true, at(500));
+    assert_eq!(gaps_in(&record), [(GapKind::GuardDown, at(303), Some(at(500)))]);
+}
+
+#[test]
+fn a_release_hides_no_gap_once_the_replica_protects_again() {
+    let mut record = released();
+    write(&mut record, 303, true);
+    write(&mut record, 400, false);
+    assert!(gaps_in(&record).contains(&(GapKind::GuardDown, at(400), None)));
 }

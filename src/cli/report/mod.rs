@@ -172,7 +172,7 @@ impl Args {
             _ => complain(text),
         };
         let guard_id = self.guard_args.resolve(client).await?;
-        let StoredState { record, replicas, now } = guards::read(client, &guard_id).await?;
+        let StoredState { record, replicas, now, .. } = guards::read(client, &guard_id).await?;
         let shown = guard_id.shown(&guard_id.record_name());
         let record = record.map_err(|error| format!("{shown}: {error}"))?;
         let cluster = list_configurations(client).await?;

@@ -256,6 +256,7 @@ pub fn reconcile(inputs: &Inputs<'_>, mut memory: Memory) -> (Outputs, Memory) {
     status.apiserver = [witness_round.views, routing.views].concat();
     status.cycles = surveyed.cycles.clone();
     status.released = is_released;
+    status.has_twins = !own_twin_states.is_empty();
     status.gaps = gaps;
     status.discovery_off = config.cluster.discover.is_none();
     if !status.discovery_off {

@@ -68,11 +68,13 @@ impl Stored {
         let has_status = |state: &StoredState| !state.replicas.is_empty();
         let mut state = guards::read(&client, &guard_id).await?;
         // A replica is ready, and `helm install --wait` returns, before its first status is stored.
-        if !has_status(&state) && guards::has_started(&client, &guard_id).await {
+        if !has_status(&state)
+            && (state.has_status_map || guards::has_started(&client, &guard_id).await)
+        {
             progress("waiting for the guard's first status");
             state = guards::read_until(&client, &guard_id, has_status).await?;
         }
-        let StoredState { record, replicas, now } = state;
+        let StoredState { record, replicas, now, .. } = state;
         let record_error = record.as_ref().err().map(|error| {
             format!("{} cannot be read: {error}", guard_id.shown(&guard_id.record_name()))
         });

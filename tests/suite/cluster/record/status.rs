@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{on, replica, stop};
+use super::{CONFIG_MAPS, on, replica, stop};
 use crate::support::apiserver::{Cluster, MUTATING, pod};
 use crate::support::guard::Setup;
 use crate::support::protecting::protected;
@@ -110,12 +110,17 @@ fn an_override_that_can_never_apply_in_its_mode_is_reported() {
 
 #[test]
 #[ignore = "needs kube-apiserver: run `make test`"]
-fn it_works_as_soon_as_a_new_guard_is_ready() {
-    let (cluster, webhook) = (Cluster::start(), Webhook::start());
-    cluster.install("hook", &webhook, &on(&["pods"]));
-    let _guard = cluster.default_guard().start();
-    wait_until("it has made its canary", || {
-        cluster.configuration(MUTATING, "0--webhook-guard-canary").is_some()
-    });
-    assert_has(&cluster.run("admin", &["status"]).success().stdout, &["1 replica running"]);
+fn it_waits_for_the_first_status_of_a_new_guard() {
+    for is_from_helm in [true, false] {
+        let (cluster, webhook) = (Cluster::start(), Webhook::start());
+        cluster.install("hook", &webhook, &on(&["pods"]));
+        if is_from_helm {
+            cluster.create(CONFIG_MAPS, &json!({"metadata": {"name": "webhook-guard-status"}}));
+        }
+        let _guard = cluster.default_guard().start();
+        wait_until("something shows that it is installed", || {
+            is_from_helm || cluster.configuration(MUTATING, "0--webhook-guard-canary").is_some()
+        });
+        assert_has(&cluster.run("admin", &["status"]).success().stdout, &["1 replica running"]);
+    }
 }
