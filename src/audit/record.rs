@@ -215,8 +215,10 @@ impl Record {
         }
     }
 
-    /// Notes a `release --all`, and copies in each replica's liveness, which the command then
-    /// deletes. It deletes the canary last, so one that finds none may only repeat an earlier one.
+    /// Notes a `release --all`, and copies in each replica's liveness before the command deletes it.
+    ///
+    /// The command deletes the canary last. If there was none, an earlier release may have finished
+    /// already, and its time then stands.
     pub fn note_release(
         &mut self,
         liveness: &BTreeMap<String, Liveness>,

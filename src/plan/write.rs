@@ -54,7 +54,11 @@ impl DesiredPair {
                 twin,
                 "the twin, a copy that takes critical requests and fails open",
             ),
-            (Some(twin), Some(live_twin), _) if twin != **live_twin => {
+            // A mark can be due for renewal on every pass, which would starve the original.
+            (Some(twin), Some(live_twin), original)
+                if twin != **live_twin
+                    && !(original.is_some() && only_renews(live_twin, &twin)) =>
+            {
                 let summary = if narrows(live_twin, &twin) {
                     NARROW
                 } else {
@@ -129,6 +133,20 @@ fn narrows(live: &Configuration, next: &Configuration) -> bool {
         && !live.retiring.is_empty()
         && next.retiring.is_empty()
         && next.in_force().is_lifeline()
+}
+
+/// Whether the twin would still take the same requests to the same places, and only say again why.
+fn only_renews(live: &Configuration, next: &Configuration) -> bool {
+    let substance = |twin: &Configuration| {
+        let mut twin_state = TwinState::read(twin).ok()?;
+        let marks = std::mem::take(&mut twin_state.position.marks).into_iter();
+        let findings = Vec::from_iter(marks.map(|(entry, mark)| (entry, mark.reason, mark.path)));
+        Some((twin_state, findings))
+    };
+    live.entries == next.entries
+        && live.owner == next.owner
+        && !TwinState::is_outdated(live)
+        && substance(live).is_some_and(|live| Some(live) == substance(next))
 }
 
 fn summarise(live: &Configuration, next: &Configuration) -> &'static str {

@@ -201,3 +201,23 @@ fn it_says_beforehand_what_it_would_refuse() {
     assert!(refusal(&taken, &key("h"), (*spec).clone()).unwrap().contains("is taken"));
     assert_eq!(refusal(&bare(), &key("h"), (*spec).clone()), None);
 }
+
+#[test]
+fn a_mark_that_is_renewed_on_every_pass_does_not_delay_the_condition() {
+    let resting = settle(&on("pods", &["h"]), &standby(Stage::Resting, None)).1;
+    for mut cluster in [on("pods", &["h"]), resting] {
+        let mut written = Vec::new();
+        for beat in 0..4 {
+            let engaged = amend(standby(Stage::Engaged, Some(Reason::Failing)), |spec| {
+                let mark = spec.position.marks.get_mut(ENTRY).unwrap();
+                mark.beat = beat;
+                mark.why = format!("failure {beat}");
+            });
+            let write = plan(&cluster, &want(&cluster, &engaged)).remove(0).write.unwrap();
+            write.pretend(&mut cluster);
+            assert!(is_covered(&cluster));
+            written.push(write.object.key.name);
+        }
+        assert_eq!(written, ["h--guard", "h", "h--guard", "h--guard"]);
+    }
+}
