@@ -217,8 +217,8 @@ impl Record {
 
     /// Notes a `release --all`, and copies in each replica's liveness before the command deletes it.
     ///
-    /// The command deletes the canary last. If there was none, an earlier release may have finished
-    /// already, and its time then stands.
+    /// A repeat of a finished release keeps the first one's time. It is known by the missing canary,
+    /// which a release deletes last.
     pub fn note_release(
         &mut self,
         liveness: &BTreeMap<String, Liveness>,

@@ -13,7 +13,7 @@ pub struct Ownership<'a> {
 }
 
 impl<'a> Ownership<'a> {
-    /// `twin_state` is that of the twin of `live`.
+    /// `twin_state` comes from this configuration's twin, if it has one that can be read.
     pub fn of(
         cluster: &Configurations,
         live: &'a Configuration,

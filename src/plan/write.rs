@@ -54,7 +54,8 @@ impl DesiredPair {
                 twin,
                 "the twin, a copy that takes critical requests and fails open",
             ),
-            // A mark can be due for renewal on every pass, which would starve the original.
+            // The twin goes first, unless its write only renews a mark. That can be due on every
+            // pass, and the original would then never be written.
             (Some(twin), Some(live_twin), original)
                 if twin != **live_twin
                     && !(original.is_some() && only_renews(live_twin, &twin)) =>
@@ -135,7 +136,8 @@ fn narrows(live: &Configuration, next: &Configuration) -> bool {
         && next.in_force().is_lifeline()
 }
 
-/// Whether the twin would still take the same requests to the same places, and only say again why.
+/// Whether the next twin takes the same requests to the same places, and differs only in its marks'
+/// counters, texts and authors.
 fn only_renews(live: &Configuration, next: &Configuration) -> bool {
     let substance = |twin: &Configuration| {
         let mut twin_state = TwinState::read(twin).ok()?;

@@ -134,7 +134,7 @@ fn interpret(message: &str) -> Option<DialResult> {
     match message.split_once("error trying to reach service: ") {
         // The proxy shows no client certificate, and a webhook may want one.
         Some(_) if has(&["tls: "]) => None,
-        // A healthy server may hang up on a request that is no review.
+        // A healthy server may hang up on a request that is not an AdmissionReview.
         Some(_) if has(&["EOF", "reset by peer", "stream error"]) => None,
         // These may come from such a server too, or from a tunnel on the way to it.
         Some((_, why)) if has(&["broken pipe", "server closed", "GOAWAY"]) => {

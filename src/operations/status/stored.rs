@@ -103,7 +103,7 @@ impl Stored {
         if stored.views().is_empty() {
             let shown = guard_id.shown(&guard_id.status_name());
             return Err(if record.is_some() {
-                format!("{shown} holds no status, as after `release --all` or before a new guard has started; `webhook-guard report` still reads the record")
+                format!("{shown} holds no status. Either `release --all` removed it, or the guard's pods have not started yet. `webhook-guard report` still shows past outages")
             } else {
                 format!("{shown} holds no status that this release can read; if a guard runs under another name or namespace, give --guard and --namespace, and if it keeps no record, use `kubectl exec … -- webhook-guard status`. With no guard installed, use `webhook-guard doctor`")
             }
