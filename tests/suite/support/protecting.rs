@@ -205,15 +205,15 @@ impl Cluster {
             // It sorts first, so no dead webhook of its own kind is called ahead of it.
             let name = format!("00-marker-{}", fastrand::u32(..));
             let selector = json!({"matchLabels": {"marker": name}});
-            self.configure(
-                kind,
-                &name,
-                &[entry(
-                    &format!("{name}.webhook-guard.test"),
-                    json!({"url": "https://127.0.0.1:1"}),
-                    json!({"rules": rules, "objectSelector": selector}),
-                )],
+            let dead = entry(
+                &format!("{name}.webhook-guard.test"),
+                json!({"url": "https://127.0.0.1:1"}),
+                json!({"rules": rules, "objectSelector": selector}),
             );
+            // It poses as another guard's witness. Otherwise the guard under test would discover a
+            // dead webhook, and react to it.
+            let metadata = json!({"name": name, "annotations": {"webhook-guard/witness": "{}"}});
+            self.create(kind, &json!({"metadata": metadata, "webhooks": [dead]}));
             let mut template = template.clone();
             template["metadata"]["labels"] = json!({"marker": name});
             let path = "/api/v1/namespaces/kube-system/podtemplates?dryRun=All";
