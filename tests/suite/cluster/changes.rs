@@ -26,8 +26,9 @@ fn await_condition(cluster: &Cluster, text: &str) {
     });
 }
 
-/// The canary goes out every few seconds, so two of them show that the guards have had their say.
-fn assert_steady(cluster: &Cluster) {
+/// Fails if a configuration is written before `count` more canaries have come back. Each replica
+/// sends one every 3s while a twin calls the guard, and every 30s otherwise.
+fn assert_steady(cluster: &Cluster, count: u64) {
     // The guard removes an old witness in its own time, and replicas check on each other through the canary.
     let versions = || {
         Vec::from_iter(cluster.versions().into_iter().filter(|version| !version.starts_with("0--")))
@@ -35,7 +36,7 @@ fn assert_steady(cluster: &Cluster) {
     let before = versions();
     let canaries = || cluster.counter(&["apiserver_admission_webhook_request_total", "canary"]);
     let start = canaries();
-    wait_until("more canaries have come back", || canaries() >= start + 3);
+    wait_until("more canaries have come back", || canaries() >= start + count);
     assert_eq!(versions(), before);
 }
 
@@ -128,7 +129,7 @@ fn of_two_replicas_the_newest_wins_under_traffic_and_then_nobody_writes() {
             .iter()
             .for_each(|guard| drop(guard.await_state("protected")));
     });
-    assert_steady(&cluster);
+    assert_steady(&cluster, 3);
     assert_has(&older.status_text(), &["newer config"]);
 
     // The older one still repairs, by the newer one's rules.
@@ -155,7 +156,7 @@ fn a_rollout_that_drops_a_name_releases_it_though_the_old_replica_still_lists_it
         wait_until("the twins are gone", || {
             KINDS.iter().all(|kind| cluster.configuration(kind, "hook--guard").is_none())
         });
-        assert_steady(&cluster);
+        assert_steady(&cluster, 2);
     });
     assert!(KINDS.iter().all(|kind| cluster.condition(kind, "hook").is_none()));
 }
@@ -357,7 +358,7 @@ fn inline_takes_every_request_and_falls_back_to_split_for_an_injector() {
         });
     }
     guard.await_reason("protected", &["split, since someone else"]);
-    assert_steady(&cluster);
+    assert_steady(&cluster, 3);
     drop(guard);
     assert!(cluster.try_pod("shop", "deny-me").is_denial());
 }
