@@ -43,7 +43,7 @@ fn it_survives_the_drain_of_a_node_with_three_of_them_and_a_frozen_policy_ends_n
     scenario(|lab| {
         let webhook = build(lab, || {
             lab.join(3);
-            lab.await_ready(3);
+            lab.await_schedulable(3);
             lab.kubectl("cordon node-2");
         });
         lab.kubectl("drain node-2 --ignore-daemonsets --timeout 5m");

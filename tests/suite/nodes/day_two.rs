@@ -15,7 +15,7 @@ fn a_deployment_on_every_node_upgrades_without_a_refusal_and_leaves_nothing() {
     scenario(|lab| {
         let vendor = Vendor::on_pods(lab);
         lab.join(2);
-        lab.await_ready(2);
+        lab.await_schedulable(2);
         vendor.register(lab, "second", &Vendor::rules(&["podtemplates"]));
         let before = lab.configurations();
         lab.helm(

@@ -32,7 +32,7 @@ fn the_cluster_carries_on_with_the_guard_working_hung_and_dead() {
         vendor.break_with(lab, Fault::Refused);
 
         assert_the_cluster_carries_on(lab, 2);
-        assert!(lab.try_pod("kube-system", "critical").is_bypass());
+        lab.await_bypass();
 
         let guards = lab.guard_processes();
         assert_eq!(guards.len(), 1);
@@ -59,8 +59,11 @@ fn assert_the_cluster_carries_on(lab: &Lab, node: u8) {
     lab.join(node);
     lab.await_ready(node);
     lab.await_running("kube-system", &format!("critical-{node}"));
-    let tenants = lab.list("/api/v1/namespaces/shop/pods");
-    assert!(tenants.iter().all(|pod| pod["metadata"]["name"] != format!("tenant-{node}")));
+    // The scheduler frees a pod's port once it has stopped. The kubelet deletes it later.
+    let tenant = format!("tenant-{node}");
+    lab.wait(&format!("{tenant} is deleted"), || {
+        lab.list("/api/v1/namespaces/shop/pods").iter().all(|pod| pod["metadata"]["name"] != tenant)
+    });
     lab.assert_tenants_are_refused();
 }
 

@@ -39,7 +39,9 @@ fn behind_a_service_the_node_becomes_ready_and_the_mismatch_pages() {
         let page = pages().remove(0);
         assert_eq!(page["labels"]["side"], "backend");
         assert_has(&page["annotations"].to_string(), &[GMSA, "webhook-guard repair"]);
-        assert!(!prometheus.firing("WebhookGuardBypassing").is_empty());
+        lab.wait("the bypass alert fires", || {
+            !prometheus.firing("WebhookGuardBypassing").is_empty()
+        });
         vendor.webhook.cure();
         lab.wait("the alert resolves", || pages().is_empty());
         lab.await_enforcement();
@@ -81,7 +83,9 @@ fn assert_a_node_can_join(lab: &Lab) {
 fn metrics_address(lab: &Lab) -> String {
     let slices = "/apis/discovery.k8s.io/v1/namespaces/kube-system/endpointslices";
     let selector = "labelSelector=kubernetes.io/service-name=webhook-guard-metrics";
-    let slice = lab.list(&format!("{slices}?{selector}")).remove(0);
+    let slice = || lab.get(&format!("{slices}?{selector}"))["items"][0].take();
+    lab.wait("the metrics Service has an endpoint", || slice()["endpoints"][0].is_object());
+    let slice = slice();
     let address = slice["endpoints"][0]["addresses"][0].as_str().unwrap();
     format!("{address}:{}", slice["ports"][0]["port"])
 }

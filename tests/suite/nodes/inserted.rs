@@ -104,9 +104,7 @@ fn as_a_static_pod_it_starts_and_admits_the_cni_past_a_dead_webhook() {
 }
 
 fn assert_only_the_cni_gets_through(lab: &Lab) {
-    lab.wait("the guard answers for the webhook", || {
-        lab.try_pod("kube-system", "critical").is_bypass()
-    });
+    lab.await_bypass();
     lab.join(2);
     lab.await_ready(2);
     assert_has(&lab.try_pod("shop", "tenant").message(), &["failed calling", "webhook-guard:"]);

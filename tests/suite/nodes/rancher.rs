@@ -34,7 +34,7 @@ fn cold_starts(lab: &Lab, name: Option<&str>) {
     vendor.register(lab, NAME, &Vendor::rules(&["namespaces", "pods"]));
     let await_step_back = || name.is_none().then(|| lab.await_step_back());
     lab.await_protected();
-    lab.wait("the guard is in the path", || lab.try_pod("kube-system", "p").is_bypass());
+    lab.await_bypass();
     assert_eq!(lab.readiness(1)["status"], "False");
     lab.assert_tenants_are_refused();
 

@@ -16,7 +16,7 @@ fn the_report_has_all_that_got_in_although_one_replica_was_killed_and_the_other_
     scenario(|lab| {
         let mut vendor = Vendor::working(lab, &Vendor::rules(&["pods", "configmaps"]));
         lab.join(2);
-        lab.await_ready(2);
+        lab.await_schedulable(2);
         let (before, values) =
             (lab.configurations(), format!("protect[0].name={GMSA},protect[0].mode=split"));
         lab.helm("install", &["--set", &values]);
@@ -70,10 +70,9 @@ fn the_report_has_all_that_got_in_although_one_replica_was_killed_and_the_other_
                 && !lab.try_pod("kube-system", "good").is_bypass()
                 && run(BINARY, &["report", "-o", "json"]).contains("replica-lost")
         });
-        assert_has(
-            &lab.run("status --cluster --verbose", 0),
-            &["running", "CREATE pods kube-system/debug", "alice"],
-        );
+        lab.await_text(&["running", "CREATE pods kube-system/debug", "alice"], || {
+            lab.run("status --cluster --verbose", 0)
+        });
 
         let first_screen = lab.run("report --recheck", 0);
         assert_has(

@@ -48,9 +48,7 @@ fn the_plugin_frees_a_node_and_install_yaml_protects_the_webhook_until_it_is_del
         kubectl("apply -f install.yaml");
         kubectl("-n kube-system rollout status deployment/webhook-guard --timeout 5m");
         lab.await_protected();
-        lab.wait("critical pods go through the guard", || {
-            lab.try_pod("kube-system", "critical").is_bypass()
-        });
+        lab.await_bypass();
         lab.assert_tenants_are_refused();
 
         kubectl("delete -f install.yaml");

@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::lab::{GMSA, Lab, Vendor, scenario};
+use crate::support::flowed;
 use crate::support::webhook::Fault;
-use crate::support::{assert_has, flowed};
 
 impl Lab {
     #[track_caller]
@@ -34,11 +34,11 @@ fn gmsa_and_openshift_heal_by_themselves() {
         lab.join(2);
         lab.await_ready(2);
         lab.assert_tenants_are_refused();
-        assert_has(
-            &flowed(&lab.statuses("text").join("\n")),
-            &["standby, engaged", "NOT trusted", GMSA],
-        );
-        // The first pod may have come by the lifeline, before the guard was in the path.
+        // The CNI's first pod may have come by the lifeline, before the guard was in the path.
+        lab.await_text(&["standby, engaged", "NOT trusted", GMSA], || {
+            flowed(&lab.statuses("text").join("\n"))
+        });
+        lab.await_bypass();
         lab.kubectl("-n kube-system delete pod --selector app=cni-agent --field-selector spec.nodeName=node-2");
         lab.wait("the record has the CNI's pod", || {
             lab.run("report --all", 0).contains("daemon-set-controller")

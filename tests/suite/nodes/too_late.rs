@@ -19,9 +19,8 @@ fn rescue_frees_the_node_and_the_chart_takes_over() {
         vendor.break_with(lab, Fault::RegeneratedCa);
         lab.join(2);
         lab.wait("the webhook has refused the CNI's pod ten times", || refusals(lab) >= 10);
-        let readiness = lab.readiness(2);
-        assert_eq!(readiness["status"], "False");
-        assert_has(&readiness.to_string(), &["cni plugin not initialized"]);
+        lab.await_text(&["cni plugin not initialized"], || lab.readiness(2).to_string());
+        assert_eq!(lab.readiness(2)["status"], "False");
 
         let rescued = Instant::now();
         assert_has(&run(BINARY, &["rescue", GMSA]), &["woke daemonset/cni-agent"]);
@@ -72,9 +71,7 @@ fn past_a_webhook_on_everything_helm_needs_the_administrators_rule() {
 
 fn await_takeover(lab: &Lab) {
     lab.await_protected();
-    lab.wait("critical pods go through the guard", || {
-        lab.try_pod("kube-system", "critical").is_bypass()
-    });
+    lab.await_bypass();
     lab.assert_tenants_are_refused();
 }
 

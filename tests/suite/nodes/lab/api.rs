@@ -77,6 +77,13 @@ impl Lab {
         assert_has(&self.try_pod("shop", "tenant").message(), &["failed calling webhook"]);
     }
 
+    #[track_caller]
+    pub fn await_bypass(&self) {
+        self.wait("the guard admits critical pods", || {
+            self.try_pod("kube-system", "critical").is_bypass()
+        });
+    }
+
     /// The vendor's webhook denies a pod by this name.
     #[track_caller]
     pub fn await_enforcement(&self) {

@@ -78,14 +78,33 @@ impl Lab {
     }
 
     #[track_caller]
-    pub fn wait(&self, what: &str, mut holds: impl FnMut() -> bool) {
+    pub fn wait(&self, what: &str, holds: impl FnMut() -> bool) {
+        assert!(self.holds_in_time(holds), "timed out waiting until {what}");
+        self.note(what);
+    }
+
+    /// Waits until `read` gives a text that has all of `parts`.
+    #[track_caller]
+    pub fn await_text(&self, parts: &[&str], read: impl Fn() -> String) {
+        let mut text = String::new();
+        let was_seen = self.holds_in_time(|| {
+            text = read();
+            parts.iter().all(|part| text.contains(part))
+        });
+        assert!(was_seen, "timed out waiting for {parts:?} in:\n{text}");
+        self.note(&format!("saw {parts:?}"));
+    }
+
+    fn holds_in_time(&self, mut holds: impl FnMut() -> bool) -> bool {
         let deadline = Instant::now() + PATIENCE;
         while !holds() {
-            assert!(Instant::now() < deadline, "timed out waiting until {what}");
+            if Instant::now() >= deadline {
+                return false;
+            }
             self.revive_daemons();
             std::thread::sleep(Duration::from_millis(200));
         }
-        self.note(what);
+        true
     }
 
     /// Runs a program in a node's network.

@@ -125,6 +125,16 @@ impl Lab {
         self.wait(&format!("node-{node} is Ready"), || self.readiness(node)["status"] == "True");
     }
 
+    /// A controller removes the `not-ready` taint some time after the node is Ready.
+    #[track_caller]
+    pub fn await_schedulable(&self, node: u8) {
+        self.await_ready(node);
+        self.wait(&format!("node-{node} has no taint"), || {
+            let spec = &self.get(&format!("/api/v1/nodes/node-{node}"))["spec"];
+            spec.is_object() && spec["taints"].is_null()
+        });
+    }
+
     pub fn install_cni(&self) {
         self.apply(&repository("tests/suite/nodes/manifests/cni.yaml"), Some("kube-system"));
         self.await_ready(1);
