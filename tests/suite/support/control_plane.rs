@@ -99,7 +99,8 @@ impl ControlPlane {
             let mut idle = IDLE.lock().unwrap();
             idle.iter().rposition(has_flags).map(|index| idle.remove(index))
         };
-        if let Some(plane) = std::iter::from_fn(take).find(Self::wipe) {
+        let is_reusable = |plane: &Self| !plane.has_admission_policies() && plane.wipe();
+        if let Some(plane) = std::iter::from_fn(take).find(is_reusable) {
             return (plane, true);
         }
         let more_flags = more_flags.iter().map(ToString::to_string).collect();
@@ -191,6 +192,11 @@ impl ControlPlane {
             self.etcd("deleterange", json!({"key": base64(key)}));
         }
         self.baseline.iter().all(|key| keys.contains(key))
+    }
+
+    /// The apiserver reloads its policies on a timer, so one stays in force after it is deleted.
+    fn has_admission_policies(&self) -> bool {
+        self.keys().iter().any(|(key, _)| key.contains("admissionpolicies/"))
     }
 
     /// Less those that the apiserver keeps rewriting.
