@@ -98,13 +98,13 @@ fn an_override_that_can_never_apply_in_its_mode_is_reported() {
     ] {
         guard.reconfigure(|config| config["cluster"]["protect"][0]["mode"] = mode.into());
         wait_until(&format!("the overrides are judged under {mode}"), || {
-            let all = guard.status()["overrides"].take();
-            (0..2).all(|at| all[at]["idle"].to_string().contains(reasons[at]))
+            let status = guard.status();
+            let is_reported = guard.status_text().contains("The override tenant can never apply");
+            status["cluster"]["protection"][0]["mode"] == mode
+                && (0..2)
+                    .all(|at| status["overrides"][at]["idle"].to_string().contains(reasons[at]))
+                && is_reported == (mode != "inline")
         });
-        assert_eq!(
-            guard.status_text().contains("The override tenant can never apply"),
-            mode != "inline"
-        );
     }
 }
 
