@@ -49,6 +49,7 @@ fn it_survives_the_drain_of_a_node_with_three_of_them_and_a_frozen_policy_ends_n
         lab.kubectl("drain node-2 --ignore-daemonsets --timeout 5m");
         await_recovery(lab, 3);
 
+        lab.take_cpu_priority();
         let leaders = lab.leaders();
         webhook.freeze(true);
         lab.await_renewals("with the guard running");

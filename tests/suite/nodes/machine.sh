@@ -4,6 +4,7 @@
 #   create NAME  make the cgroup NAME below the caller's own, so that the caller's limits still hold
 #   remove NAME  remove it, and what runs that were killed have left
 #   join PID NAME CHILD  move a process into a new cgroup below NAME
+#   prioritize NAME  give NAME the CPU ahead of the caller's other processes
 set -euo pipefail
 hierarchies=(blkio cpu cpuacct cpuset devices freezer memory pids systemd)
 
@@ -69,6 +70,7 @@ case ${1:-} in
       echo "$2" >"$folder/cgroup.procs"
     done
     ;;
+  prioritize) echo 65536 >"$(own_cgroup cpu)/$2/cpu.shares" ;;
   remove)
     for hierarchy in "${hierarchies[@]}"; do
       remove_cgroup "$(own_cgroup "$hierarchy")/$2"
@@ -78,5 +80,5 @@ case ${1:-} in
       done
     done
     ;;
-  *) echo "usage: $0 check | create NAME | remove NAME | join PID NAME CHILD" >&2 && exit 2 ;;
+  *) echo "usage: $0 check | create NAME | remove NAME | join PID NAME CHILD | prioritize NAME" >&2 && exit 2 ;;
 esac

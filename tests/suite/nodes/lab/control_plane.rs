@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{APISERVER, Lab, repository};
+use super::{APISERVER, Lab, repository, run};
 use crate::support::pki::base64;
 
 /// Each one's token, which also names its kubeconfig; its user; and its group.
@@ -33,6 +33,17 @@ impl Lab {
     /// Who holds each election. A leader that loses its lease exits, and comes back under another name.
     pub fn leaders(&self) -> [serde_json::Value; 2] {
         self.leases().map(|lease| lease["holderIdentity"].clone())
+    }
+
+    /// Gives this cluster the CPU ahead of other tests' clusters. A frozen webhook leaves a leader
+    /// only a second to spare, and a busy machine would use that up.
+    pub fn take_cpu_priority(&self) {
+        let machine = repository("tests/suite/nodes/machine.sh");
+        for name in ELECTED.into_iter().chain(["etcd", "kube-apiserver"]) {
+            let pid = self.daemons.lock().unwrap()[name].1.child.id().to_string();
+            run(&machine, &["join", &pid, &self.cgroup, name]);
+        }
+        run(&machine, &["prioritize", &self.cgroup]);
     }
 
     /// Waits until each lease has been renewed for longer than it lasts.
